@@ -295,12 +295,8 @@ cdef int stop_recording(PoolState* engine) noexcept nogil:
 
 
 cdef Pool pool_or_default(pool):
-    if pool is None:
-        from gpualloc._defaults import default_pool
-        return default_pool()
-    if not isinstance(pool, Pool):
-        raise TypeError(f"pool must be a Pool or None, not {type(pool).__name__}")
-    return pool
+    from gpualloc import _defaults      # which imports this module
+    return _defaults.pool_or_default(pool)
 
 
 cdef int bind_stack(Stack stack, Pool pool, address, size_t size, holder) except -1:

@@ -39,6 +39,14 @@ def default_pool(device: BaseDevice | int | None = None, *, kind: Kind = "device
         return _pools[key]
 
 
+def pool_or_default(pool: Pool | None) -> Pool:
+    if pool is None:
+        return default_pool()
+    if not isinstance(pool, Pool):
+        raise TypeError(f"pool must be a Pool or None, not {type(pool).__name__}")
+    return pool
+
+
 def set_default_pool(pool: Pool) -> None:
     """Makes `pool` the default for its device and kind. Buffers of the former default stay valid."""
     if not isinstance(pool, Pool):

@@ -12,7 +12,7 @@ from gpualloc.engine.visit cimport is_forked
 
 import threading
 
-from gpualloc._defaults import default_pool
+from gpualloc._defaults import pool_or_default
 
 
 class _ThreadState(threading.local):
@@ -51,10 +51,8 @@ def scratch(nbytes, stream=None, pool=None):
 
     The workspace is replaced when it is too small, and goes back to the pool with its last share.
     """
-    if pool is None:
-        pool = default_pool()
     if not isinstance(pool, Pool):
-        raise TypeError(f"pool must be a Pool or None, not {type(pool).__name__}")
+        pool = pool_or_default(pool)
     cdef Origin origin = <Origin>(<Pool>pool)._state
     size = PyNumber_Index(nbytes) if PyIndex_Check(nbytes) else 0
     if size <= 0 or origin is None or is_forked(origin.engine):
