@@ -21,6 +21,7 @@ from benchmarks.workers import Workers
 NAMES = ("leaks", "traces", "python", "c", "threads", "scaling", "pinned", "frameworks", "imports", "logs", "workloads")
 SECTIONS: dict[str, ModuleType] = {name: importlib.import_module(f"benchmarks.sections.{name}") for name in NAMES}
 NEED_A_GPU = ("frameworks", "workloads")
+ROUNDS = 25  # on a shared host one round can take twice as long as the next, and the best of a few is often a slow one
 
 
 def parse_options() -> argparse.Namespace:
@@ -50,7 +51,7 @@ def parse_options() -> argparse.Namespace:
         parser.error("--repeats must be at least 1")
     left_out = {*options.skip, *(NEED_A_GPU if options.simulate else ())}
     options.sections = [name for name in NAMES if name in (options.sections or NAMES) and name not in left_out]
-    options.rounds = 1 if options.quick else 5
+    options.rounds = 1 if options.quick else ROUNDS
     return options
 
 

@@ -36,10 +36,10 @@ def seconds_a_pair(contender: Any, thread_count: int) -> float:
 
 def run(workers: Workers, options: Namespace) -> Iterator[Table]:
     probes = {(name, count): (name, seconds_a_pair, count) for count in THREAD_COUNTS for name in CONTENDERS}
-    times = workers.least(probes, rounds := min(3, options.rounds))
+    times = workers.least(probes, options.rounds)
     note = (
         f"Millions of {PAIR_BYTES}-byte pairs a second through the C API, all threads together, each on its own "
-        f"stream (attached, for gpualloc); the best of {rounds} interleaved rounds."
+        f"stream (attached, for gpualloc); the best of {options.rounds} interleaved rounds."
     )
     table = Table("threads", "Throughput from several threads", "Threads", dict.fromkeys(CONTENDERS, ".2f"), note)
     for count in THREAD_COUNTS:
