@@ -33,8 +33,8 @@ def check_bindings():
     (requirement,) = (line for line in metadata.requires("gpualloc") if line.startswith("cuda-bindings"))
     assert f">={major}." in requirement and f"<{major + 1}" in requirement, requirement
     # Only a GPU would load these otherwise. Loading them compares the signature of each cydriver function they call.
-    importlib.import_module("gpualloc.devices.cuda_table")
-    importlib.import_module("gpualloc.devices.cuda_contexts")
+    importlib.import_module("gpualloc.devices.cuda.table")
+    importlib.import_module("gpualloc.devices.cuda.contexts")
 
 
 def check_replay():

@@ -2,18 +2,18 @@
 
 import os
 
-from gpualloc._array import Array
-from gpualloc._buffer import Buffer, WeakBuffer
+from gpualloc._base.errors import CorruptionError, DriverError, OutOfMemoryError
+from gpualloc._base.sizes import bitlog2
+from gpualloc._base.stats import Stats
 from gpualloc._core import Pool, Stack
-from gpualloc._defaults import default_pool, set_default_pool
-from gpualloc._errors import CorruptionError, DriverError, OutOfMemoryError
-from gpualloc._host import host_register, host_unregister
-from gpualloc._managed import advise, prefetch
-from gpualloc._nursery import Nursery
-from gpualloc._scratch import scratch
-from gpualloc._sizes import bitlog2
-from gpualloc._stats import Stats
-from gpualloc._transfers import copy_async, memset_async
+from gpualloc._memory.host import host_register, host_unregister
+from gpualloc._memory.managed import advise, prefetch
+from gpualloc._memory.transfers import copy_async, memset_async
+from gpualloc._objects.array import Array
+from gpualloc._objects.buffer import Buffer, WeakBuffer
+from gpualloc._pools.defaults import default_pool, set_default_pool
+from gpualloc._pools.nursery import Nursery
+from gpualloc._pools.scratch import scratch
 from gpualloc.devices import Device, SimulatedDevice, Stream, current_device, mem_info
 from gpualloc.integrations import install
 

@@ -5,14 +5,14 @@ from typing import Any, SupportsIndex
 
 from typing_extensions import CapsuleType, Self, disjoint_base
 
-from gpualloc._array import Array
-from gpualloc._buffer import Buffer
-from gpualloc._origins import BACKINGS as BACKINGS
-from gpualloc._origins import KINDS as KINDS
-from gpualloc._sizes import Size
-from gpualloc._snapshot import Snapshot
-from gpualloc._stats import BlockInfo, Stats
-from gpualloc._types import Backing, Kind, StreamLike
+from gpualloc._base.sizes import Size
+from gpualloc._base.stats import BlockInfo, Stats
+from gpualloc._base.types import Backing, Kind, StreamLike
+from gpualloc._objects.array import Array
+from gpualloc._objects.buffer import Buffer
+from gpualloc._objects.origins import BACKINGS as BACKINGS
+from gpualloc._objects.origins import KINDS as KINDS
+from gpualloc._pools.snapshot import Snapshot
 from gpualloc.devices import BaseDevice
 
 _C_API: CapsuleType

@@ -8,27 +8,27 @@ from libc.errno cimport ENOMEM
 from libc.stdint cimport SIZE_MAX, uintptr_t
 from libc.stdlib cimport free
 
-from gpualloc._buffer cimport Buffer, allocate_buffer
-from gpualloc._cpython cimport FastCall, PyCFunction, entry_of, is_fast_call
-from gpualloc._origins cimport PoolOrigin, StackOrigin, open_pool, open_stack
-from gpualloc._sites cimport report_leaks_at_exit
-from gpualloc._status cimport check_status, read_segments, read_stats
-from gpualloc.engine.check cimport pool_check
-from gpualloc.engine.lifecycle cimport pool_cap_idle, pool_start_debugging, pool_start_recording, pool_stop_recording
-from gpualloc.engine.lifecycle cimport pools_reap
-from gpualloc.engine.platform cimport FORKED, Grant, unlikely
+from gpualloc._objects.buffer cimport Buffer, allocate_buffer
+from gpualloc._objects.cpython cimport FastCall, PyCFunction, entry_of, is_fast_call
+from gpualloc._objects.origins cimport PoolOrigin, StackOrigin, open_pool, open_stack
+from gpualloc._objects.sites cimport report_leaks_at_exit
+from gpualloc._objects.status cimport check_status, read_segments, read_stats
+from gpualloc.engine.observe.check cimport pool_check
+from gpualloc.engine.runtime.lifecycle cimport pool_cap_idle, pool_start_debugging, pool_start_recording, pool_stop_recording
+from gpualloc.engine.runtime.lifecycle cimport pools_reap
+from gpualloc.engine.runtime.platform cimport FORKED, Grant, unlikely
 from gpualloc.engine.pool cimport pool_allocate, pool_attach_stream, pool_detach_stream, pool_free, pool_record_stream
-from gpualloc.engine.recorder cimport Recorder, recorder_close, recorder_open
+from gpualloc.engine.observe.recorder cimport Recorder, recorder_close, recorder_open
 from gpualloc.engine.stack cimport stack_allocate, stack_copy, stack_free, stack_reset_peaks, stack_trim
 from gpualloc.engine.state cimport IN_FORKED_CHILD, LOST_CONTEXT, PoolState, StackState
-from gpualloc.engine.survey cimport pool_largest_allocatable, pool_reset_peaks
-from gpualloc.engine.trim cimport pool_trim
-from gpualloc.engine.visit cimport has_detour, is_forked
+from gpualloc.engine.observe.survey cimport pool_largest_allocatable, pool_reset_peaks
+from gpualloc.engine.policy.trim cimport pool_trim
+from gpualloc.engine.runtime.slow_path cimport has_detour, is_forked
 
 import os
 
-from gpualloc._origins import BACKINGS, KINDS, Frame
-from gpualloc._sizes import format_size, parse_size
+from gpualloc._objects.origins import BACKINGS, KINDS, Frame
+from gpualloc._base.sizes import format_size, parse_size
 
 cdef extern from "gpualloc.h":
     ctypedef struct ga_api:
@@ -117,7 +117,7 @@ cdef class Pool:
 
     def empty(self, shape, dtype, stream=None):
         """An uninitialised Array that other libraries take without a copy."""
-        from gpualloc._array import empty
+        from gpualloc._objects.array import empty
         return empty(self, shape, dtype, stream)
 
     @property
@@ -209,12 +209,12 @@ cdef class Pool:
 
     def record(self, path, sites=False):
         """A context manager that logs every allocation and free to `path`, in RMM's format."""
-        from gpualloc._recording import record
+        from gpualloc._pools.recording import record
         return record(self, path, sites)
 
     def snapshot(self):
         """Every block of the pool, as it is now."""
-        from gpualloc._snapshot import take
+        from gpualloc._pools.snapshot import take
         return take(self)
 
     def __repr__(self):
@@ -295,8 +295,8 @@ cdef int stop_recording(PoolState* engine) noexcept nogil:
 
 
 cdef Pool pool_or_default(pool):
-    from gpualloc import _defaults      # which imports this module
-    return _defaults.pool_or_default(pool)
+    from gpualloc._pools import defaults      # which imports this module
+    return defaults.pool_or_default(pool)
 
 
 cdef int bind_stack(Stack stack, Pool pool, address, size_t size, holder) except -1:

@@ -1,18 +1,24 @@
-"""Devices for every test, and the leak check that follows each one."""
+"""Devices and allocators for every test, and the leak check that follows each one."""
 
 import functools
 import gc
 import os
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from kernels import kernels_for
+from support import BACKINGS, MIB
 
-from gpualloc._defaults import forget_device
-from gpualloc._errors import DriverError
-from gpualloc._status import check_every_pool
+import gpualloc
+from gpualloc import Nursery, Pool, Stack, scratch
+from gpualloc._base.errors import DriverError
+from gpualloc._objects.status import check_every_pool
+from gpualloc._pools.defaults import forget_device
 from gpualloc.devices import Device, SimulatedDevice, describe_driver
 
 LEFTOVERS = ("pages", "mappings", "address_bytes", "allocations", "events", "registrations", "dead_handles")
+ALLOCATORS = [*BACKINGS, "stack", "nursery"]
 
 _passed = pytest.StashKey[bool]()
 
@@ -121,3 +127,47 @@ def device(request):
 @pytest.fixture
 def kernels(device):
     return kernels_for(device)
+
+
+def allocator_of(system, device, nbytes=4 * MIB, debug=False):
+    """Something with `allocate(nbytes, stream)` and room for about `nbytes` at once; all but a Pool have a `pool`."""
+    if system in BACKINGS:
+        return Pool(device, backing=system, limit=nbytes, debug=debug)
+    if system == "stack":
+        return Stack(nbytes, Pool(device, debug=debug))
+    if system == "scratch":
+        pool = Pool(device, limit=nbytes, debug=debug)
+        return SimpleNamespace(allocate=functools.partial(scratch, pool=pool), pool=pool)
+    allocate = functools.partial(Nursery().allocate, device=device)
+    pool = allocate(0).pool
+    pool.limit = nbytes
+    if debug:
+        pool._start_debugging()
+    return SimpleNamespace(allocate=allocate, pool=pool)
+
+
+@pytest.fixture(params=ALLOCATORS)
+def make_allocator(request, device):
+    """Makes a pool of each backing, a stack and a nursery."""
+    return functools.partial(allocator_of, request.param, device)
+
+
+@pytest.fixture(params=[*ALLOCATORS, "scratch"])
+def make_any(request, device):
+    """Those and a workspace, for tests that hold one buffer a stream: a second would share the workspace's bytes."""
+    return functools.partial(allocator_of, request.param, device)
+
+
+@pytest.fixture
+def collector_off():
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.fixture
+def in_empty_folder(tmp_path, monkeypatch):
+    """Child processes still find this copy of gpualloc."""
+    paths = [str(Path(gpualloc.__file__).parents[1]), os.environ.get("PYTHONPATH")]
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(filter(None, paths)))
+    monkeypatch.chdir(tmp_path)

@@ -22,7 +22,7 @@ import functools
 import threading
 from typing import NamedTuple
 
-from gpualloc._errors import DriverError
+from gpualloc._base.errors import DriverError
 from gpualloc.devices import SimulatedDevice, current_device
 
 

@@ -2,7 +2,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "engine/lock.h"
+#include "engine/runtime/lock.h"
 
 enum { THREADS = 3 };
 

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from gpualloc import DriverError, __version__
-from gpualloc._sizes import parse_size
+from gpualloc._base.sizes import parse_size
 from gpualloc.cli import _run
 
 __all__ = ["main"]

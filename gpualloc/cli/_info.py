@@ -7,7 +7,7 @@ import platform
 from importlib import metadata
 
 from gpualloc import DriverError, __version__
-from gpualloc._sizes import format_size
+from gpualloc._base.sizes import format_size
 from gpualloc.cli._terminal import print_table
 from gpualloc.devices import describe_driver
 

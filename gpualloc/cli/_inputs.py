@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from gpualloc import SimulatedDevice, traces
-from gpualloc._sizes import format_size, parse_size
+from gpualloc._base.sizes import format_size, parse_size
 from gpualloc.cli._terminal import progress_bar
 from gpualloc.traces._replay import LARGEST_CARD, roomy_card
 

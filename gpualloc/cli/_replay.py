@@ -4,7 +4,7 @@ import argparse
 import json
 
 from gpualloc import Device, DriverError, Pool, SimulatedDevice, mem_info
-from gpualloc._sizes import format_size
+from gpualloc._base.sizes import format_size
 from gpualloc.cli._inputs import load_trace, simulated_device
 from gpualloc.cli._terminal import print_remark, print_table, progress_bar
 from gpualloc.traces import Replay, Trace, replay

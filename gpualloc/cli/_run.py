@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
-from gpualloc import _recording
+from gpualloc._pools import recording
 from gpualloc.integrations import _settings
 
 
@@ -54,7 +54,7 @@ def main(args: argparse.Namespace) -> NoReturn:
         raise ValueError("name what to run, as in `gpualloc run train.py` or `gpualloc run -m package.module`")
     program = ["-m", arguments[0]] if args.is_module else ["--", _find_script(arguments[0])]
     if args.record:
-        _recording.check_path(args.record)
+        recording.check_path(args.record)
     elif args.sites:
         raise ValueError("--sites adds to a recording, so it needs --record PATH")
     options = _interpreter_options()

@@ -16,7 +16,7 @@ from gpualloc._driver cimport (
 
 import threading
 
-from gpualloc._errors import DriverError
+from gpualloc._base.errors import DriverError
 
 cdef extern from "Python.h":
     bint Py_IsInitialized()     # false from the start of finalization

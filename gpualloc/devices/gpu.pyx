@@ -7,7 +7,7 @@ from gpualloc.devices.base cimport BaseDevice, fork_count
 
 import operator
 
-from gpualloc._errors import DriverError
+from gpualloc._base.errors import DriverError
 
 cdef extern from *:
     int GA_BINDINGS_MAJOR
@@ -16,7 +16,7 @@ cdef enum:
     DRIVER_INSUFFICIENT = 35
     DRIVER_NO_DEVICE = 100
 
-cdef object contexts = None         # the module cuda_contexts, once CUDA has started
+cdef object contexts = None         # the module cuda.contexts, once CUDA has started
 cdef unsigned forks_at_start
 cdef dict by_context_id = {}
 cdef dict primaries = {}            # by ordinal
@@ -38,7 +38,7 @@ cdef object start_driver():
             f"gpualloc was built for cuda-bindings {GA_BINDINGS_MAJOR}.x, but {bindings_version} is installed; "
             f"install 'cuda-bindings=={GA_BINDINGS_MAJOR}.*', or build gpualloc again with --no-build-isolation",
         )
-    from gpualloc.devices import cuda_contexts
+    from gpualloc.devices.cuda import contexts as cuda_contexts
 
     try:
         cuda_contexts.initialize()

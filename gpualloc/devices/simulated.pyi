@@ -3,7 +3,7 @@ from typing import Protocol, SupportsIndex, final, type_check_only
 
 from typing_extensions import Self
 
-from gpualloc._sizes import Size
+from gpualloc._base.sizes import Size
 from gpualloc.devices.base import BaseDevice, Stream, SupportsCudaStream
 
 @type_check_only

@@ -43,8 +43,8 @@ import gc
 import operator
 import weakref
 
-from gpualloc._errors import DriverError
-from gpualloc._sizes import format_size, parse_size
+from gpualloc._base.errors import DriverError
+from gpualloc._base.sizes import format_size, parse_size
 
 cdef extern from "Python.h":
     bint Py_IsInitialized()

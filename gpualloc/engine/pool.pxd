@@ -2,13 +2,13 @@
 
 from libc.stdint cimport uint64_t
 
-from gpualloc.engine.bins cimport bins_pop, bins_push
-from gpualloc.engine.fences cimport lane_stamp
-from gpualloc.engine.heap cimport heap_release, heap_take
-from gpualloc.engine.index cimport QUICK_LOOK, index_find, tighter
-from gpualloc.engine.lanes cimport lane_find, may_be_capturing
-from gpualloc.engine.ledger cimport block_hand_out, block_of, grant_clear, is_held_by, ledger_close, ledger_open
-from gpualloc.engine.platform cimport OK, Grant, atomic_load, likely, lock_release, lock_try, unlikely
+from gpualloc.engine.heap.bins cimport bins_pop, bins_push
+from gpualloc.engine.order.fences cimport lane_stamp
+from gpualloc.engine.heap.ranges cimport heap_release, heap_take
+from gpualloc.engine.heap.index cimport QUICK_LOOK, index_find, tighter
+from gpualloc.engine.order.lanes cimport lane_find, may_be_capturing
+from gpualloc.engine.observe.counters cimport block_hand_out, block_of, grant_clear, is_held_by, ledger_close, ledger_open
+from gpualloc.engine.runtime.platform cimport OK, Grant, atomic_load, likely, lock_release, lock_try, unlikely
 from gpualloc.engine.state cimport CAPS_IDLE, EXACT, SIZE_BITS, SMALL_LIMIT, WATCH_CONTEXT, Block, Lane, PoolState
 from gpualloc.engine.state cimport Visit
 

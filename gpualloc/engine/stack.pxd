@@ -4,10 +4,10 @@
 
 from libc.stdint cimport uintptr_t
 
-from gpualloc.engine.fences cimport lane_stamp
-from gpualloc.engine.lanes cimport lane_find
-from gpualloc.engine.ledger cimport block_hand_out, block_of, grant_clear, is_held_by
-from gpualloc.engine.platform cimport OK, Grant, likely, lock_release, unlikely
+from gpualloc.engine.order.fences cimport lane_stamp
+from gpualloc.engine.order.lanes cimport lane_find
+from gpualloc.engine.observe.counters cimport block_hand_out, block_of, grant_clear, is_held_by
+from gpualloc.engine.runtime.platform cimport OK, Grant, likely, lock_release, unlikely
 from gpualloc.engine.pool cimport enter_to_allocate, enter_to_free
 from gpualloc.engine.state cimport ALIGNMENT, BURIED, SPARE, Block, Lane, LastUser, PoolState, StackState
 

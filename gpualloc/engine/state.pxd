@@ -3,8 +3,8 @@
 from libc.stdint cimport uint8_t, uint16_t, uint64_t, uintptr_t
 
 from gpualloc._driver cimport Context, MemoryKind, Scope
-from gpualloc.engine.platform cimport Lock
-from gpualloc.engine.recorder cimport Recorder
+from gpualloc.engine.runtime.platform cimport Lock
+from gpualloc.engine.observe.recorder cimport Recorder
 
 cdef enum:
     MIB = 1048576

@@ -6,7 +6,7 @@ import warnings
 from functools import partial
 from typing import NamedTuple
 
-from gpualloc._sizes import Size
+from gpualloc._base.sizes import Size
 from gpualloc.integrations import _import_hook, _settings
 
 __all__ = ["install"]

@@ -5,10 +5,10 @@ from cpython.object cimport PyObject, PyTypeObject
 from cpython.ref cimport Py_INCREF, Py_XDECREF
 from libc.stdint cimport intptr_t
 
-from gpualloc._buffer cimport Buffer
+from gpualloc._objects.buffer cimport Buffer
 
-from gpualloc._defaults import default_pool, on_replacement
-from gpualloc._errors import OutOfMemoryError
+from gpualloc._pools.defaults import default_pool, on_replacement
+from gpualloc._base.errors import OutOfMemoryError
 
 cdef enum:
     ALIGNMENT = 512                 # what CuPy's pool gives, and what a texture over an array needs

@@ -6,9 +6,9 @@ import os
 import sys
 from typing import NamedTuple
 
-from gpualloc import _defaults
+from gpualloc._base.sizes import Size, parse_size
 from gpualloc._core import Pool
-from gpualloc._sizes import Size, parse_size
+from gpualloc._pools import defaults
 
 _VARIABLE = "GPUALLOC_SETTINGS"  # also spelt out in _startup/sitecustomize.py
 _STARTUP_FOLDER = os.path.join(os.path.dirname(__file__), "_startup")
@@ -50,13 +50,13 @@ def apply(given: Settings) -> None:
     global _current
 
     def start_recording(pool: Pool) -> None:
-        from gpualloc._recording import record  # its imports would slow the start of every child
+        from gpualloc._pools.recording import record  # its imports would slow the start of every child
 
         # It ends with the process. A warning could be an error under the program's filters, and fail its allocation.
         record(pool, str(given.record), given.sites, tell=lambda message: print(message, file=sys.stderr))
 
     on_create = start_recording if given.record else None
-    _defaults.configure(limit=given.limit, headroom=given.headroom, debug=given.debug, on_create=on_create)
+    defaults.configure(limit=given.limit, headroom=given.headroom, debug=given.debug, on_create=on_create)
     _current = _current.merged(given)
     export(_current)
 

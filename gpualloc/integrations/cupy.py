@@ -5,7 +5,7 @@ from typing import Any
 import cupy
 
 from gpualloc import Buffer, OutOfMemoryError, Pool, default_pool, mem_info
-from gpualloc._types import Kind
+from gpualloc._base.types import Kind
 from gpualloc.integrations._cupy_allocator import Allocator
 from gpualloc.integrations._idle import count_idle_blocks
 

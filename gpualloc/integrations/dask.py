@@ -7,9 +7,9 @@ from typing import Any
 from distributed import Client, Worker, WorkerPlugin
 
 import gpualloc
-from gpualloc import _defaults
-from gpualloc._sizes import Size, parse_size
-from gpualloc._stats import Stats
+from gpualloc._base.sizes import Size, parse_size
+from gpualloc._base.stats import Stats
+from gpualloc._pools import defaults
 from gpualloc.integrations import _check_name, _settings
 
 __all__ = ["PoolPlugin", "gather_stats"]
@@ -55,7 +55,7 @@ class PoolPlugin(WorkerPlugin):
     def teardown(self, worker: Worker) -> None:
         if self._device is not None:
             vars(worker.executors["default"]).pop("submit", None)
-            _defaults.forget_device(self._device)
+            defaults.forget_device(self._device)
             self._device = None
 
 
@@ -79,7 +79,7 @@ def _worker_stats(device: int, dask_worker: Worker) -> Stats:
     for plugin in dask_worker.plugins.values():
         if isinstance(plugin, PoolPlugin) and plugin._device is not None and plugin._device.ordinal == device:
             return gpualloc.default_pool(plugin._device).stats()
-    for pool in _defaults.existing_pools():
+    for pool in defaults.existing_pools():
         if pool.kind == "device" and isinstance(pool.device, gpualloc.Device) and pool.device.ordinal == device:
             return pool.stats()
     return Stats._make(0 for _ in Stats._fields)

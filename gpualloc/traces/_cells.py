@@ -2,7 +2,7 @@
 
 import re
 
-from gpualloc._sizes import LARGEST_SIZE
+from gpualloc._base.sizes import LARGEST_SIZE
 from gpualloc.traces._errors import TraceError, quote
 
 _NULL = {"(nil)", "nil", "null", "nullptr", "(null)"}

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from gpualloc._sizes import format_size
+from gpualloc._base.sizes import format_size
 from gpualloc.traces._analysis import Histogram, Timeline
 
 _BLUE = "#2f6db5"

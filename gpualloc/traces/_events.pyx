@@ -3,7 +3,7 @@
 
 from libc.stdint cimport INT64_MAX, UINT16_MAX, UINT32_MAX
 
-from gpualloc._sizes import format_size
+from gpualloc._base.sizes import format_size
 from gpualloc.traces._errors import TraceError
 from gpualloc.traces._trace import FailedRequest, Trace
 

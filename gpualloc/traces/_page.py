@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from gpualloc import Pool, mem_info
-from gpualloc._sizes import format_size
+from gpualloc._base.sizes import format_size
 from gpualloc.traces import _charts
 from gpualloc.traces._analysis import Census, follow_replay, total_by
 from gpualloc.traces._source import Progress

@@ -8,7 +8,7 @@ import os
 import zlib
 from collections.abc import Callable, Iterator
 
-from gpualloc._sizes import format_size
+from gpualloc._base.sizes import format_size
 from gpualloc.traces._errors import TraceError
 
 Progress = Callable[[float], None]  # called with the share that is done, from 0 to 1

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from gpualloc._sizes import LARGEST_SIZE
+from gpualloc._base.sizes import LARGEST_SIZE
 from gpualloc.traces._errors import TraceError, quote
 from gpualloc.traces._events import Builder
 from gpualloc.traces._source import Source

@@ -60,7 +60,7 @@ def test_no_library_is_imported_and_no_pool_is_made(sandbox):
         "script.py",
         """
         import sys
-        from gpualloc._defaults import existing_pools
+        from gpualloc._pools.defaults import existing_pools
         print({"torch", "cupy", "numba", "rmm", "cuda.core", "rich"} & set(sys.modules), existing_pools())
         """,
     )

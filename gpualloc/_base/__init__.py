@@ -1,0 +1,1 @@
+"""Errors, sizes and plain records. Imports nothing else of gpualloc."""

@@ -1,0 +1,68 @@
+"""The errors that gpualloc raises."""
+
+from collections.abc import Sequence
+
+from gpualloc._base.sizes import format_size
+from gpualloc._base.stats import BlockInfo, Stats
+
+
+class DriverError(RuntimeError):
+    """A device call failed, or there is no device to call. `code` is the CUresult."""
+
+    def __init__(self, code: int, call: str, detail: str = "") -> None:
+        super().__init__(code, call, detail)
+        self.code = code
+        self.call = call
+        self._detail = detail
+
+    def __str__(self) -> str:
+        return f"{self.call} failed with CUDA error {self.code}" + (f": {self._detail}" if self._detail else "")
+
+
+class CorruptionError(RuntimeError):
+    """`Pool.check()` found a broken invariant, or debug mode found a write outside a live block."""
+
+
+class OutOfMemoryError(MemoryError):
+    """A request did not fit, even after everything that could be reclaimed was."""
+
+    def __init__(
+        self,
+        requested_bytes: int,
+        limit: int | None,
+        stats: Stats,
+        device_free_bytes: int,
+        outside_bytes: int,
+        largest_blocks: Sequence[BlockInfo] = (),
+        _lacks_addresses: bool = False,
+    ) -> None:
+        super().__init__(requested_bytes, limit, stats, device_free_bytes, outside_bytes, tuple(largest_blocks))
+        self.requested_bytes = requested_bytes
+        self.limit = limit
+        self.stats = stats
+        self.device_free_bytes = device_free_bytes
+        self.outside_bytes = outside_bytes
+        self.largest_blocks = tuple(largest_blocks)
+        self._lacks_addresses = _lacks_addresses
+
+    def __str__(self) -> str:
+        stats = self.stats
+        limit = "no limit" if self.limit is None else f"a limit of {format_size(self.limit)}"
+        text = (
+            f"gpualloc is out of memory: asked for {format_size(self.requested_bytes)} "
+            f"({self.requested_bytes} bytes) with {format_size(stats.live_bytes)} live, "
+            f"{format_size(stats.reserved_bytes)} reserved and {limit}. "
+            f"The device has {format_size(self.device_free_bytes)} free, and "
+            f"{format_size(self.outside_bytes)} is held outside this pool."
+        )
+        if self._lacks_addresses:
+            text += " The process could not reserve that many virtual addresses: see `ulimit -v`."
+        if stats.graph_bytes:
+            text += f" Graphs hold {format_size(stats.graph_bytes)}."
+        if self.largest_blocks:
+            text += " Largest live blocks: " + ", ".join(map(_describe, self.largest_blocks)) + "."
+        return text
+
+
+def _describe(block: BlockInfo) -> str:
+    return format_size(block.nbytes) + (f" from {block.site}" if block.site else "")

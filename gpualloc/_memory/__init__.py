@@ -1,0 +1,1 @@
+"""Copies, page locks and managed memory."""

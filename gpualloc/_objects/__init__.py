@@ -1,0 +1,1 @@
+"""The Python objects that stand for the engine's blocks, streams and statuses."""

@@ -1,0 +1,49 @@
+# Private: how the other compiled modules see a Buffer.
+
+cimport cython
+from cpython.object cimport PyObject
+
+from gpualloc._objects.streams cimport StreamCache, StreamRef
+from gpualloc.devices.base cimport BaseDevice
+from gpualloc.engine.runtime.platform cimport Grant
+from gpualloc.engine.state cimport PoolState, StackState
+
+
+cdef class Origin:                  # what a Pool or a Stack keeps behind its opaque field
+    cdef PoolState* engine
+    cdef StackState* stack          # NULL for a Pool
+    cdef BaseDevice device
+    cdef StreamCache streams
+    cdef object pool                # a Stack's Pool
+
+    cdef int reclaim(self, allocator, size_t nbytes) except -1      # 1 if it made room
+
+
+@cython.final
+cdef class Allocation:              # a block with several shares; the last share frees it
+    cdef Grant grant
+    cdef Origin origin
+    cdef object allocator
+    cdef StreamRef stream
+    cdef Py_ssize_t shares          # not the reference count: without the GIL, another thread's last decref is late
+    cdef dict used_on               # handle -> StreamRef, kept alive until the free has been fenced
+    cdef object __weakref__
+
+
+@cython.final
+cdef class Buffer:
+    cdef Grant grant                # this share's range; the token is 0 once `shared` has the block
+    cdef Origin origin              # None once freed
+    cdef object allocator           # the Pool or Stack, kept alive
+    cdef StreamRef own_stream       # None for the legacy stream
+    cdef Allocation shared          # None until a second share, a weak one or another stream needs it
+    cdef object __weakref__
+
+    cdef int require_live(self) except -1
+    cdef Allocation allocation(self)
+    cdef StreamRef use_on(self, stream)     # the stream to work on (None: its own); any other is recorded as a use
+    cdef bint drop(self, int* status) except -1     # False if it had been dropped already
+
+
+# `origin` is the allocator's, and borrowed: counting one more reference shows in the time of a hit.
+cdef Buffer allocate_buffer(allocator, PyObject* origin, nbytes, stream)

@@ -1,0 +1,365 @@
+cimport cython
+from cpython.number cimport PyIndex_Check, PyNumber_Index
+from libc.stdint cimport uintptr_t
+
+from gpualloc._objects.cpython cimport CAN_REVIVE, Destructor, destructor_of, gc_track, gc_untrack, has_weak_references, revive
+from gpualloc._objects.cpython cimport small_int
+from gpualloc._driver cimport LEGACY_STREAM
+from gpualloc._objects.status cimport check_status
+from gpualloc._objects.streams cimport resolve_stream
+from gpualloc.engine.runtime.failure cimport last_failure
+from gpualloc.engine.observe.counters cimport grant_clear
+from gpualloc.engine.runtime.platform cimport OK, OUT_OF_MEMORY, likely, unlikely
+from gpualloc.engine.pool cimport pool_allocate, pool_free, pool_record_stream, pool_try_allocate, pool_try_free
+from gpualloc.engine.stack cimport stack_allocate, stack_free, stack_try_allocate, stack_try_free
+
+import weakref
+
+from gpualloc._base.sizes import format_size
+
+
+@cython.no_gc_clear
+cdef class Origin:
+    cdef int reclaim(self, allocator, size_t nbytes) except -1:
+        raise NotImplementedError
+
+
+cdef size_t request_size(nbytes) except? 0:
+    if not PyIndex_Check(nbytes):
+        raise TypeError(f"a size must be an integer, not {type(nbytes).__name__}")
+    nbytes = PyNumber_Index(nbytes)
+    if nbytes < 0:
+        raise ValueError(f"a size cannot be negative, but got {nbytes}")
+    if nbytes.bit_length() > 64:
+        raise OverflowError("a size must fit in 64 bits")
+    return nbytes
+
+
+cdef Buffer allocate_buffer(allocator, PyObject* origin, nbytes, stream):
+    cdef Py_ssize_t small = small_int(nbytes) if likely(type(nbytes) is int) else -1
+    cdef size_t size = <size_t>small if likely(small >= 0) else request_size(nbytes)
+    cdef void* handle = NULL
+    cdef Buffer buffer = blank_buffer()
+    buffer.origin = <Origin>origin
+    buffer.allocator = allocator
+    if stream is not None:
+        buffer.own_stream = resolve_stream(buffer.origin.streams, stream)
+        handle = buffer.own_stream.handle
+    cdef StackState* stack = buffer.origin.stack
+    if likely(
+        pool_try_allocate(buffer.origin.engine, size, handle, &buffer.grant) if stack == NULL
+        else stack_try_allocate(stack, size, handle, &buffer.grant)
+    ):
+        return buffer
+    allocate_slowly(buffer, size, handle)
+    return buffer
+
+
+cdef int attempt(PoolState* engine, StackState* stack, size_t size, void* stream, Grant* out) noexcept:
+    with nogil:
+        return pool_allocate(engine, size, stream, out) if stack == NULL else stack_allocate(stack, size, stream, out)
+
+
+cdef int allocate_slowly(Buffer buffer, size_t size, void* stream) except -1:
+    cdef Origin origin = buffer.origin
+    cdef int status = attempt(origin.engine, origin.stack, size, stream, &buffer.grant)
+    cdef bint made_room = True
+    while status == OUT_OF_MEMORY and made_room and last_failure().can_reclaim:
+        made_room = origin.reclaim(buffer.allocator, size)
+        if not last_failure().is_declined:      # room may have been made where no pool can see it
+            status = attempt(origin.engine, origin.stack, size, stream, &buffer.grant)
+    return check_status(status)
+
+
+cdef inline bint try_give_back(PoolState* engine, StackState* stack, Grant* grant) noexcept:
+    return pool_try_free(engine, grant) if stack == NULL else stack_try_free(stack, grant)
+
+
+cdef inline int give_back(PoolState* engine, StackState* stack, Grant* grant) noexcept:
+    return OK if likely(try_give_back(engine, stack, grant)) else give_back_slowly(engine, stack, grant)
+
+
+cdef int give_back_slowly(PoolState* engine, StackState* stack, Grant* grant) noexcept:
+    with nogil:
+        return pool_free(engine, grant) if stack == NULL else stack_free(stack, grant)
+
+
+@cython.final
+@cython.no_gc_clear
+cdef class Allocation:
+    pass
+
+
+cdef int drop_share(Allocation allocation) noexcept:
+    with cython.critical_section(allocation):
+        allocation.shares -= 1
+        if allocation.shares > 0:
+            return OK
+    return give_back(allocation.origin.engine, allocation.origin.stack, &allocation.grant)
+
+
+cdef Buffer share_of(Allocation allocation, void* ptr, size_t nbytes):
+    """None if the memory has gone back."""
+    cdef Buffer share = Buffer.__new__(Buffer)
+    with cython.critical_section(allocation):
+        if allocation.shares == 0:
+            return None
+        allocation.shares += 1
+    share.grant.ptr = ptr
+    share.grant.nbytes = nbytes
+    share.origin = allocation.origin
+    share.allocator = allocation.allocator
+    share.own_stream = allocation.stream
+    share.shared = allocation
+    return share
+
+
+@cython.final
+@cython.freelist(64)
+@cython.no_gc_clear
+cdef class Buffer:
+    """A share of a block of memory. The block goes back when its last share is freed or collected."""
+
+    def __init__(self):
+        raise TypeError("a Buffer comes from Pool.allocate, Stack.allocate, Nursery.allocate or scratch")
+
+    def __dealloc__(self):
+        if self.grant.token != 0:
+            give_back(self.origin.engine, self.origin.stack, &self.grant)
+        elif self.shared is not None:
+            drop_share(self.shared)
+
+    cdef int require_live(self) except -1:
+        if self.origin is None:
+            raise ValueError("the buffer has been freed")
+        return 0
+
+    cdef Allocation allocation(self):
+        cdef Allocation fresh = Allocation.__new__(Allocation) if self.shared is None else None
+        with cython.critical_section(self):
+            self.require_live()
+            if self.shared is None:
+                fresh.grant = self.grant
+                fresh.origin = self.origin
+                fresh.allocator = self.allocator
+                fresh.stream = self.own_stream
+                fresh.shares = 1
+                self.grant.token = 0
+                self.shared = fresh
+            return self.shared
+
+    cdef StreamRef use_on(self, stream):
+        cdef Origin origin
+        cdef StreamRef own
+        with cython.critical_section(self):
+            self.require_live()
+            origin, own = self.origin, self.own_stream
+        if own is None:
+            own = resolve_stream(origin.streams, None)
+        if stream is None:
+            return own
+        cdef StreamRef ref = resolve_stream(origin.streams, stream)
+        cdef Allocation allocation = self.allocation()
+        cdef int status
+        with nogil:
+            status = pool_record_stream(origin.engine, &allocation.grant, ref.handle)
+        check_status(status)
+        with cython.critical_section(allocation):
+            if allocation.used_on is None:
+                allocation.used_on = {}
+        if type(stream) is not int:
+            allocation.used_on.setdefault(<uintptr_t>ref.handle, ref)
+        return ref
+
+    cdef bint drop(self, int* status) except -1:
+        cdef Grant grant
+        cdef Origin origin
+        cdef StreamRef _stream
+        cdef Allocation _shared
+        with cython.critical_section(self):     # the locals keep all of it alive until the block has gone back
+            grant, origin, _stream, _shared = self.grant, self.origin, self.own_stream, self.shared
+            _allocator = self.allocator
+            self.origin = self.own_stream = self.shared = self.allocator = None
+            grant_clear(&self.grant)
+        if _shared is not None:
+            status[0] = drop_share(_shared)
+        else:
+            status[0] = give_back(origin.engine, origin.stack, &grant) if grant.token != 0 else OK
+        return origin is not None
+
+    @property
+    def ptr(self):
+        """The address; 0 for a buffer of no bytes."""
+        self.require_live()
+        return <uintptr_t>self.grant.ptr
+
+    @property
+    def nbytes(self):
+        self.require_live()
+        return self.grant.nbytes
+
+    @property
+    def pool(self):
+        self.require_live()
+        return self.allocator if self.origin.stack == NULL else self.origin.pool
+
+    @property
+    def stream(self):
+        """The stream that it was allocated on, as it was given; 0 for the legacy stream."""
+        self.require_live()
+        return 0 if self.own_stream is None else self.own_stream.source
+
+    @property
+    def __cuda_array_interface__(self):
+        cdef uintptr_t handle = <uintptr_t>self.use_on(None).handle
+        return {
+            "version": 3,
+            "shape": (self.grant.nbytes,),
+            "typestr": "|u1",
+            "data": (<uintptr_t>self.grant.ptr if self.grant.nbytes else 0, False),
+            "strides": None,
+            "stream": handle or <uintptr_t>LEGACY_STREAM,
+        }
+
+    def __int__(self):
+        return self.ptr
+
+    def __repr__(self):
+        if self.origin is None:
+            return "<gpualloc.Buffer, freed>"
+        return (
+            f"<gpualloc.Buffer of {format_size(self.grant.nbytes)} at {self.ptr:#x}, "
+            f"{self.pool.kind} memory, stream {<uintptr_t>self.use_on(None).handle:#x}>"
+        )
+
+    def __enter__(self):
+        self.require_live()
+        return self
+
+    def __exit__(self, *exception):
+        cdef int status
+        self.drop(&status)
+        check_status(status)
+
+    @cython.binding(False)
+    def free(self, stream=None):
+        """free($self, /, stream=None)\n--\n\nDrops this share. A `stream` is first recorded as a use."""
+        cdef int status
+        if stream is not None:
+            self.use_on(stream)
+        if not self.drop(&status):
+            raise ValueError("the buffer has been freed")
+        check_status(status)
+
+    def record_stream(self, other):
+        """Says that the memory is also used on `other`, so that its reuse is ordered after that work too."""
+        self.use_on(other)
+
+    def view(self, offset=0, nbytes=None):
+        """Another share, of `nbytes` from `offset`; by default, of all that follows."""
+        cdef Allocation allocation = self.allocation()
+        offset = PyNumber_Index(offset)
+        total = self.nbytes
+        nbytes = max(total - offset, 0) if nbytes is None else PyNumber_Index(nbytes)
+        if offset < 0 or nbytes < 0 or offset + nbytes > total:
+            raise ValueError(f"a view of {nbytes} bytes at offset {offset} is outside a buffer of {total} bytes")
+        return share_of(allocation, <char*>self.grant.ptr + <size_t>offset, nbytes)
+
+    def weak(self):
+        """A reference to this range that does not keep the memory."""
+        cdef WeakBuffer reference = WeakBuffer.__new__(WeakBuffer)
+        reference.allocation = weakref.ref(self.allocation())
+        reference.ptr = self.grant.ptr
+        reference.nbytes = self.grant.nbytes
+        return reference
+
+    def as_array(self, dtype, shape=None):
+        """Another share, as an Array; by default of one dimension."""
+        from gpualloc._objects.array import array_over
+        return array_over(self, dtype, shape)
+
+    def copy_from(self, src, stream=None):
+        """Copies a host buffer, a Buffer or a CUDA array to the start of this one, and waits for it."""
+        from gpualloc._memory.transfers import copy_from
+        copy_from(self, src, stream)
+
+    def copy_to(self, dst, stream=None):
+        """Copies this buffer to the start of `dst`, waits for it, and returns `dst`."""
+        from gpualloc._memory.transfers import copy_to
+        return copy_to(self, dst, stream)
+
+    def ipc_handle(self):
+        """The 64 bytes with which another process opens this allocation. Needs the exact backing."""
+        from gpualloc._memory.transfers import ipc_handle
+        return ipc_handle(self)
+
+
+# Even from its freelist, Cython's making and ending of an object costs more than the engine's hit. So a Buffer whose
+# free is a hit is kept as a blank for the next allocation: with no references, its fields None, and untracked.
+cdef enum:
+    MOST_BLANKS = 64
+
+cdef extern from *:
+    """
+    #define ga_adopt(reference) ((void*)(reference))
+    """
+    Buffer adopt "ga_adopt"(PyObject* reference)    # takes it over, where a cast would count another
+
+cdef PyObject* blanks = NULL        # linked through `grant.ptr`
+cdef int blank_count = 0
+cdef Destructor end_buffer = destructor_of(Buffer)[0]
+
+
+cdef inline Buffer blank_buffer():
+    global blanks, blank_count
+    cdef PyObject* blank = blanks
+    if unlikely(blank == NULL):
+        return Buffer.__new__(Buffer)
+    blanks = <PyObject*>(<Buffer>blank).grant.ptr
+    blank_count -= 1
+    revive(blank)                   # only now, so that tracemalloc names this caller's line
+    gc_track(blank)
+    return adopt(blank)
+
+
+cdef void blank_or_end_buffer(PyObject* dying) noexcept:
+    """`dying` has no references, so it must not be put in a variable that counts one."""
+    global blanks, blank_count
+    cdef Grant* grant = &(<Buffer>dying).grant
+    if unlikely(
+        blank_count >= MOST_BLANKS or (<Buffer>dying).shared is not None or has_weak_references(dying)
+        or (grant.token != 0 and not try_give_back((<Buffer>dying).origin.engine, (<Buffer>dying).origin.stack, grant))
+    ):
+        end_buffer(dying)
+        return
+    gc_untrack(dying)
+    (<Buffer>dying).own_stream = None   # each of these may run code that allocates, so it is listed only afterwards
+    (<Buffer>dying).origin = None
+    (<Buffer>dying).allocator = None
+    grant.ptr = blanks
+    blanks = dying
+    blank_count += 1
+
+
+if CAN_REVIVE:
+    destructor_of(Buffer)[0] = blank_or_end_buffer
+
+
+@cython.final
+cdef class WeakBuffer:
+    """A reference to a Buffer's range that does not keep the memory."""
+
+    cdef object allocation
+    cdef void* ptr
+    cdef size_t nbytes
+
+    def __init__(self):
+        raise TypeError("a WeakBuffer comes from Buffer.weak")
+
+    def lock(self):
+        """A new share, or None once the memory has gone back."""
+        allocation = self.allocation()
+        return None if allocation is None else share_of(allocation, self.ptr, self.nbytes)
+
+    def __reduce__(self):
+        raise TypeError("a WeakBuffer cannot be pickled")

@@ -1,0 +1,182 @@
+cimport cython
+from cpython.pythread cimport PyThread_get_thread_ident
+from cpython.ref cimport Py_INCREF
+from libc.stdint cimport uintptr_t
+
+from gpualloc._driver cimport DEVICE_MEMORY, MemoryKind
+from gpualloc._objects.sites cimport find_site
+from gpualloc._objects.status cimport check_status
+from gpualloc._objects.streams cimport StreamCache
+from gpualloc.devices.base cimport BaseDevice
+from gpualloc.engine.runtime.failure cimport Failure, last_failure
+from gpualloc.engine.runtime.lifecycle cimport pool_create, pool_release, pool_set_budget
+from gpualloc.engine.runtime.platform cimport OUT_OF_HOST_MEMORY, Grant
+from gpualloc.engine.stack cimport stack_create, stack_destroy
+from gpualloc.engine.state cimport ALIGNMENT, PAGED, SLAB, Backing, PoolState
+from gpualloc.engine.observe.survey cimport Pressure, has_eased, pool_pressure
+
+import gc
+import threading
+import weakref
+
+from gpualloc._base.sizes import parse_size
+from gpualloc.devices import resolve_device
+
+KINDS = ("device", "pinned", "managed")     # in the order of MemoryKind
+BACKINGS = ("paged", "slab", "exact")       # and of Backing
+
+
+cdef int choose(str name, value, tuple choices) except -1:
+    if not isinstance(value, str):
+        raise TypeError(f"{name} must be one of {choices}, not {type(value).__name__}")
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {choices}, not {value!r}")
+    return choices.index(value)
+
+
+cdef PoolOrigin open_pool(device, kind, backing):
+    cdef MemoryKind memory_kind = <MemoryKind>choose("kind", kind, KINDS)
+    cdef int chosen = -1 if backing is None else choose("backing", backing, BACKINGS)
+    cdef PoolOrigin origin = PoolOrigin.__new__(PoolOrigin)
+    origin.device = <BaseDevice?>resolve_device(device)
+    cdef bint can_page = memory_kind == DEVICE_MEMORY and origin.device.context.granularity != 0
+    if chosen == -1:
+        chosen = PAGED if can_page else SLAB
+    if chosen == PAGED and not can_page:
+        raise ValueError("the paged backing needs device memory and a device with virtual memory management")
+    with nogil:
+        origin.engine = pool_create(&origin.device.context, memory_kind, <Backing>chosen, find_site)
+    if origin.engine == NULL:
+        check_status(OUT_OF_HOST_MEMORY)
+    origin.streams = StreamCache()
+    origin.streams.pool = origin.engine
+    origin.reclaiming_threads = set()
+    return origin
+
+
+cdef Pressure pressure_on(PoolState* pool) noexcept:
+    with nogil:
+        return pool_pressure(pool)
+
+
+@cython.final
+@cython.no_gc_clear
+cdef class PoolOrigin(Origin):
+    def __dealloc__(self):
+        if self.engine != NULL:
+            with nogil:
+                pool_release(self.engine)
+
+    cdef int set_budget(self, size_t* setting, str name, value, size_t absent) except -1:
+        cdef size_t nbytes = absent if value is None else parse_size(value, name, self.device.context.total_bytes)
+        cdef int status
+        with nogil:
+            status = pool_set_budget(self.engine, setting, nbytes)
+        return check_status(status)
+
+    cdef int reclaim(self, pool, size_t nbytes) except -1:
+        """Runs the collector, then the callback, stopping at the first that makes room."""
+        cdef Failure failure = last_failure()[0]
+        thread = PyThread_get_thread_ident()
+        if (failure.pool == self.engine and not failure.can_reclaim) or thread in self.reclaiming_threads:
+            return 0
+        cdef Pressure before = pressure_on(self.engine)
+        self.reclaiming_threads.add(thread)
+        try:
+            gc.collect()
+            if has_eased(before, pressure_on(self.engine)):
+                return 1
+            with cython.critical_section(self):
+                callback = self.on_out_of_memory
+            failure.is_declined = callback is not None and not callback(pool, nbytes)
+            return not failure.is_declined and has_eased(before, pressure_on(self.engine))
+        finally:
+            self.reclaiming_threads.discard(thread)
+            last_failure()[0] = failure     # the callback's own allocations may have failed too
+
+
+cdef StackOrigin open_stack(pool, Origin pool_origin, address, size_t size, holder):
+    """With no `address`, the region comes from the pool."""
+    cdef StackOrigin origin = StackOrigin.__new__(StackOrigin)
+    cdef uintptr_t base = address or 0
+    cdef size_t skipped = min(-base % ALIGNMENT, size)
+    cdef Grant* grant = NULL
+    cdef int status
+    if isinstance(holder, Buffer) and size > 0 and (<Buffer>holder).origin.engine == pool_origin.engine:
+        holder = holder.view()
+        grant = &(<Buffer>holder).shared.grant
+    origin.engine = pool_origin.engine
+    origin.device = pool_origin.device
+    origin.streams = pool_origin.streams
+    origin.pool = pool
+    origin.pool_origin = pool_origin
+    origin.holder = holder
+    origin.frames = threading.local()
+    with nogil:
+        status = stack_create(
+            origin.engine, base + skipped, size - skipped, grant if grant != NULL and grant.token else NULL,
+            &origin.stack,
+        )
+    check_status(status)
+    return origin
+
+
+@cython.final
+@cython.no_gc_clear
+cdef class StackOrigin(Origin):
+    def __dealloc__(self):
+        cdef bint is_unused = True
+        if self.stack != NULL:
+            with nogil:
+                is_unused = stack_destroy(self.stack)
+        if not is_unused:           # better to leak the region than to let its owner free it under running work
+            Py_INCREF(self.holder)
+
+    cdef int reclaim(self, stack, size_t nbytes) except -1:
+        return self.pool_origin.reclaim(self.pool, nbytes)
+
+    cdef int add_to_frame(self, Buffer buffer) except -1:
+        cdef Frame frame = getattr(self.frames, "innermost", None)
+        if frame is not None:
+            frame.add(buffer)
+        return 0
+
+
+@cython.final
+cdef class Frame:
+    """Drops, on leaving, the shares that this thread's `allocate` returned inside."""
+
+    cdef StackOrigin origin
+    cdef Frame outer
+    cdef list shares                # weak, so that `del` inside a frame still frees
+    cdef Py_ssize_t prune_at
+
+    def __init__(self, StackOrigin origin not None):
+        self.origin = origin
+
+    cdef int add(self, Buffer buffer) except -1:
+        if len(self.shares) >= self.prune_at:
+            self.shares = [share for share in self.shares if share() is not None]
+            self.prune_at = 2 * len(self.shares) + 64
+        self.shares.append(weakref.ref(buffer))
+        return 0
+
+    def __enter__(self):
+        if self.shares is not None:
+            raise RuntimeError("this frame is already open: call frame() again for another")
+        self.shares = []
+        self.outer = getattr(self.origin.frames, "innermost", None)
+        self.origin.frames.innermost = self
+        self.origin.has_frames = True
+
+    def __exit__(self, *exception):
+        cdef int status, first_status = 0
+        cdef Buffer buffer
+        shares, self.shares = self.shares, None
+        self.origin.frames.innermost = self.outer
+        for share in reversed(shares):
+            buffer = share()
+            if buffer is not None:
+                buffer.drop(&status)
+                first_status = first_status or status
+        check_status(first_status)

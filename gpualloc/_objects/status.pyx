@@ -1,0 +1,139 @@
+from libc.stdint cimport SIZE_MAX, uintptr_t
+from libc.stdlib cimport free
+
+from gpualloc._driver cimport DEVICE_MEMORY, DRIVER_CONTEXT_DESTROYED
+from gpualloc.devices.base cimport check_driver
+from gpualloc.engine.observe.check cimport pool_check, pool_take_fault
+from gpualloc.engine.runtime.failure cimport Failure, last_failure
+from gpualloc.engine.runtime.lifecycle cimport pools_reap
+from gpualloc.engine.runtime.platform cimport CONTEXT_LOST, CORRUPTED, DRIVER_ERROR, FORKED, INVALID_ARGUMENT, INVALID_STREAM
+from gpualloc.engine.runtime.platform cimport OK, OUT_OF_HOST_MEMORY, OUT_OF_MEMORY
+from gpualloc.engine.runtime.registry cimport registry_next, registry_pin, registry_unpin
+from gpualloc.engine.state cimport FAULT_BYTES
+from gpualloc.engine.observe.survey cimport BlockRecord, Usage, pool_records, pool_shortage, pool_usage
+
+from gpualloc._base.errors import CorruptionError, DriverError, OutOfMemoryError
+from gpualloc._base.stats import BlockInfo, Stats
+
+cdef enum:
+    LARGEST_LISTED = 5
+
+cdef tuple USE_NAMES = ("live", "idle", "pending", "graph")
+
+
+cdef int raise_status(int status) except -1:
+    cdef Failure failure = last_failure()[0]
+    if status == OUT_OF_MEMORY or status == CORRUPTED:
+        raise error_about_pool(status, failure)
+    if status == DRIVER_ERROR and failure.call != NULL:
+        check_driver(failure.code, failure.call.decode())
+    if status == INVALID_ARGUMENT:
+        raise ValueError("not a live block or an attached stream of this pool: was it freed twice, or is it another's?")
+    if status == INVALID_STREAM:
+        raise ValueError(
+            "the pool cannot use this stream: it is destroyed or of another context, "
+            "or it was to be attached but is capturing or is the per-thread stream"
+        )
+    if status == CONTEXT_LOST:
+        raise DriverError(DRIVER_CONTEXT_DESTROYED, "cuCtxGetId", "the pool's context is gone; make a new pool")
+    if status == FORKED:
+        raise RuntimeError("a pool cannot be used in a forked child: start processes with the 'spawn' method")
+    if status == OUT_OF_HOST_MEMORY:
+        raise MemoryError("the host has no memory left for gpualloc's own records")
+    raise ValueError(f"{status} is not a status that gpualloc has just returned")
+
+
+cdef object error_about_pool(int status, Failure failure):
+    cdef char fault[FAULT_BYTES]
+    cdef bint has_fault
+    if not registry_pin(failure.pool):
+        return MemoryError("gpualloc is out of memory") if status == OUT_OF_MEMORY else CorruptionError()
+    try:
+        if status == OUT_OF_MEMORY:
+            return shortage_error(failure.pool, failure.nbytes, failure.lacks_addresses)
+        with nogil:
+            has_fault = pool_take_fault(failure.pool, fault)
+        return CorruptionError(fault.decode(errors="replace") if has_fault else "already reported")
+    finally:
+        registry_unpin(failure.pool)
+
+
+cdef object shortage_error(PoolState* pool, size_t nbytes, bint lacks_addresses):
+    cdef Usage usage
+    cdef BlockRecord largest[LARGEST_LISTED]
+    cdef int status
+    with nogil:
+        status = pool_shortage(pool, &usage, largest, LARGEST_LISTED)
+    check_status(status)
+    cdef size_t in_use = usage.device_total_bytes - usage.device_free_bytes
+    cdef size_t own = usage.counters.reserved_bytes if pool.kind == DEVICE_MEMORY else 0
+    return OutOfMemoryError(
+        nbytes,
+        None if usage.limit == SIZE_MAX else usage.limit,
+        stats_of(&usage),
+        usage.device_free_bytes,
+        in_use - min(own, in_use),
+        [info_of(&largest[position]) for position in range(LARGEST_LISTED) if largest[position].requested],
+        lacks_addresses,
+    )
+
+
+cdef object stats_of(Usage* usage):
+    return Stats(
+        usage.counters.live_bytes,
+        usage.counters.reserved_bytes,
+        usage.counters.peak_live_bytes,
+        usage.counters.peak_reserved_bytes,
+        usage.counters.live_blocks,
+        usage.idle_bytes,
+        usage.pending_bytes,
+        usage.graph_bytes,
+        usage.counters.pages_moved,
+    )
+
+
+cdef object info_of(BlockRecord* record):
+    site = record.site.decode(errors="replace") if record.site != NULL else None
+    return BlockInfo(
+        record.address, record.requested, record.size, USE_NAMES[<int>record.use], <uintptr_t>record.stream, site
+    )
+
+
+cdef object read_stats(PoolState* pool):
+    cdef Usage usage
+    cdef int status
+    with nogil:
+        status = pool_usage(pool, &usage)
+    check_status(status)
+    return stats_of(&usage)
+
+
+cdef list read_segments(PoolState* pool):
+    cdef BlockRecord* records = NULL
+    cdef size_t count = 0, position
+    cdef int status
+    cdef list segments = []
+    with nogil:
+        status = pool_records(pool, &records, &count)
+    check_status(status)
+    try:
+        for position in range(count):
+            if records[position].starts_segment:
+                segments.append([])
+            segments[-1].append(info_of(&records[position]))
+    finally:
+        free(records)
+    return segments
+
+
+def check_every_pool():
+    """For tests: ends the pools that nothing needs any more, and checks the others."""
+    cdef PoolState* pool
+    cdef int status = OK
+    with nogil:
+        pools_reap()
+        pool = registry_next(NULL)
+        while pool != NULL:
+            status = status or pool_check(pool)
+            pool = registry_next(pool)
+    check_status(status)

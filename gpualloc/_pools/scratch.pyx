@@ -1,0 +1,77 @@
+"""One weakly held workspace for each thread, pool and stream."""
+
+from cpython.number cimport PyIndex_Check, PyNumber_Index
+from libc.stdint cimport uint64_t, uintptr_t
+
+from gpualloc._objects.buffer cimport Buffer, Origin
+from gpualloc._core cimport Pool
+from gpualloc._driver cimport CAPTURING, DRIVER_OK, NOT_CAPTURING, CaptureStatus, Context, Scope
+from gpualloc._objects.streams cimport StreamRef, resolve_stream
+from gpualloc.engine.order.lanes cimport is_legacy
+from gpualloc.engine.runtime.slow_path cimport is_forked
+
+import threading
+
+from gpualloc._pools.defaults import pool_or_default
+
+
+class _ThreadState(threading.local):
+    def __init__(self):
+        self.workspaces = {}        # (id of the pool, queue) -> WeakBuffer; a live workspace keeps that id taken
+
+
+cdef object this_thread = _ThreadState()
+
+
+cdef object queue_of(Origin origin, void* stream):
+    """What orders the work queued on `stream` now: no other stream or graph has the same. None if it is unusable."""
+    cdef const Context* context = &origin.device.context
+    cdef CaptureStatus capture = NOT_CAPTURING
+    cdef uint64_t number = 0
+    cdef Scope scope
+    if is_legacy(stream):
+        return "legacy" if context.driver.is_alive(context) else None
+    if context.driver.enter(context, &scope) != DRIVER_OK:
+        return None
+    cdef int code = context.driver.stream_capture_status(context, stream, &capture)
+    if code == DRIVER_OK and capture == NOT_CAPTURING:
+        code = context.driver.stream_id(context, stream, &number)   # unlike the handle, it is never reused
+    elif code == DRIVER_OK:
+        code = context.driver.capture_id(context, stream, &number)
+    context.driver.leave(context, &scope)
+    if code != DRIVER_OK:
+        return None
+    if capture == CAPTURING:
+        return number, <uintptr_t>stream
+    return number
+
+
+def scratch(nbytes, stream=None, pool=None):
+    """A share of this thread's workspace for `stream`. Nested callers get the same bytes.
+
+    The workspace is replaced when it is too small, and goes back to the pool with its last share.
+    """
+    if not isinstance(pool, Pool):
+        pool = pool_or_default(pool)
+    cdef Origin origin = <Origin>(<Pool>pool)._state
+    size = PyNumber_Index(nbytes) if PyIndex_Check(nbytes) else 0
+    if size <= 0 or origin is None or is_forked(origin.engine):
+        return pool.allocate(nbytes, stream)    # a null buffer, or the error
+    cdef StreamRef ref = resolve_stream(origin.streams, stream)
+    queue = queue_of(origin, ref.handle)
+    if queue is None:
+        return pool.allocate(size, stream)
+
+    cdef dict workspaces = this_thread.workspaces
+    key = id(pool), queue
+    known = workspaces.get(key)
+    cdef Buffer workspace = None if known is None else known.lock()
+    if workspace is not None and size <= workspace.grant.nbytes:
+        return workspace.view(0, size)
+    workspace = pool.allocate(size, stream)
+    if known is None:
+        for other, reference in list(workspaces.items()):
+            if reference.lock() is None:
+                workspaces.pop(other, None)
+    workspaces[key] = workspace.weak()
+    return workspace

@@ -1,0 +1,1 @@
+"""The driver table on CUDA. Loaded when the first GPU is asked for."""

@@ -1,0 +1,85 @@
+from libc.stdlib cimport calloc, free
+
+from gpualloc._driver cimport DEVICE_MEMORY, PINNED_MEMORY, Context
+from gpualloc.engine.policy.budget cimport budget_allows, budget_release, budget_reserve
+from gpualloc.engine.runtime.failure cimport driver_status, memory_status
+from gpualloc.engine.heap.ranges cimport heap_add_region, heap_insert, heap_remove_region, heap_reserve_splits
+from gpualloc.engine.heap.index cimport index_first, index_following, index_remove
+from gpualloc.engine.runtime.platform cimport OK, OUT_OF_HOST_MEMORY, OUT_OF_MEMORY
+from gpualloc.engine.backing.regions cimport round_up
+from gpualloc.engine.state cimport EXACT, LOST_CONTEXT, RETIRING, PoolState, Region
+from gpualloc.engine.runtime.slow_path cimport has_detour, visit_relock, visit_unlock
+
+
+cdef size_t slab_size(Visit* visit, size_t size) noexcept nogil:
+    return size if visit.pool.backing == EXACT else round_up(size, SLAB_STEP)
+
+
+cdef const char* allocating_call(PoolState* pool) noexcept nogil:
+    if pool.kind == DEVICE_MEMORY:
+        return "cuMemAlloc"
+    return <const char*>"cuMemHostAlloc" if pool.kind == PINNED_MEMORY else <const char*>"cuMemAllocManaged"
+
+
+cdef int slabs_grow(Visit* visit, Heap* heap, size_t size, Block** first) noexcept nogil:
+    cdef PoolState* pool = visit.pool
+    cdef Context* context = &pool.context
+    if pool.counters.reserved_bytes + slab_size(visit, size) <= pool.limit:
+        size = slab_size(visit, size)
+    cdef int status = budget_allows(visit, size)
+    if status != OK:
+        return status
+    cdef Region* region = <Region*>calloc(1, sizeof(Region))
+    status = OUT_OF_HOST_MEMORY
+    if region != NULL and heap_reserve_splits(pool, 2):
+        status = memory_status(context.driver.allocate(context, pool.kind, size, &region.base), allocating_call(pool))
+    if status != OK:
+        visit.device_is_short |= status == OUT_OF_MEMORY
+        free(region)
+        return status
+    region.edge.address = region.base
+    region.edge.size = region.size = size
+    first[0] = heap_add_region(pool, heap, region)
+    heap_insert(pool, first[0])
+    budget_reserve(pool, heap, size)
+    return OK
+
+
+cdef Block* detach_idle_slabs(PoolState* pool, Heap* heap, size_t keep) noexcept nogil:
+    cdef size_t left = pool.counters.reserved_bytes
+    cdef Block* block = index_first(&heap.ready, 0)
+    cdef Block* following
+    cdef Block* detached = NULL
+    while block != NULL and left > keep:
+        following = index_following(block)
+        if is_whole_slab(block):
+            index_remove(block)
+            block.state = RETIRING
+            block.next = detached
+            detached = block
+            left -= block.size
+        block = following
+    return detached
+
+
+cdef int slabs_release(Visit* visit, Heap* heap, size_t keep) noexcept nogil:
+    cdef PoolState* pool = visit.pool
+    cdef Context* context = &pool.context
+    cdef Block* detached = detach_idle_slabs(pool, heap, keep)
+    cdef Block* block
+    cdef int status = OK
+    pool.releasing += 1
+    while detached != NULL:
+        block, detached = detached, detached.next
+        # A lost context took its allocations along, and their addresses may be someone else's by now.
+        if status == OK and not has_detour(pool, LOST_CONTEXT):
+            visit_unlock(visit)
+            status = driver_status(context.driver.free(context, pool.kind, block.address), "cuMemFree")
+            visit_relock(visit)
+        if status == OK:
+            budget_release(pool, heap, block.size)
+            heap_remove_region(pool, <Region*>block.before)
+        else:
+            heap_insert(pool, block)
+    pool.releasing -= 1
+    return status

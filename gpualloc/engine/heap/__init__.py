@@ -1,0 +1,1 @@
+"""Free ranges: caching, finding, splitting and merging them."""

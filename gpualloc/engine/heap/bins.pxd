@@ -1,0 +1,46 @@
+# A lane's small blocks, kept as they were freed so that the same size costs one pop.
+
+from gpualloc.engine.heap.index cimport bit
+from gpualloc.engine.runtime.platform cimport lowest_bit
+from gpualloc.engine.state cimport ALIGNMENT_BITS, BINNED, Bins, Block
+
+cdef enum:
+    BIN_DEPTH = 16                  # binned blocks do not merge, so only so many are kept
+
+
+cdef inline Block* bins_pop(Bins* bins, size_t size) noexcept nogil:
+    cdef Block* block = bins.heads[size >> ALIGNMENT_BITS]
+    if block != NULL:
+        bins.heads[size >> ALIGNMENT_BITS] = block.next
+    return block
+
+
+cdef inline bint bins_push(Bins* bins, Block* block) noexcept nogil:
+    cdef size_t number = block.size >> ALIGNMENT_BITS
+    cdef Block* head = bins.heads[number]
+    if head == NULL:
+        block.size_class = 0
+        if not bins.words[number >> 6] & bit(number):
+            bins.words[number >> 6] |= bit(number)
+            bins.summary |= bit(number >> 6)
+    elif head.size_class < BIN_DEPTH - 1:
+        block.size_class = head.size_class + 1
+    else:
+        return False
+    block.state = BINNED
+    block.next = head
+    bins.heads[number] = block
+    return True
+
+
+cdef inline Block* bins_pop_any(Bins* bins) noexcept nogil:
+    cdef size_t word, number
+    while bins.summary != 0:
+        word = lowest_bit(bins.summary)
+        number = (word << 6) + lowest_bit(bins.words[word])
+        if bins.heads[number] != NULL:
+            return bins_pop(bins, number << ALIGNMENT_BITS)
+        bins.words[word] &= ~bit(number)
+        if bins.words[word] == 0:
+            bins.summary &= ~bit(word)
+    return NULL

@@ -1,0 +1,85 @@
+# Splitting and merging. A free range is listed by who may still use it: nobody, one lane, or several.
+# Neighbours in one index are always merged, except tangled ones; others are joined only when a request needs both.
+
+from gpualloc.engine.heap.index cimport index_insert, index_remove
+from gpualloc.engine.state cimport FREE, SPARE, Block, Heap, Index, Lane, PoolState, Region
+from gpualloc.engine.heap.store cimport store_give, store_take
+
+cdef struct Cursor:                 # a walk over a heap's free ranges: ready ones, each lane's, then tangled ones
+    Heap* heap
+    Lane* lane                      # the next one whose index is to be walked
+    Index* index
+    unsigned size_class
+    Block* block
+
+cdef Block* cursor_start(Cursor* cursor, PoolState* pool, Heap* heap, size_t smallest) noexcept nogil
+cdef Block* cursor_advance(Cursor* cursor) noexcept nogil
+
+cdef bint heap_reserve_splits(PoolState* pool, size_t count) noexcept nogil
+cdef Block* heap_split(PoolState* pool, Block* block, size_t size) noexcept nogil
+cdef void heap_insert(PoolState* pool, Block* block) noexcept nogil
+cdef void heap_empty_bins(PoolState* pool, Lane* lane) noexcept nogil
+cdef void heap_settle_bins(PoolState* pool, Lane* lane) noexcept nogil
+cdef void heap_settle(PoolState* pool, Index* index) noexcept nogil
+
+cdef Block* heap_add_region(PoolState* pool, Heap* heap, Region* region) noexcept nogil
+cdef void heap_remove_region(PoolState* pool, Region* region) noexcept nogil
+
+
+cdef inline Block* block_split(PoolState* pool, Block* block, size_t size) noexcept nogil:
+    """Cuts an unlisted block after `size` bytes, and returns the rest, which has only the first of its fences."""
+    cdef Block* rest = <Block*>store_take(&pool.blocks)
+    rest.address = block.address + size
+    rest.size = block.size - size
+    rest.state = block.state
+    rest.index = NULL
+    rest.fence.next = NULL
+    rest.fence.lane = block.fence.lane
+    rest.fence.sequence = block.fence.sequence
+    rest.owner = pool
+    rest.heap = block.heap
+    rest.before = block
+    rest.after = block.after
+    block.after.before = rest
+    block.after = rest
+    block.size = size
+    return rest
+
+
+cdef inline void block_join_next(PoolState* pool, Block* block) noexcept nogil:
+    """Both are unlisted, and the second one's fences have been dealt with."""
+    cdef Block* joined = block.after
+    block.size += joined.size
+    block.after = joined.after
+    joined.after.before = block
+    joined.state = SPARE
+    store_give(&pool.blocks, joined)
+
+
+cdef inline Block* heap_merge_into(PoolState* pool, Index* index, Block* block) noexcept nogil:
+    """Lists a range, merged with its neighbours in `index`, all of which have one fence on one lane, or none."""
+    if block.after.index == index:
+        block.fence.sequence = max(block.fence.sequence, block.after.fence.sequence)
+        index_remove(block.after)
+        block_join_next(pool, block)
+    if block.before.index == index:
+        block = block.before
+        block.fence.sequence = max(block.fence.sequence, block.after.fence.sequence)
+        index_remove(block)
+        block_join_next(pool, block)
+    index_insert(index, block)
+    return block
+
+
+cdef inline void heap_release(PoolState* pool, Lane* lane, Block* block) noexcept nogil:
+    """For a block whose only fence is on `lane`."""
+    block.state = FREE
+    heap_merge_into(pool, &lane.indexes[block.heap.number], block)
+
+
+cdef inline void heap_take(PoolState* pool, Block* block, size_t size) noexcept nogil:
+    """Unlists the front of a range that has one fence or none. Needs a reserved node."""
+    cdef Index* index = block.index
+    index_remove(block)
+    if block.size > size:
+        index_insert(index, block_split(pool, block, size))

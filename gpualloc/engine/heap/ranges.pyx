@@ -1,0 +1,114 @@
+from libc.stdlib cimport free
+
+from gpualloc.engine.heap.bins cimport bins_pop_any
+from gpualloc.engine.order.fences cimport fence_has_finished, fences_copy, fences_prune
+from gpualloc.engine.heap.index cimport class_of, index_first, index_following
+from gpualloc.engine.state cimport EDGE, Fence
+from gpualloc.engine.heap.store cimport store_reserve
+
+
+cdef Block* cursor_start(Cursor* cursor, PoolState* pool, Heap* heap, size_t smallest) noexcept nogil:
+    """Leaves out most, not all, ranges below `smallest`. No range may be listed or unlisted during the walk."""
+    cursor.heap = heap
+    cursor.lane = pool.lanes
+    cursor.index = &heap.ready
+    cursor.size_class = class_of(smallest)
+    cursor.block = index_first(cursor.index, cursor.size_class)
+    return cursor_skip_empty(cursor)
+
+
+cdef Block* cursor_advance(Cursor* cursor) noexcept nogil:
+    cursor.block = index_following(cursor.block)
+    return cursor_skip_empty(cursor)
+
+
+cdef Block* cursor_skip_empty(Cursor* cursor) noexcept nogil:
+    while cursor.block == NULL and cursor.index != &cursor.heap.tangled:
+        if cursor.lane == NULL:
+            cursor.index = &cursor.heap.tangled
+        else:
+            cursor.index = &cursor.lane.indexes[cursor.heap.number]
+            cursor.lane = cursor.lane.next
+        cursor.block = index_first(cursor.index, cursor.size_class)
+    return cursor.block
+
+
+cdef bint heap_reserve_splits(PoolState* pool, size_t count) noexcept nogil:
+    return store_reserve(&pool.blocks, count) and store_reserve(&pool.fences, count * pool.lane_count)
+
+
+cdef Block* heap_split(PoolState* pool, Block* block, size_t size) noexcept nogil:
+    """Like `block_split`, but both parts keep every fence."""
+    cdef Block* rest = block_split(pool, block, size)
+    fences_copy(pool, &rest.fence, &block.fence)
+    return rest
+
+
+cdef void heap_insert(PoolState* pool, Block* block) noexcept nogil:
+    """Lists a range where its unfinished fences say."""
+    fences_prune(pool, &block.fence)
+    block.state = FREE
+    if block.fence.lane == NULL:
+        heap_merge_into(pool, &block.heap.ready, block)
+    elif block.fence.next == NULL:
+        heap_release(pool, block.fence.lane, block)
+    else:
+        index_insert(&block.heap.tangled, block)
+
+
+cdef void heap_empty_bins(PoolState* pool, Lane* lane) noexcept nogil:
+    cdef Block* block = bins_pop_any(&lane.bins)
+    while block != NULL:
+        heap_release(pool, lane, block)
+        block = bins_pop_any(&lane.bins)
+
+
+cdef void heap_settle_bins(PoolState* pool, Lane* lane) noexcept nogil:
+    """Like `heap_empty_bins`, but the lane does not keep what has finished."""
+    cdef Block* block = bins_pop_any(&lane.bins)
+    while block != NULL:
+        heap_insert(pool, block)
+        block = bins_pop_any(&lane.bins)
+
+
+cdef bint some_fence_has_finished(Fence* fence) noexcept nogil:
+    while fence != NULL and not fence_has_finished(fence):
+        fence = fence.next
+    return fence != NULL
+
+
+cdef void heap_settle(PoolState* pool, Index* index) noexcept nogil:
+    """Lists anew those ranges of a lane's or the tangled index that have a fence which has finished."""
+    cdef Block* block = index_first(index, 0)
+    cdef Block* following
+    while block != NULL:
+        following = index_following(block)  # survives: what leaves this index merges only with ranges of another
+        if some_fence_has_finished(&block.fence):
+            index_remove(block)
+            heap_insert(pool, block)
+        block = following
+
+
+cdef Block* heap_add_region(PoolState* pool, Heap* heap, Region* region) noexcept nogil:
+    """Takes a zeroed region whose edge has its address and size, and returns the unlisted block that spans it."""
+    region.edge.state = EDGE
+    region.edge.heap = heap
+    region.edge.before = region.edge.after = &region.edge
+    region.next = heap.regions
+    if heap.regions != NULL:
+        heap.regions.previous = region
+    heap.regions = region
+    return block_split(pool, &region.edge, 0)
+
+
+cdef void heap_remove_region(PoolState* pool, Region* region) noexcept nogil:
+    """For a region that is one unlisted block."""
+    block_join_next(pool, &region.edge)
+    if region.next != NULL:
+        region.next.previous = region.previous
+    if region.previous != NULL:
+        region.previous.next = region.next
+    else:
+        region.edge.heap.regions = region.next
+    free(region.pages)
+    free(region)

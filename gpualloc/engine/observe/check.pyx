@@ -1,0 +1,206 @@
+from libc.stdint cimport uint64_t, uintptr_t
+from libc.stdio cimport snprintf
+from libc.string cimport memcpy, memset
+
+from gpualloc.engine.observe.debug cimport debug_drain
+from gpualloc.engine.runtime.failure cimport last_failure
+from gpualloc.engine.heap.index cimport bit, class_of
+from gpualloc.engine.runtime.platform cimport CORRUPTED, FORKED, OK, lock_acquire, lock_release
+from gpualloc.engine.state cimport ALIGNMENT, BIN_COUNT, BINNED, BURIED, CLASS_COUNT, CLASS_WORDS, EDGE, FAULT_BYTES
+from gpualloc.engine.state cimport FREE, HEAP_COUNT, HOLE, LIVE, MARK_COUNT, PAGED, QUARANTINED, RETIRING, Block, Fence
+from gpualloc.engine.state cimport Heap, Index, Lane, Region, StackState, Visit
+from gpualloc.engine.heap.store cimport store_taken
+from gpualloc.engine.runtime.slow_path cimport visit_begin, visit_end
+
+cdef struct Audit:                  # the walk by address adds to these, and the walk by list takes it off again
+    const char* broken
+    size_t nodes
+    size_t listed
+    size_t binned
+    size_t retiring
+    size_t uses
+    size_t live_bytes
+    size_t live_blocks
+
+
+cdef bint expect(Audit* audit, bint holds, const char* otherwise) noexcept nogil:
+    if not holds and audit.broken == NULL:
+        audit.broken = otherwise
+    return holds
+
+
+cdef void count_uses(Audit* audit, Block* block) noexcept nogil:
+    cdef Fence* fence = block.fence.next
+    audit.uses += block.fence.lane != NULL
+    while fence != NULL:
+        audit.uses += fence.sequence == 0
+        fence = fence.next
+
+
+cdef Index* index_due(Block* block) noexcept nogil:
+    if block.state == HOLE:
+        return &block.heap.holes
+    if block.state != FREE:
+        return NULL
+    if block.fence.lane == NULL:
+        return &block.heap.ready
+    return &block.fence.lane.indexes[block.heap.number] if block.fence.next == NULL else &block.heap.tangled
+
+
+cdef void check_block(Audit* audit, PoolState* pool, Heap* heap, Block* block) noexcept nogil:
+    audit.nodes += 1
+    expect(audit, block.after.before == block, "neighbours disagree")
+    expect(audit, block.size > 0 and block.address % ALIGNMENT == 0, "a block is empty or misaligned")
+    expect(audit, block.heap == heap and block.owner == <void*>pool, "a block is in the wrong heap")
+    expect(audit, block.index == index_due(block), "a range is not listed where its fences say")
+    if block.index != NULL:
+        audit.listed += 1
+        expect(audit, block.after.index != block.index or block.index == &heap.tangled, "neighbours are not merged")
+    elif block.state == LIVE:
+        expect(audit, 0 < block.requested <= block.size, "a block is smaller than was asked for")
+        audit.live_bytes += block.requested
+        audit.live_blocks += 1
+        count_uses(audit, block)
+    elif block.state == BINNED:
+        audit.binned += 1
+    elif block.state == RETIRING:
+        audit.retiring += pool.backing == PAGED
+    else:
+        expect(audit, block.state == QUARANTINED, "a block is in no valid state")
+
+
+cdef size_t check_region(Audit* audit, PoolState* pool, Heap* heap, Region* region) noexcept nogil:
+    cdef uintptr_t address = region.edge.address
+    cdef size_t backed = 0
+    cdef Block* block = region.edge.after
+    while block.state != EDGE and expect(audit, block.address == address, "blocks do not tile their region"):
+        check_block(audit, pool, heap, block)
+        if pool.backing == PAGED and (block.state == HOLE or block.state == RETIRING):
+            expect(audit, (block.address | block.size) % heap.page_size == 0, "a hole is not made of whole pages")
+        else:
+            backed += block.size
+        address += block.size
+        block = block.after
+    expect(audit, address - region.base <= region.size < address - region.edge.address + heap.page_size + 1,
+           "blocks do not fill their region")
+    return backed
+
+
+cdef void check_index(Audit* audit, Index* index) noexcept nogil:
+    cdef size_t total = 0
+    cdef unsigned number
+    cdef Block* block
+    cdef Block* previous
+    for number in range(CLASS_WORDS):
+        expect(audit, (index.words[number] != 0) == (index.summary & bit(number) != 0), "a summary bit is wrong")
+    for number in range(CLASS_COUNT):
+        block, previous = index.heads[number], NULL
+        expect(audit, (block != NULL) == (index.words[number >> 6] & bit(number) != 0), "a class bit is wrong")
+        while block != NULL and expect(audit, block.previous == previous, "a class list is broken"):
+            expect(audit, block.index == index, "a range is listed in another index")
+            expect(audit, block.size_class == number == class_of(block.size), "a range is in the wrong class")
+            total += block.size
+            audit.listed -= 1
+            block, previous = block.next, block
+    expect(audit, total == index.bytes, "an index miscounts its bytes")
+
+
+cdef void check_heap(Audit* audit, PoolState* pool, Heap* heap) noexcept nogil:
+    cdef size_t backed = 0
+    cdef Region* region = heap.regions
+    cdef Block* block = heap.retiring
+    while region != NULL:
+        backed += check_region(audit, pool, heap, region)
+        region = region.next
+    expect(audit, backed == heap.reserved, "a heap miscounts its reserved bytes")
+    while block != NULL:
+        audit.retiring -= 1
+        block = block.next
+    check_index(audit, &heap.ready)
+    check_index(audit, &heap.tangled)
+    check_index(audit, &heap.holes)
+
+
+cdef void check_lane(Audit* audit, Lane* lane) noexcept nogil:
+    cdef uint64_t sequence = lane.finished
+    cdef Block* block
+    cdef size_t number
+    audit.uses -= lane.users
+    expect(audit, lane.finished <= lane.recorded and lane.stamped <= lane.clock, "a lane's clock ran backwards")
+    for number in range(<size_t>lane.mark_count):
+        expect(audit, lane.marks[(lane.oldest_mark + number) % MARK_COUNT].sequence <= lane.recorded,
+               "a lane's event is ahead of its clock")
+        sequence = max(sequence, lane.marks[(lane.oldest_mark + number) % MARK_COUNT].sequence)
+    expect(audit, sequence == lane.recorded, "a recorded fence has no event")
+    for number in range(HEAP_COUNT):
+        check_index(audit, &lane.indexes[number])
+    for number in range(BIN_COUNT):
+        block = lane.bins.heads[number]
+        expect(audit, block == NULL or lane.bins.words[number >> 6] & bit(number) != 0, "a bin's bit is wrong")
+        while block != NULL and expect(audit, block.state == BINNED, "a bin holds a block that is not free"):
+            expect(audit, block.size == number * ALIGNMENT and block.fence.lane == lane, "a block is in the wrong bin")
+            audit.binned -= 1
+            block = block.next
+
+
+cdef void check_stack(Audit* audit, StackState* stack) noexcept nogil:
+    cdef size_t head = stack.head
+    cdef Block* entry = stack.top
+    expect(audit, entry == &stack.floor or entry.state == LIVE, "a stack's top entry has been freed")
+    while entry != &stack.floor:
+        head -= entry.size
+        expect(audit, entry.address == stack.base + head, "a stack's entries do not tile it")
+        if entry.state != BURIED:
+            count_uses(audit, entry)
+        entry = entry.before
+    expect(audit, head == 0 and stack.head <= stack.size, "a stack's head is wrong")
+    while entry.after != NULL and expect(audit, entry.after.before == entry, "a stack's neighbours disagree"):
+        audit.nodes += 1
+        entry = entry.after
+
+
+cdef const char* find_broken(PoolState* pool) noexcept nogil:
+    cdef Audit audit
+    cdef Lane* lane = pool.lanes
+    cdef StackState* stack = pool.stacks
+    cdef size_t reserved = 0
+    cdef int number
+    memset(&audit, 0, sizeof(Audit))
+    for number in range(HEAP_COUNT):
+        check_heap(&audit, pool, &pool.heaps[number])
+        reserved += pool.heaps[number].reserved
+    while lane != NULL:
+        check_lane(&audit, lane)
+        lane = lane.next
+    while stack != NULL:
+        check_stack(&audit, stack)
+        stack = stack.next
+    expect(&audit, audit.listed == 0 and audit.binned == 0 and audit.retiring == 0, "a free block is in no list")
+    expect(&audit, audit.nodes == store_taken(&pool.blocks), "a block's node has been lost")
+    expect(&audit, <Py_ssize_t>audit.uses <= 0, "a lane could be retired while in use")     # a miss pins its lane too
+    expect(&audit, audit.live_bytes == pool.counters.live_bytes, "the live bytes are miscounted")
+    expect(&audit, audit.live_blocks == pool.counters.live_blocks, "the live blocks are miscounted")
+    expect(&audit, reserved == pool.counters.reserved_bytes, "the reserved bytes are miscounted")
+    return audit.broken
+
+
+cdef int pool_check(PoolState* pool) noexcept nogil:
+    cdef Visit visit
+    if visit_begin(&visit, pool) == FORKED:
+        return FORKED
+    debug_drain(&visit, 0)
+    cdef const char* broken = find_broken(pool)
+    if broken != NULL:
+        snprintf(pool.fault, FAULT_BYTES, "broken invariant: %s", broken)
+    cdef int status = CORRUPTED if pool.fault[0] != 0 else OK
+    visit_end(&visit)
+    last_failure().pool = pool
+    return status
+
+
+cdef bint pool_take_fault(PoolState* pool, char* text) noexcept nogil:
+    cdef int* ticket = lock_acquire(&pool.lock)
+    memcpy(text, pool.fault, FAULT_BYTES)
+    pool.fault[0] = 0
+    lock_release(ticket)
+    return text[0] != 0

@@ -1,0 +1,167 @@
+from libc.stdint cimport uint8_t, uintptr_t
+from libc.stdio cimport fprintf, snprintf, stderr
+from libc.stdlib cimport free, malloc
+
+from gpualloc._driver cimport DRIVER_OK, Context
+from gpualloc.engine.runtime.failure cimport last_failure
+from gpualloc.engine.order.fences cimport fence_has_finished, fences_clear, host_await, lane_publish
+from gpualloc.engine.heap.ranges cimport heap_insert
+from gpualloc.engine.observe.counters cimport block_of, is_latest
+from gpualloc.engine.runtime.platform cimport CORRUPTED, OK, lock_acquire, lock_release
+from gpualloc.engine.runtime.registry cimport registry_next
+from gpualloc.engine.state cimport DEBUGGING, FAULT_BYTES, LIVE, MIB, QUARANTINED, Fence, PoolState
+from gpualloc.engine.heap.store cimport store_contains
+from gpualloc.engine.runtime.slow_path cimport has_detour, visit_relock, visit_unlock
+
+cdef enum:
+    GUARD = 0xFD
+    POISON = 0xFF                   # a NaN in every floating-point format
+    INTACT = -1
+
+cdef size_t QUARANTINE_BYTES = 64 * MIB
+cdef size_t READ_BYTES = 4 * MIB
+cdef const char* UNKNOWN_SITE = "an unknown line"
+
+
+cdef bint fill(Visit* visit, uintptr_t address, size_t size, uint8_t value, void* stream) noexcept nogil:
+    cdef Context* context = &visit.pool.context
+    visit_unlock(visit)
+    cdef int code = context.driver.fill_async(context, address, value, 1, size, stream)
+    if code == DRIVER_OK:
+        code = context.driver.stream_synchronize(context, stream)
+    visit_relock(visit)
+    return code == DRIVER_OK
+
+
+cdef Py_ssize_t first_difference(Visit* visit, uintptr_t address, size_t size, uint8_t value) noexcept nogil:
+    """The offset of the first byte that is not `value`; INTACT if there is none, or the bytes cannot be read."""
+    cdef Context* context = &visit.pool.context
+    cdef void* stream = visit.pool.inspection_stream
+    cdef size_t offset = 0, count, position
+    cdef Py_ssize_t found = INTACT
+    visit_unlock(visit)
+    cdef uint8_t* copy = <uint8_t*>malloc(min(size, READ_BYTES))
+    while copy != NULL and visit.can_call and found == INTACT and offset < size:
+        count = min(size - offset, READ_BYTES)
+        if context.driver.copy_async(context, <uintptr_t>copy, address + offset, count, stream) != DRIVER_OK:
+            break
+        if context.driver.stream_synchronize(context, stream) != DRIVER_OK:
+            break
+        for position in range(count):
+            if copy[position] != value:
+                found = offset + position
+                break
+        offset += count
+    free(copy)
+    visit_relock(visit)
+    return found
+
+
+cdef const char* site_of(Block* block) noexcept nogil:
+    return block.site if block.site != NULL else UNKNOWN_SITE
+
+
+cdef int report(PoolState* pool, Block* block, const char* what, size_t offset) noexcept nogil:
+    """Prints as well, because frees by the collector and by frameworks cannot raise."""
+    snprintf(pool.fault, FAULT_BYTES, "%s at byte %zu of the %zu-byte block allocated at %s",
+             what, offset, block.requested, site_of(block))
+    fprintf(stderr, "gpualloc: %s\n", pool.fault)
+    last_failure().pool = pool
+    return CORRUPTED
+
+
+cdef void debug_guard(Visit* visit, Block* block) noexcept nogil:
+    cdef size_t size = block.size - block.requested
+    if visit.can_wait:
+        block.is_guarded = fill(visit, block.address + block.requested, size, GUARD, block.fence.lane.stream)
+
+
+cdef bint prepare_inspection(Visit* visit, Block* block) noexcept nogil:
+    cdef PoolState* pool = visit.pool
+    cdef Fence* fence = &block.fence
+    if not visit.can_call:
+        return False
+    while fence != NULL:
+        if not fence_has_finished(fence):
+            lane_publish(visit, fence.lane)
+            if fence.sequence > fence.lane.recorded or host_await(visit, fence.lane, fence.sequence) != OK:
+                return False
+        fence = fence.next
+    if pool.inspection_stream != NULL:
+        return True
+    return pool.context.driver.stream_create(&pool.context, False, &pool.inspection_stream) == DRIVER_OK
+
+
+cdef int debug_quarantine(Visit* visit, Block* block) noexcept nogil:
+    cdef PoolState* pool = visit.pool
+    cdef int status = OK
+    block.is_guarded = False
+    block.state = QUARANTINED
+    if not prepare_inspection(visit, block):
+        heap_insert(pool, block)
+        return OK
+    fences_clear(pool, &block.fence)
+    cdef Py_ssize_t offset = first_difference(
+        visit, block.address + block.requested, block.size - block.requested, GUARD
+    )
+    if offset != INTACT:
+        status = report(pool, block, "overrun", block.requested + offset)
+    if not fill(visit, block.address, block.size, POISON, pool.inspection_stream):
+        heap_insert(pool, block)
+        return status
+
+    block.next = NULL
+    if pool.oldest_quarantined == NULL:
+        pool.oldest_quarantined = block
+    else:
+        pool.newest_quarantined.next = block
+    pool.newest_quarantined = block
+    pool.quarantined_bytes += block.size
+    return debug_drain(visit, max(QUARANTINE_BYTES, block.size)) or status
+
+
+cdef int debug_drain(Visit* visit, size_t keep) noexcept nogil:
+    cdef PoolState* pool = visit.pool
+    cdef Block* block
+    cdef Py_ssize_t offset
+    cdef int status = OK
+    while pool.quarantined_bytes > keep:
+        block = pool.oldest_quarantined
+        pool.oldest_quarantined = block.next
+        pool.quarantined_bytes -= block.size
+        offset = first_difference(visit, block.address, block.size, POISON)
+        if offset != INTACT:
+            status = report(pool, block, "write after free", offset)
+        heap_insert(pool, block)
+    return status
+
+
+cdef bint describe_refused(PoolState* pool, Grant* grant) noexcept nogil:
+    """False if the token is not of this pool. A node describes a block until it is handed out again."""
+    cdef Block* block = block_of(grant)
+    if not store_contains(&pool.blocks, block):
+        return False
+    cdef const char* site = site_of(block) if has_detour(pool, DEBUGGING) else UNKNOWN_SITE
+    if not is_latest(grant):
+        fprintf(stderr, "gpualloc: a block has already been freed, too long ago to know its line\n")
+    elif block.state == LIVE:
+        fprintf(stderr, "gpualloc: the %zu-byte block allocated at %s belongs to another pool or stack\n",
+                block.requested, site)
+    else:
+        fprintf(stderr, "gpualloc: the %zu-byte block allocated at %s has already been freed\n", block.requested, site)
+    return True
+
+
+cdef void debug_refuse(Visit* visit, Grant* grant) noexcept nogil:
+    cdef bint is_described = False
+    cdef int* ticket
+    visit_unlock(visit)
+    cdef PoolState* pool = registry_next(NULL)
+    while pool != NULL:
+        ticket = lock_acquire(&pool.lock)
+        is_described = is_described or describe_refused(pool, grant)
+        lock_release(ticket)
+        pool = registry_next(pool)
+    if not is_described:
+        fprintf(stderr, "gpualloc: something was freed that no pool has allocated\n")
+    visit_relock(visit)

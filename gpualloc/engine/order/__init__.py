@@ -1,0 +1,1 @@
+"""Stream order: who may still use a range, and how to wait for them."""

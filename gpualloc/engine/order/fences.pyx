@@ -1,0 +1,147 @@
+from gpualloc._driver cimport DRIVER_OK, NOT_CAPTURING, CaptureStatus, Context
+from gpualloc.engine.runtime.failure cimport driver_status
+from gpualloc.engine.runtime.platform cimport OK
+from gpualloc.engine.state cimport MARK_COUNT, Mark
+from gpualloc.engine.heap.store cimport store_give, store_take
+from gpualloc.engine.runtime.slow_path cimport visit_relock, visit_unlock
+
+
+cdef void fences_add(PoolState* pool, Fence* fences, Lane* lane, uint64_t sequence) noexcept nogil:
+    cdef Fence* fence = fences
+    while fence != NULL:
+        if fence.lane == lane and fence.sequence != 0 and sequence != 0:
+            fence.sequence = max(fence.sequence, sequence)
+            return
+        fence = fence.next
+    fence = fences
+    if fences.lane != NULL:
+        fence = <Fence*>store_take(&pool.fences)
+        fence.next = fences.next
+        fences.next = fence
+    fence.lane = lane
+    fence.sequence = sequence
+
+
+cdef void fences_copy(PoolState* pool, Fence* target, Fence* source) noexcept nogil:
+    target.lane = NULL
+    target.next = NULL
+    while source != NULL:
+        fences_add(pool, target, source.lane, source.sequence)
+        source = source.next
+
+
+cdef void drop_next(PoolState* pool, Fence* fence) noexcept nogil:
+    cdef Fence* dropped = fence.next
+    fence.next = dropped.next
+    store_give(&pool.fences, dropped)
+
+
+cdef void fences_clear(PoolState* pool, Fence* fences) noexcept nogil:
+    fences.lane = NULL
+    while fences.next != NULL:
+        drop_next(pool, fences)
+
+
+cdef void fences_prune(PoolState* pool, Fence* fences) noexcept nogil:
+    cdef Fence* fence = fences
+    while fence.next != NULL:
+        if fence_has_finished(fence.next):
+            drop_next(pool, fence)
+        else:
+            fence = fence.next
+    if fence_has_finished(fences):
+        fences.lane = NULL
+        if fences.next != NULL:
+            fences.lane = fences.next.lane
+            fences.sequence = fences.next.sequence
+            drop_next(pool, fences)
+
+
+cdef inline Mark* mark_at(Lane* lane, int position) noexcept nogil:
+    return &lane.marks[(lane.oldest_mark + position) % MARK_COUNT]
+
+
+cdef Mark* mark_covering(Lane* lane, uint64_t sequence) noexcept nogil:
+    cdef int position = 0
+    while mark_at(lane, position).sequence < sequence:
+        position += 1
+    return mark_at(lane, position)
+
+
+cdef int lane_mark(Visit* visit, Lane* lane) noexcept nogil:
+    cdef Context* context = &visit.pool.context
+    cdef int status = OK
+    if lane.mark_count == MARK_COUNT:
+        lane_poll(visit, lane)
+    # A full ring moves its newest event forward: the older ones stay, so that a busy stream is seen to progress.
+    cdef int position = min(lane.mark_count, MARK_COUNT - 1)
+    cdef Mark* mark = mark_at(lane, position)
+    if mark.event == NULL:
+        status = driver_status(context.driver.event_create(context, &mark.event), "cuEventCreate")
+    if status == OK:
+        status = driver_status(context.driver.event_record(context, mark.event, lane.stream), "cuEventRecord")
+    if status == OK:
+        lane.mark_count = position + 1
+        mark.sequence = lane.recorded = lane.clock
+        lane.clock += 1
+    return status
+
+
+cdef bint stream_is_outside_capture(Visit* visit, void* stream) noexcept nogil:
+    cdef Context* context = &visit.pool.context
+    cdef CaptureStatus capture
+    if not visit.can_call:
+        return False
+    return context.driver.stream_capture_status(context, stream, &capture) == DRIVER_OK and capture == NOT_CAPTURING
+
+
+cdef void lane_publish(Visit* visit, Lane* lane) noexcept nogil:
+    if lane.stamped > lane.recorded and lane.attached and stream_is_outside_capture(visit, lane.stream):
+        lane_mark(visit, lane)      # if it fails, those frees stay out of other lanes' reach until the next try
+
+
+cdef void lane_finish(Lane* lane, uint64_t sequence) noexcept nogil:
+    lane.finished = max(lane.finished, sequence)
+    lane.recorded = max(lane.recorded, sequence)
+    lane.pool.progress += 1
+    while lane.mark_count > 0 and mark_at(lane, 0).sequence <= lane.finished:
+        lane.mark_count -= 1
+        if lane.mark_count > 0:     # a lane that keeps up needs only one event
+            lane.oldest_mark = (lane.oldest_mark + 1) % MARK_COUNT
+
+
+cdef void lane_poll(Visit* visit, Lane* lane) noexcept nogil:
+    cdef Context* context = &visit.pool.context
+    while visit.can_call and lane.mark_count > 0:
+        if context.driver.event_query(context, mark_at(lane, 0).event) != DRIVER_OK:
+            return
+        lane_finish(lane, mark_at(lane, 0).sequence)
+
+
+cdef int stream_await(Visit* visit, Lane* waiter, Lane* lane, uint64_t sequence) noexcept nogil:
+    if lane == waiter or sequence <= lane.finished:
+        return OK
+    cdef Context* context = &visit.pool.context
+    cdef void* event = mark_covering(lane, sequence).event
+    return driver_status(context.driver.stream_wait_event(context, waiter.stream, event), "cuStreamWaitEvent")
+
+
+cdef int stream_await_all(Visit* visit, Lane* waiter, Fence* fences) noexcept nogil:
+    cdef int status = OK
+    while status == OK and fences != NULL and fences.lane != NULL:
+        status = stream_await(visit, waiter, fences.lane, fences.sequence)
+        fences = fences.next
+    return status
+
+
+cdef int host_await(Visit* visit, Lane* lane, uint64_t sequence) noexcept nogil:
+    if sequence <= lane.finished:
+        return OK
+    cdef Context* context = &visit.pool.context
+    cdef Mark mark = mark_covering(lane, sequence)[0]
+    visit_unlock(visit)             # the event may be recorded again meanwhile, but only for later work
+    cdef int status = driver_status(context.driver.event_synchronize(context, mark.event), "cuEventSynchronize")
+    visit_relock(visit)
+    if status == OK:
+        lane_finish(lane, mark.sequence)
+    return status

@@ -1,0 +1,106 @@
+from libc.stdlib cimport realloc
+
+from gpualloc.engine.order.fences cimport fences_add, lane_poll, lane_publish, stream_await
+from gpualloc.engine.heap.ranges cimport heap_insert
+from gpualloc.engine.observe.counters cimport ledger_close
+from gpualloc.engine.runtime.platform cimport OK
+from gpualloc.engine.state cimport LastUser
+from gpualloc.engine.heap.store cimport store_reserve
+
+cdef enum:
+    LONGEST_LIST = 32               # past this, a lane's entries are joined across the gaps between them
+
+
+cdef bint users_reserve(StackState* stack, size_t count) noexcept nogil:
+    if stack.user_count + count <= stack.user_capacity:
+        return True
+    cdef size_t capacity = 2 * (stack.user_count + count)
+    cdef LastUser* users = <LastUser*>realloc(stack.users, capacity * sizeof(LastUser))
+    if users == NULL:
+        return False
+    stack.users = users
+    stack.user_capacity = capacity
+    return True
+
+
+cdef void users_add(StackState* stack, size_t start, size_t end, Lane* lane, uint64_t sequence) noexcept nogil:
+    cdef LastUser* user
+    cdef size_t position
+    for position in range(stack.user_count):
+        user = &stack.users[position]
+        if user.lane == lane and ((user.start <= end and start <= user.end) or stack.user_count >= LONGEST_LIST):
+            user[0] = LastUser(min(user.start, start), max(user.end, end), lane, max(user.sequence, sequence))
+            return
+    stack.users[stack.user_count] = LastUser(start, end, lane, sequence)
+    stack.user_count += 1
+
+
+cdef void users_tidy(Visit* visit, StackState* stack) noexcept nogil:
+    """Drops what lies below the head or has finished, and decides whether the fast path may run."""
+    cdef size_t count = stack.user_count, position
+    cdef LastUser user
+    stack.user_count = 0
+    for position in range(count):
+        user = stack.users[position]
+        if count >= LONGEST_LIST:
+            lane_poll(visit, user.lane)
+        if user.end > stack.head and user.sequence > user.lane.finished:
+            users_add(stack, max(user.start, stack.head), user.end, user.lane, user.sequence)
+    stack.sole_lane = stack.users[0].lane if stack.user_count == 1 and stack.users[0].lane.is_lazy else NULL
+
+
+cdef bint users_admit(Visit* visit, StackState* stack, Lane* lane, size_t end) noexcept nogil:
+    """Orders `lane` after the last users between the head and `end`. False if a capture, or the host, forbids it."""
+    cdef bint in_stream_order = visit.pool.reuses_in_order
+    cdef LastUser* user
+    cdef size_t position
+    for position in range(stack.user_count):
+        user = &stack.users[position]
+        if user.start >= end or user.end <= stack.head or (user.lane == lane and in_stream_order):
+            continue
+        if user.sequence > user.lane.recorded:
+            lane_publish(visit, user.lane)
+        lane_poll(visit, user.lane)
+        if user.sequence <= user.lane.finished:
+            continue
+        if not (in_stream_order and visit.can_wait and user.sequence <= user.lane.recorded):
+            return False
+        if stream_await(visit, lane, user.lane, user.sequence) != OK:
+            return False
+    return True
+
+
+cdef bint users_pass_to_region(StackState* stack) noexcept nogil:
+    """Makes the last users fences of the block that holds the region."""
+    cdef LastUser* user
+    cdef size_t position
+    if not store_reserve(&stack.pool.fences, stack.user_count):
+        return False
+    for position in range(stack.user_count):
+        user = &stack.users[position]
+        if user.sequence > user.lane.finished:
+            fences_add(stack.pool, &stack.region.fence, user.lane, user.sequence)
+    stack.user_count = 0
+    stack.sole_lane = NULL
+    return True
+
+
+cdef size_t stack_give_back(StackState* stack) noexcept nogil:
+    stack.retry_below = 0
+    if not stack.owns_region or stack.region == NULL or stack.head != 0 or not users_pass_to_region(stack):
+        return 0
+    ledger_close(stack.pool, stack.region, NULL)
+    heap_insert(stack.pool, stack.region)
+    stack.region = NULL
+    stack.base = 0
+    return stack.size
+
+
+cdef size_t stacks_give_back(PoolState* pool) noexcept nogil:
+    cdef size_t total = 0
+    cdef StackState* stack = pool.stacks
+    while stack != NULL:
+        if stack.region != NULL:
+            total += stack_give_back(stack)
+        stack = stack.next
+    return total

@@ -1,0 +1,55 @@
+from gpualloc.engine.order.fences cimport fences_add
+from gpualloc.engine.order.lanes cimport lane_before_capture, lane_resolve, lane_seal
+from gpualloc.engine.runtime.platform cimport OK, OUT_OF_HOST_MEMORY
+from gpualloc.engine.state cimport Fence
+from gpualloc.engine.heap.store cimport store_give, store_reserve
+
+
+cdef int uses_add(PoolState* pool, Block* block, Lane* lane) noexcept nogil:
+    cdef Fence* use = block.fence.next
+    while use != NULL and not (use.lane == lane and use.sequence == 0):
+        use = use.next
+    if use != NULL or lane == block.fence.lane:
+        return OK
+    if not store_reserve(&pool.fences, 1):
+        return OUT_OF_HOST_MEMORY
+    fences_add(pool, &block.fence, lane, 0)
+    lane.users += 1
+    return OK
+
+
+cdef void add_uses_since_capture(Visit* visit, Block* block) noexcept nogil:
+    """A block that outlives its capture may since have been used as an ordinary one of its stream."""
+    cdef Lane* born = block.fence.lane
+    cdef Lane* lane = NULL
+    if visit.can_call and lane_resolve(visit, born.stream, 0, &lane) == OK:
+        uses_add(visit.pool, block, lane)
+    if lane == born:
+        return
+    uses_add(visit.pool, block, visit.pool.legacy)  # graphs are mostly launched, and their results read, on it
+    if visit.can_call and (lane == NULL or lane.is_graph):
+        lane = lane_before_capture(visit.pool, born.stream)
+        if lane != NULL:
+            uses_add(visit.pool, block, lane)
+
+
+cdef void seal(Visit* visit, Fence* use) noexcept nogil:
+    use.lane.users -= 1
+    use.lane = lane_seal(visit, use.lane, &use.sequence)
+
+
+cdef void uses_seal(Visit* visit, Block* block) noexcept nogil:
+    """Lists the fences anew, since two uses may end on one lane."""
+    if block.fence.lane.is_graph:
+        add_uses_since_capture(visit, block)
+    cdef Fence* node = block.fence.next
+    cdef Fence fence
+    block.fence.next = NULL
+    seal(visit, &block.fence)
+    while node != NULL:
+        fence = node[0]
+        store_give(&visit.pool.fences, node)
+        if fence.sequence == 0:
+            seal(visit, &fence)
+        fences_add(visit.pool, &block.fence, fence.lane, fence.sequence)
+        node = fence.next

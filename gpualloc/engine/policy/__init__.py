@@ -1,0 +1,1 @@
+"""What to do when nothing fits, and how much may be reserved."""

@@ -1,0 +1,84 @@
+from libc.stdint cimport SIZE_MAX
+
+from gpualloc._driver cimport DEVICE_MEMORY, Context
+from gpualloc.engine.runtime.failure cimport driver_status
+from gpualloc.engine.runtime.platform cimport OK, OUT_OF_MEMORY
+from gpualloc.engine.state cimport MIB, OVER_LIMIT, SMALL_HEAP
+from gpualloc.engine.runtime.slow_path cimport set_detour
+
+# Slack, as a share of the demand. A pool that is still growing gets next to none. Moves that recur earn slack byte for
+# byte, which ends most repeating patterns of moves within a few percent. Beyond that, a pattern is unlikely to end, and
+# slack only makes its moves fewer, so it is earned slowly.
+cdef double LEAST_SLACK = 0.005
+cdef double QUICK_SLACK = 0.05
+cdef double SLOW_SLACK_PER_BYTE = 0.005
+cdef double MOST_SLACK = 0.15
+cdef size_t CHURN_EXCUSED_PER_BYTE = 20         # of new demand: those moves were the price of growing, not a pattern
+cdef size_t SMALL_HEAP_ALLOWANCE = 16 * MIB     # too little to be worth making one stream wait for another
+
+
+cdef inline size_t surplus(size_t amount, size_t needed) noexcept nogil:
+    return amount - needed if amount > needed else 0
+
+
+cdef int device_room(Visit* visit, size_t released, size_t* room) noexcept nogil:
+    cdef PoolState* pool = visit.pool
+    cdef Context* context = &pool.context
+    cdef size_t free_bytes = 0, total_bytes
+    if pool.kind != DEVICE_MEMORY:
+        room[0] = surplus(pool.capacity + released, pool.counters.reserved_bytes)
+        return OK
+    cdef int status = driver_status(context.driver.memory_info(context, &free_bytes, &total_bytes), "cuMemGetInfo")
+    room[0] = surplus(free_bytes + released, max(pool.headroom, context.unusable_bytes))
+    return status
+
+
+cdef int budget_room(Visit* visit, size_t released, size_t* room) noexcept nogil:
+    cdef int status = device_room(visit, released, room)
+    room[0] = min(room[0], surplus(visit.pool.limit, visit.pool.counters.reserved_bytes - released))
+    return status
+
+
+cdef int budget_allows(Visit* visit, size_t nbytes) noexcept nogil:
+    cdef size_t room = SIZE_MAX
+    if visit.pool.counters.reserved_bytes + nbytes > visit.pool.limit:
+        return OUT_OF_MEMORY
+    cdef int status = device_room(visit, 0, &room) if nbytes > 0 else OK
+    if status == OK and nbytes > room:
+        visit.device_is_short = True
+        return OUT_OF_MEMORY
+    return status
+
+
+cdef void budget_reserve(PoolState* pool, Heap* heap, size_t nbytes) noexcept nogil:
+    heap.reserved += nbytes
+    pool.counters.reserved_bytes += nbytes
+    pool.counters.peak_reserved_bytes = max(pool.counters.peak_reserved_bytes, pool.counters.reserved_bytes)
+
+
+cdef void budget_release(PoolState* pool, Heap* heap, size_t nbytes) noexcept nogil:
+    heap.reserved -= nbytes
+    pool.counters.reserved_bytes -= nbytes
+    budget_watch_limit(pool)
+
+
+cdef void budget_watch_limit(PoolState* pool) noexcept nogil:
+    set_detour(pool, OVER_LIMIT, pool.counters.reserved_bytes > pool.limit)
+
+
+cdef void budget_note_demand(PoolState* pool, size_t size) noexcept nogil:
+    cdef size_t demand = pool.counters.live_bytes + size
+    if demand > pool.demand:
+        pool.churn = surplus(pool.churn, (demand - pool.demand) * CHURN_EXCUSED_PER_BYTE)
+        pool.demand = demand
+
+
+cdef size_t budget_slack(PoolState* pool, Heap* heap) noexcept nogil:
+    """The bytes by which `heap` may grow rather than wait for another stream or move a page."""
+    cdef double slack = min(
+        LEAST_SLACK * pool.demand + pool.churn,
+        QUICK_SLACK * pool.demand + SLOW_SLACK_PER_BYTE * pool.churn,
+        MOST_SLACK * pool.demand,
+    )
+    cdef size_t room = surplus(pool.demand + <size_t>slack, pool.counters.reserved_bytes)
+    return max(room, surplus(SMALL_HEAP_ALLOWANCE, heap.reserved)) if heap.number == SMALL_HEAP else room

@@ -1,0 +1,1 @@
+"""The lock, the context, the process's pools, fork, exit and failures."""

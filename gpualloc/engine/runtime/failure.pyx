@@ -1,0 +1,25 @@
+from gpualloc._driver cimport DRIVER_OK, DRIVER_OUT_OF_MEMORY
+from gpualloc.engine.runtime.platform cimport DRIVER_ERROR, OK, OUT_OF_MEMORY
+
+cdef extern from * nogil:
+    """
+    static __thread void* ga_failure_storage[8];
+    """
+    void* failure_storage "ga_failure_storage"[8]   # Cython has no thread-local variables
+
+
+cdef Failure* last_failure() noexcept nogil:
+    return <Failure*>failure_storage
+
+
+cdef int driver_status(int code, const char* call) noexcept nogil:
+    if code == DRIVER_OK:
+        return OK
+    cdef Failure* failure = last_failure()
+    failure.code = code
+    failure.call = call
+    return DRIVER_ERROR
+
+
+cdef int memory_status(int code, const char* call) noexcept nogil:
+    return OUT_OF_MEMORY if code == DRIVER_OUT_OF_MEMORY else driver_status(code, call)
