@@ -10,8 +10,8 @@ from gpualloc._base.stats import BlockInfo, Stats
 from gpualloc._base.types import Backing, Kind, StreamLike
 from gpualloc._objects.array import Array
 from gpualloc._objects.buffer import Buffer
-from gpualloc._objects.origins import BACKINGS as BACKINGS
-from gpualloc._objects.origins import KINDS as KINDS
+from gpualloc._objects.internals import BACKINGS as BACKINGS
+from gpualloc._objects.internals import KINDS as KINDS
 from gpualloc._pools.snapshot import Snapshot
 from gpualloc.devices import BaseDevice
 

@@ -10,24 +10,24 @@ from libc.stdlib cimport free
 
 from gpualloc._objects.buffer cimport Buffer, allocate_buffer
 from gpualloc._objects.cpython cimport FastCall, PyCFunction, entry_of, is_fast_call
-from gpualloc._objects.origins cimport PoolOrigin, StackOrigin, open_pool, open_stack
+from gpualloc._objects.internals cimport PoolInternals, StackInternals, open_pool, open_stack
 from gpualloc._objects.sites cimport report_leaks_at_exit
 from gpualloc._objects.status cimport check_status, read_segments, read_stats
 from gpualloc.engine.observe.check cimport pool_check
 from gpualloc.engine.runtime.lifecycle cimport pool_cap_idle, pool_start_debugging, pool_start_recording, pool_stop_recording
 from gpualloc.engine.runtime.lifecycle cimport pools_reap
-from gpualloc.engine.runtime.platform cimport FORKED, Grant, unlikely
+from gpualloc.engine.runtime.platform cimport FORKED, BlockHandle, unlikely
 from gpualloc.engine.pool cimport pool_allocate, pool_attach_stream, pool_detach_stream, pool_free, pool_record_stream
 from gpualloc.engine.observe.recorder cimport Recorder, recorder_close, recorder_open
 from gpualloc.engine.stack cimport stack_allocate, stack_copy, stack_free, stack_reset_peaks, stack_trim
 from gpualloc.engine.state cimport IN_FORKED_CHILD, LOST_CONTEXT, PoolState, StackState
 from gpualloc.engine.observe.survey cimport pool_largest_allocatable, pool_reset_peaks
 from gpualloc.engine.policy.trim cimport pool_trim
-from gpualloc.engine.runtime.slow_path cimport has_detour, is_forked
+from gpualloc.engine.runtime.slow_path cimport has_flag, is_forked
 
 import os
 
-from gpualloc._objects.origins import BACKINGS, KINDS, Frame
+from gpualloc._objects.internals import BACKINGS, KINDS, Frame
 from gpualloc._base.sizes import format_size, parse_size
 
 cdef extern from "gpualloc.h":
@@ -37,15 +37,15 @@ cdef extern from "gpualloc.h":
 
 
 cdef int ga_pool_allocate(ga_pool* pool, size_t nbytes, void* stream, ga_block* out) noexcept nogil:
-    return pool_allocate(<PoolState*>pool, nbytes, stream, <Grant*>out)
+    return pool_allocate(<PoolState*>pool, nbytes, stream, <BlockHandle*>out)
 
 
 cdef int ga_pool_free(ga_pool* pool, ga_block* block) noexcept nogil:
-    return pool_free(<PoolState*>pool, <Grant*>block)
+    return pool_free(<PoolState*>pool, <BlockHandle*>block)
 
 
 cdef int ga_pool_record_stream(ga_pool* pool, ga_block* block, void* stream) noexcept nogil:
-    return pool_record_stream(<PoolState*>pool, <Grant*>block, stream)
+    return pool_record_stream(<PoolState*>pool, <BlockHandle*>block, stream)
 
 
 cdef int ga_pool_attach_stream(ga_pool* pool, void* stream) noexcept nogil:
@@ -57,11 +57,11 @@ cdef int ga_pool_detach_stream(ga_pool* pool, void* stream) noexcept nogil:
 
 
 cdef int ga_stack_allocate(ga_stack* stack, size_t nbytes, void* stream, ga_block* out) noexcept nogil:
-    return stack_allocate(<StackState*>stack, nbytes, stream, <Grant*>out)
+    return stack_allocate(<StackState*>stack, nbytes, stream, <BlockHandle*>out)
 
 
 cdef int ga_stack_free(ga_stack* stack, ga_block* block) noexcept nogil:
-    return stack_free(<StackState*>stack, <Grant*>block)
+    return stack_free(<StackState*>stack, <BlockHandle*>block)
 
 
 cdef int ga_check(int status) except -1:
@@ -69,7 +69,7 @@ cdef int ga_check(int status) except -1:
 
 
 cdef int ga_pool_reclaim(Pool pool, size_t nbytes) except -1:
-    return origin_of(pool).reclaim(pool, nbytes)
+    return internals_of(pool).reclaim(pool, nbytes)
 
 
 cdef inline int require_initialised(Pool pool) except -1:
@@ -78,15 +78,15 @@ cdef inline int require_initialised(Pool pool) except -1:
     return 0
 
 
-cdef inline PoolOrigin origin_of(Pool pool):
+cdef inline PoolInternals internals_of(Pool pool):
     require_initialised(pool)
-    return <PoolOrigin>pool._state
+    return <PoolInternals>pool._state
 
 
-cdef inline StackOrigin origin_of_stack(Stack stack):
+cdef inline StackInternals internals_of_stack(Stack stack):
     if stack is None or stack.handle == NULL:
         raise TypeError("expected a Stack whose __init__ has run")
-    return <StackOrigin>stack._state
+    return <StackInternals>stack._state
 
 
 @cython.no_gc_clear
@@ -101,9 +101,9 @@ cdef class Pool:
             raise RuntimeError("a Pool cannot be initialised twice")
         if not isinstance(debug, bool):
             raise TypeError(f"debug must be True or False, not {debug!r}")
-        cdef PoolOrigin origin = open_pool(device, kind, backing)
-        self._state = origin
-        self.handle = <ga_pool*>origin.engine
+        cdef PoolInternals internals = open_pool(device, kind, backing)
+        self._state = internals
+        self.handle = <ga_pool*>internals.engine
         self.limit = limit
         self.headroom = headroom
         if debug:
@@ -122,74 +122,74 @@ cdef class Pool:
 
     @property
     def device(self):
-        return origin_of(self).device
+        return internals_of(self).device
 
     @property
     def kind(self):
-        return KINDS[<int>origin_of(self).engine.kind]
+        return KINDS[<int>internals_of(self).engine.kind]
 
     @property
     def backing(self):
-        return BACKINGS[<int>origin_of(self).engine.backing]
+        return BACKINGS[<int>internals_of(self).engine.backing]
 
     @property
     def limit(self):
         """The most bytes that the pool may reserve, or None. Lowering it trims."""
-        cdef size_t limit = origin_of(self).engine.limit
+        cdef size_t limit = internals_of(self).engine.limit
         return None if limit == SIZE_MAX else limit
 
     @limit.setter
     def limit(self, value):
-        cdef PoolOrigin origin = origin_of(self)
-        origin.set_budget(&origin.engine.limit, "limit", value, SIZE_MAX)
+        cdef PoolInternals internals = internals_of(self)
+        internals.set_budget(&internals.engine.limit, "limit", value, SIZE_MAX)
 
     @property
     def headroom(self):
         """The bytes that the pool leaves free on the card, or None. Raising it trims."""
-        return origin_of(self).engine.headroom or None
+        return internals_of(self).engine.headroom or None
 
     @headroom.setter
     def headroom(self, value):
-        cdef PoolOrigin origin = origin_of(self)
-        origin.set_budget(&origin.engine.headroom, "headroom", value, 0)
+        cdef PoolInternals internals = internals_of(self)
+        internals.set_budget(&internals.engine.headroom, "headroom", value, 0)
 
     @property
     def on_out_of_memory(self):
         """`f(pool, nbytes) -> bool`, called when nothing else helped. True asks for another try."""
-        cdef PoolOrigin origin = origin_of(self)
-        with cython.critical_section(origin):
-            return origin.on_out_of_memory
+        cdef PoolInternals internals = internals_of(self)
+        with cython.critical_section(internals):
+            return internals.on_out_of_memory
 
     @on_out_of_memory.setter
     def on_out_of_memory(self, callback):
-        cdef PoolOrigin origin = origin_of(self)
+        cdef PoolInternals internals = internals_of(self)
         if callback is not None and not callable(callback):
             raise TypeError(f"on_out_of_memory must be callable or None, not {type(callback).__name__}")
-        with cython.critical_section(origin):
-            _former, origin.on_out_of_memory = origin.on_out_of_memory, callback    # it dies once out of sight
+        with cython.critical_section(internals):
+            _former, internals.on_out_of_memory = internals.on_out_of_memory, callback    # it dies once out of sight
 
     def stats(self):
-        return read_stats(origin_of(self).engine)
+        return read_stats(internals_of(self).engine)
 
     def reset_peaks(self):
-        check_status(call_without_gil(pool_reset_peaks, origin_of(self).engine))
+        check_status(call_without_gil(pool_reset_peaks, internals_of(self).engine))
 
     def check(self):
         """Walks every invariant, and raises CorruptionError if one is broken or debug mode has found a fault."""
-        check_status(call_without_gil(pool_check, origin_of(self).engine))
+        check_status(call_without_gil(pool_check, internals_of(self).engine))
 
     def trim(self, keep=0):
         """Gives idle memory back until at most `keep` bytes are reserved, and returns the bytes released.
 
         Waits for the work on freed blocks if it must.
         """
-        cdef PoolOrigin origin = origin_of(self)
-        cdef size_t target = parse_size(keep, "keep", origin.device.context.total_bytes), released
+        cdef PoolInternals internals = internals_of(self)
+        cdef size_t target = parse_size(keep, "keep", internals.device.context.total_bytes), released
         cdef int status
-        origin.streams.clear()
+        internals.streams.clear()
         with nogil:
             pools_reap()
-            status = pool_trim(origin.engine, target, &released)
+            status = pool_trim(internals.engine, target, &released)
         check_status(status)
         return released
 
@@ -199,7 +199,7 @@ cdef class Pool:
 
     def largest_allocatable(self):
         """A size that `allocate` can give now, without counting on empty stacks or other pools."""
-        cdef PoolState* engine = origin_of(self).engine
+        cdef PoolState* engine = internals_of(self).engine
         cdef size_t largest = 0
         cdef int status
         with nogil:
@@ -228,26 +228,26 @@ cdef class Pool:
         )
 
     def _blocks(self):
-        return read_segments(origin_of(self).engine)
+        return read_segments(internals_of(self).engine)
 
     def _is_usable(self):
-        cdef PoolState* engine = origin_of(self).engine
-        return (not has_detour(engine, IN_FORKED_CHILD | LOST_CONTEXT)
+        cdef PoolState* engine = internals_of(self).engine
+        return (not has_flag(engine, IN_FORKED_CHILD | LOST_CONTEXT)
                 and engine.context.driver.is_alive(&engine.context))
 
     def _cap_idle(self, size_t nbytes):
-        cdef PoolState* engine = origin_of(self).engine
+        cdef PoolState* engine = internals_of(self).engine
         with nogil:
             pool_cap_idle(engine, nbytes)
 
     def _start_debugging(self):
-        cdef PoolState* engine = origin_of(self).engine
+        cdef PoolState* engine = internals_of(self).engine
         with nogil:
             pool_start_debugging(engine)
         report_leaks_at_exit()
 
     def _start_recording(self, int descriptor, bint sites):
-        cdef PoolState* engine = origin_of(self).engine
+        cdef PoolState* engine = internals_of(self).engine
         cdef bint has_started
         if is_forked(engine):
             os.close(descriptor)
@@ -262,7 +262,7 @@ cdef class Pool:
             raise RuntimeError("the pool is already recording")
 
     def _stop_recording(self):
-        cdef int error = call_without_gil(stop_recording, origin_of(self).engine)
+        cdef int error = call_without_gil(stop_recording, internals_of(self).engine)
         if error:
             raise OSError(error, os.strerror(error))
 
@@ -300,14 +300,14 @@ cdef Pool pool_or_default(pool):
 
 
 cdef int bind_stack(Stack stack, Pool pool, address, size_t size, holder) except -1:
-    cdef StackOrigin origin = open_stack(pool, origin_of(pool), address, size, holder)
-    stack._state = origin
-    stack.handle = <ga_stack*>origin.stack
+    cdef StackInternals internals = open_stack(pool, internals_of(pool), address, size, holder)
+    stack._state = internals
+    stack.handle = <ga_stack*>internals.stack
     return 0
 
 
 cdef StackState read_stack(Stack stack, list last_users=None) except *:
-    cdef StackState* engine = origin_of_stack(stack).stack
+    cdef StackState* engine = internals_of_stack(stack).stack
     cdef StackState copy
     cdef int status
     with nogil:
@@ -334,7 +334,7 @@ cdef class Stack:
         if self.handle != NULL:
             raise RuntimeError("a Stack cannot be initialised twice")
         cdef Pool source = pool_or_default(pool)
-        bind_stack(self, source, None, parse_size(nbytes, "nbytes", origin_of(source).device.context.total_bytes), None)
+        bind_stack(self, source, None, parse_size(nbytes, "nbytes", internals_of(source).device.context.total_bytes), None)
 
     @classmethod
     def over(cls, ptr=None, nbytes=None, pool=None, owner=None, *, buffer=None):
@@ -361,23 +361,23 @@ cdef class Stack:
     @cython.binding(False)
     def allocate(self, nbytes, stream=None):
         """allocate($self, /, nbytes, stream=None)\n--\n\nA 256-byte aligned Buffer, ready for use on `stream`."""
-        cdef StackOrigin origin = origin_of_stack(self)
-        cdef Buffer buffer = allocate_buffer(self, <PyObject*>origin, nbytes, stream)
-        if unlikely(origin.has_frames):
-            origin.add_to_frame(buffer)
+        cdef StackInternals internals = internals_of_stack(self)
+        cdef Buffer buffer = allocate_buffer(self, <PyObject*>internals, nbytes, stream)
+        if unlikely(internals.has_frames):
+            internals.add_to_frame(buffer)
         return buffer
 
     def frame(self):
         """A context manager that drops the shares which this thread's `allocate` returned inside it."""
-        return Frame(origin_of_stack(self))
+        return Frame(internals_of_stack(self))
 
     @property
     def pool(self):
-        return origin_of_stack(self).pool
+        return internals_of_stack(self).pool
 
     @property
     def device(self):
-        return origin_of_stack(self).device
+        return internals_of_stack(self).device
 
     @property
     def available(self):
@@ -396,13 +396,13 @@ cdef class Stack:
         return read_stack(self).high_water_overflow
 
     def reset_peaks(self):
-        cdef StackState* engine = origin_of_stack(self).stack
+        cdef StackState* engine = internals_of_stack(self).stack
         with nogil:
             stack_reset_peaks(engine)
 
     def trim(self):
         """Gives the region back to the pool if the stack is empty, and returns its bytes."""
-        cdef StackState* engine = origin_of_stack(self).stack
+        cdef StackState* engine = internals_of_stack(self).stack
         cdef size_t released
         with nogil:
             released = stack_trim(engine)
@@ -430,11 +430,11 @@ cdef int reclaim_object(pool, size_t nbytes) except -1:
 
 
 cdef ga_pool* pool_handle(pool) except NULL:
-    return <ga_pool*>origin_of(pool).engine
+    return <ga_pool*>internals_of(pool).engine
 
 
 cdef ga_stack* stack_handle(stack) except NULL:
-    return <ga_stack*>origin_of_stack(stack).stack
+    return <ga_stack*>internals_of_stack(stack).stack
 
 
 cdef extern from *:

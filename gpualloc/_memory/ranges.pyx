@@ -10,7 +10,7 @@ from gpualloc._driver cimport DEVICE_MEMORY, IPC_HANDLE_BYTES, PAGEABLE_MEMORY, 
 from gpualloc.devices.base cimport BaseDevice
 from gpualloc.engine.state cimport EXACT
 
-from gpualloc._objects.origins import KINDS
+from gpualloc._objects.internals import KINDS
 
 
 @cython.final
@@ -100,18 +100,18 @@ def advise(BaseDevice device not None, uintptr_t address, size_t nbytes, int adv
 
 def ipc_handle(Buffer buffer not None):
     cdef Allocation allocation = buffer.allocation()
-    cdef BaseDevice device = allocation.origin.device
+    cdef BaseDevice device = allocation.internals.device
     cdef char[IPC_HANDLE_BYTES] handle
     cdef Scope scope
-    if allocation.origin.stack != NULL or allocation.origin.engine.backing != EXACT:
+    if allocation.internals.stack != NULL or allocation.internals.engine.backing != EXACT:
         raise ValueError("an IPC handle needs an allocation of its own: use a Nursery, or Pool(backing='exact')")
-    if allocation.origin.engine.kind != DEVICE_MEMORY:
+    if allocation.internals.engine.kind != DEVICE_MEMORY:
         raise ValueError(f"only device memory has an IPC handle, and this is {buffer.pool.kind} memory")
-    if allocation.grant.nbytes == 0:
+    if allocation.block.nbytes == 0:
         raise ValueError("a buffer of no bytes has no IPC handle")
-    if buffer.grant.ptr != allocation.grant.ptr:
+    if buffer.block.ptr != allocation.block.ptr:
         raise ValueError("an IPC handle opens at the start of the allocation, and this view starts later")
     device.enter(&scope)
-    cdef int code = device.context.driver.ipc_handle(&device.context, <uintptr_t>allocation.grant.ptr, handle)
+    cdef int code = device.context.driver.ipc_handle(&device.context, <uintptr_t>allocation.block.ptr, handle)
     device.leave(&scope, code, "cuIpcGetMemHandle")
     return handle[:IPC_HANDLE_BYTES]

@@ -5,11 +5,11 @@ from cpython.object cimport PyObject
 
 from gpualloc._objects.streams cimport StreamCache, StreamRef
 from gpualloc.devices.base cimport BaseDevice
-from gpualloc.engine.runtime.platform cimport Grant
+from gpualloc.engine.runtime.platform cimport BlockHandle
 from gpualloc.engine.state cimport PoolState, StackState
 
 
-cdef class Origin:                  # what a Pool or a Stack keeps behind its opaque field
+cdef class Internals:                  # what a Pool or a Stack keeps behind its opaque field
     cdef PoolState* engine
     cdef StackState* stack          # NULL for a Pool
     cdef BaseDevice device
@@ -21,8 +21,8 @@ cdef class Origin:                  # what a Pool or a Stack keeps behind its op
 
 @cython.final
 cdef class Allocation:              # a block with several shares; the last share frees it
-    cdef Grant grant
-    cdef Origin origin
+    cdef BlockHandle block
+    cdef Internals internals
     cdef object allocator
     cdef StreamRef stream
     cdef Py_ssize_t shares          # not the reference count: without the GIL, another thread's last decref is late
@@ -32,8 +32,8 @@ cdef class Allocation:              # a block with several shares; the last shar
 
 @cython.final
 cdef class Buffer:
-    cdef Grant grant                # this share's range; the token is 0 once `shared` has the block
-    cdef Origin origin              # None once freed
+    cdef BlockHandle block                # this share's range; the token is 0 once `shared` has the block
+    cdef Internals internals              # None once freed
     cdef object allocator           # the Pool or Stack, kept alive
     cdef StreamRef own_stream       # None for the legacy stream
     cdef Allocation shared          # None until a second share, a weak one or another stream needs it
@@ -45,5 +45,5 @@ cdef class Buffer:
     cdef bint drop(self, int* status) except -1     # False if it had been dropped already
 
 
-# `origin` is the allocator's, and borrowed: counting one more reference shows in the time of a hit.
-cdef Buffer allocate_buffer(allocator, PyObject* origin, nbytes, stream)
+# `internals` is the allocator's, and borrowed: counting one more reference shows in the time of a hit.
+cdef Buffer allocate_buffer(allocator, PyObject* internals, nbytes, stream)

@@ -8,7 +8,7 @@ from gpualloc._driver cimport LEGACY_STREAM
 from gpualloc._objects.status cimport check_status
 from gpualloc._objects.streams cimport resolve_stream
 from gpualloc.engine.runtime.failure cimport last_failure
-from gpualloc.engine.observe.counters cimport grant_clear
+from gpualloc.engine.observe.counters cimport handle_clear
 from gpualloc.engine.runtime.platform cimport OK, OUT_OF_MEMORY, likely, unlikely
 from gpualloc.engine.pool cimport pool_allocate, pool_free, pool_record_stream, pool_try_allocate, pool_try_free
 from gpualloc.engine.stack cimport stack_allocate, stack_free, stack_try_allocate, stack_try_free
@@ -19,7 +19,7 @@ from gpualloc._base.sizes import format_size
 
 
 @cython.no_gc_clear
-cdef class Origin:
+cdef class Internals:
     cdef int reclaim(self, allocator, size_t nbytes) except -1:
         raise NotImplementedError
 
@@ -35,53 +35,53 @@ cdef size_t request_size(nbytes) except? 0:
     return nbytes
 
 
-cdef Buffer allocate_buffer(allocator, PyObject* origin, nbytes, stream):
+cdef Buffer allocate_buffer(allocator, PyObject* internals, nbytes, stream):
     cdef Py_ssize_t small = small_int(nbytes) if likely(type(nbytes) is int) else -1
     cdef size_t size = <size_t>small if likely(small >= 0) else request_size(nbytes)
     cdef void* handle = NULL
     cdef Buffer buffer = blank_buffer()
-    buffer.origin = <Origin>origin
+    buffer.internals = <Internals>internals
     buffer.allocator = allocator
     if stream is not None:
-        buffer.own_stream = resolve_stream(buffer.origin.streams, stream)
+        buffer.own_stream = resolve_stream(buffer.internals.streams, stream)
         handle = buffer.own_stream.handle
-    cdef StackState* stack = buffer.origin.stack
+    cdef StackState* stack = buffer.internals.stack
     if likely(
-        pool_try_allocate(buffer.origin.engine, size, handle, &buffer.grant) if stack == NULL
-        else stack_try_allocate(stack, size, handle, &buffer.grant)
+        pool_try_allocate(buffer.internals.engine, size, handle, &buffer.block) if stack == NULL
+        else stack_try_allocate(stack, size, handle, &buffer.block)
     ):
         return buffer
     allocate_slowly(buffer, size, handle)
     return buffer
 
 
-cdef int attempt(PoolState* engine, StackState* stack, size_t size, void* stream, Grant* out) noexcept:
+cdef int attempt(PoolState* engine, StackState* stack, size_t size, void* stream, BlockHandle* out) noexcept:
     with nogil:
         return pool_allocate(engine, size, stream, out) if stack == NULL else stack_allocate(stack, size, stream, out)
 
 
 cdef int allocate_slowly(Buffer buffer, size_t size, void* stream) except -1:
-    cdef Origin origin = buffer.origin
-    cdef int status = attempt(origin.engine, origin.stack, size, stream, &buffer.grant)
+    cdef Internals internals = buffer.internals
+    cdef int status = attempt(internals.engine, internals.stack, size, stream, &buffer.block)
     cdef bint made_room = True
     while status == OUT_OF_MEMORY and made_room and last_failure().can_reclaim:
-        made_room = origin.reclaim(buffer.allocator, size)
+        made_room = internals.reclaim(buffer.allocator, size)
         if not last_failure().is_declined:      # room may have been made where no pool can see it
-            status = attempt(origin.engine, origin.stack, size, stream, &buffer.grant)
+            status = attempt(internals.engine, internals.stack, size, stream, &buffer.block)
     return check_status(status)
 
 
-cdef inline bint try_give_back(PoolState* engine, StackState* stack, Grant* grant) noexcept:
-    return pool_try_free(engine, grant) if stack == NULL else stack_try_free(stack, grant)
+cdef inline bint try_give_back(PoolState* engine, StackState* stack, BlockHandle* block) noexcept:
+    return pool_try_free(engine, block) if stack == NULL else stack_try_free(stack, block)
 
 
-cdef inline int give_back(PoolState* engine, StackState* stack, Grant* grant) noexcept:
-    return OK if likely(try_give_back(engine, stack, grant)) else give_back_slowly(engine, stack, grant)
+cdef inline int give_back(PoolState* engine, StackState* stack, BlockHandle* block) noexcept:
+    return OK if likely(try_give_back(engine, stack, block)) else give_back_slowly(engine, stack, block)
 
 
-cdef int give_back_slowly(PoolState* engine, StackState* stack, Grant* grant) noexcept:
+cdef int give_back_slowly(PoolState* engine, StackState* stack, BlockHandle* block) noexcept:
     with nogil:
-        return pool_free(engine, grant) if stack == NULL else stack_free(stack, grant)
+        return pool_free(engine, block) if stack == NULL else stack_free(stack, block)
 
 
 @cython.final
@@ -95,7 +95,7 @@ cdef int drop_share(Allocation allocation) noexcept:
         allocation.shares -= 1
         if allocation.shares > 0:
             return OK
-    return give_back(allocation.origin.engine, allocation.origin.stack, &allocation.grant)
+    return give_back(allocation.internals.engine, allocation.internals.stack, &allocation.block)
 
 
 cdef Buffer share_of(Allocation allocation, void* ptr, size_t nbytes):
@@ -105,9 +105,9 @@ cdef Buffer share_of(Allocation allocation, void* ptr, size_t nbytes):
         if allocation.shares == 0:
             return None
         allocation.shares += 1
-    share.grant.ptr = ptr
-    share.grant.nbytes = nbytes
-    share.origin = allocation.origin
+    share.block.ptr = ptr
+    share.block.nbytes = nbytes
+    share.internals = allocation.internals
     share.allocator = allocation.allocator
     share.own_stream = allocation.stream
     share.shared = allocation
@@ -124,13 +124,13 @@ cdef class Buffer:
         raise TypeError("a Buffer comes from Pool.allocate, Stack.allocate, Nursery.allocate or scratch")
 
     def __dealloc__(self):
-        if self.grant.token != 0:
-            give_back(self.origin.engine, self.origin.stack, &self.grant)
+        if self.block.token != 0:
+            give_back(self.internals.engine, self.internals.stack, &self.block)
         elif self.shared is not None:
             drop_share(self.shared)
 
     cdef int require_live(self) except -1:
-        if self.origin is None:
+        if self.internals is None:
             raise ValueError("the buffer has been freed")
         return 0
 
@@ -139,30 +139,30 @@ cdef class Buffer:
         with cython.critical_section(self):
             self.require_live()
             if self.shared is None:
-                fresh.grant = self.grant
-                fresh.origin = self.origin
+                fresh.block = self.block
+                fresh.internals = self.internals
                 fresh.allocator = self.allocator
                 fresh.stream = self.own_stream
                 fresh.shares = 1
-                self.grant.token = 0
+                self.block.token = 0
                 self.shared = fresh
             return self.shared
 
     cdef StreamRef use_on(self, stream):
-        cdef Origin origin
+        cdef Internals internals
         cdef StreamRef own
         with cython.critical_section(self):
             self.require_live()
-            origin, own = self.origin, self.own_stream
+            internals, own = self.internals, self.own_stream
         if own is None:
-            own = resolve_stream(origin.streams, None)
+            own = resolve_stream(internals.streams, None)
         if stream is None:
             return own
-        cdef StreamRef ref = resolve_stream(origin.streams, stream)
+        cdef StreamRef ref = resolve_stream(internals.streams, stream)
         cdef Allocation allocation = self.allocation()
         cdef int status
         with nogil:
-            status = pool_record_stream(origin.engine, &allocation.grant, ref.handle)
+            status = pool_record_stream(internals.engine, &allocation.block, ref.handle)
         check_status(status)
         with cython.critical_section(allocation):
             if allocation.used_on is None:
@@ -172,36 +172,36 @@ cdef class Buffer:
         return ref
 
     cdef bint drop(self, int* status) except -1:
-        cdef Grant grant
-        cdef Origin origin
+        cdef BlockHandle block
+        cdef Internals internals
         cdef StreamRef _stream
         cdef Allocation _shared
         with cython.critical_section(self):     # the locals keep all of it alive until the block has gone back
-            grant, origin, _stream, _shared = self.grant, self.origin, self.own_stream, self.shared
+            block, internals, _stream, _shared = self.block, self.internals, self.own_stream, self.shared
             _allocator = self.allocator
-            self.origin = self.own_stream = self.shared = self.allocator = None
-            grant_clear(&self.grant)
+            self.internals = self.own_stream = self.shared = self.allocator = None
+            handle_clear(&self.block)
         if _shared is not None:
             status[0] = drop_share(_shared)
         else:
-            status[0] = give_back(origin.engine, origin.stack, &grant) if grant.token != 0 else OK
-        return origin is not None
+            status[0] = give_back(internals.engine, internals.stack, &block) if block.token != 0 else OK
+        return internals is not None
 
     @property
     def ptr(self):
         """The address; 0 for a buffer of no bytes."""
         self.require_live()
-        return <uintptr_t>self.grant.ptr
+        return <uintptr_t>self.block.ptr
 
     @property
     def nbytes(self):
         self.require_live()
-        return self.grant.nbytes
+        return self.block.nbytes
 
     @property
     def pool(self):
         self.require_live()
-        return self.allocator if self.origin.stack == NULL else self.origin.pool
+        return self.allocator if self.internals.stack == NULL else self.internals.pool
 
     @property
     def stream(self):
@@ -214,9 +214,9 @@ cdef class Buffer:
         cdef uintptr_t handle = <uintptr_t>self.use_on(None).handle
         return {
             "version": 3,
-            "shape": (self.grant.nbytes,),
+            "shape": (self.block.nbytes,),
             "typestr": "|u1",
-            "data": (<uintptr_t>self.grant.ptr if self.grant.nbytes else 0, False),
+            "data": (<uintptr_t>self.block.ptr if self.block.nbytes else 0, False),
             "strides": None,
             "stream": handle or <uintptr_t>LEGACY_STREAM,
         }
@@ -225,10 +225,10 @@ cdef class Buffer:
         return self.ptr
 
     def __repr__(self):
-        if self.origin is None:
+        if self.internals is None:
             return "<gpualloc.Buffer, freed>"
         return (
-            f"<gpualloc.Buffer of {format_size(self.grant.nbytes)} at {self.ptr:#x}, "
+            f"<gpualloc.Buffer of {format_size(self.block.nbytes)} at {self.ptr:#x}, "
             f"{self.pool.kind} memory, stream {<uintptr_t>self.use_on(None).handle:#x}>"
         )
 
@@ -263,14 +263,14 @@ cdef class Buffer:
         nbytes = max(total - offset, 0) if nbytes is None else PyNumber_Index(nbytes)
         if offset < 0 or nbytes < 0 or offset + nbytes > total:
             raise ValueError(f"a view of {nbytes} bytes at offset {offset} is outside a buffer of {total} bytes")
-        return share_of(allocation, <char*>self.grant.ptr + <size_t>offset, nbytes)
+        return share_of(allocation, <char*>self.block.ptr + <size_t>offset, nbytes)
 
     def weak(self):
         """A reference to this range that does not keep the memory."""
         cdef WeakBuffer reference = WeakBuffer.__new__(WeakBuffer)
         reference.allocation = weakref.ref(self.allocation())
-        reference.ptr = self.grant.ptr
-        reference.nbytes = self.grant.nbytes
+        reference.ptr = self.block.ptr
+        reference.nbytes = self.block.nbytes
         return reference
 
     def as_array(self, dtype, shape=None):
@@ -305,7 +305,7 @@ cdef extern from *:
     """
     Buffer adopt "ga_adopt"(PyObject* reference)    # takes it over, where a cast would count another
 
-cdef PyObject* blanks = NULL        # linked through `grant.ptr`
+cdef PyObject* blanks = NULL        # linked through `block.ptr`
 cdef int blank_count = 0
 cdef Destructor end_buffer = destructor_of(Buffer)[0]
 
@@ -315,7 +315,7 @@ cdef inline Buffer blank_buffer():
     cdef PyObject* blank = blanks
     if unlikely(blank == NULL):
         return Buffer.__new__(Buffer)
-    blanks = <PyObject*>(<Buffer>blank).grant.ptr
+    blanks = <PyObject*>(<Buffer>blank).block.ptr
     blank_count -= 1
     revive(blank)                   # only now, so that tracemalloc names this caller's line
     gc_track(blank)
@@ -325,18 +325,18 @@ cdef inline Buffer blank_buffer():
 cdef void blank_or_end_buffer(PyObject* dying) noexcept:
     """`dying` has no references, so it must not be put in a variable that counts one."""
     global blanks, blank_count
-    cdef Grant* grant = &(<Buffer>dying).grant
+    cdef BlockHandle* block = &(<Buffer>dying).block
     if unlikely(
         blank_count >= MOST_BLANKS or (<Buffer>dying).shared is not None or has_weak_references(dying)
-        or (grant.token != 0 and not try_give_back((<Buffer>dying).origin.engine, (<Buffer>dying).origin.stack, grant))
+        or (block.token != 0 and not try_give_back((<Buffer>dying).internals.engine, (<Buffer>dying).internals.stack, block))
     ):
         end_buffer(dying)
         return
     gc_untrack(dying)
     (<Buffer>dying).own_stream = None   # each of these may run code that allocates, so it is listed only afterwards
-    (<Buffer>dying).origin = None
+    (<Buffer>dying).internals = None
     (<Buffer>dying).allocator = None
-    grant.ptr = blanks
+    block.ptr = blanks
     blanks = dying
     blank_count += 1
 

@@ -2,7 +2,7 @@ from gpualloc._objects.status cimport read_segments
 from gpualloc.engine.runtime.platform cimport is_exiting
 from gpualloc.engine.runtime.registry cimport registry_next
 from gpualloc.engine.state cimport DEBUGGING, PoolState
-from gpualloc.engine.runtime.slow_path cimport has_detour
+from gpualloc.engine.runtime.slow_path cimport has_flag
 
 import atexit
 import os
@@ -51,7 +51,7 @@ cdef list leaks_by_site():
     cdef dict sizes = {}
     cdef PoolState* pool = registry_next(NULL)
     while pool != NULL:
-        for segment in read_segments(pool) if has_detour(pool, DEBUGGING) else ():
+        for segment in read_segments(pool) if has_flag(pool, DEBUGGING) else ():
             for block in segment:
                 if block.state == "live":
                     sizes.setdefault(block.site or "an unknown line", []).append(block.nbytes)

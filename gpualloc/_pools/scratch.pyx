@@ -3,7 +3,7 @@
 from cpython.number cimport PyIndex_Check, PyNumber_Index
 from libc.stdint cimport uint64_t, uintptr_t
 
-from gpualloc._objects.buffer cimport Buffer, Origin
+from gpualloc._objects.buffer cimport Buffer, Internals
 from gpualloc._core cimport Pool
 from gpualloc._driver cimport CAPTURING, DRIVER_OK, NOT_CAPTURING, CaptureStatus, Context, Scope
 from gpualloc._objects.streams cimport StreamRef, resolve_stream
@@ -23,9 +23,9 @@ class _ThreadState(threading.local):
 cdef object this_thread = _ThreadState()
 
 
-cdef object queue_of(Origin origin, void* stream):
+cdef object queue_of(Internals internals, void* stream):
     """What orders the work queued on `stream` now: no other stream or graph has the same. None if it is unusable."""
-    cdef const Context* context = &origin.device.context
+    cdef const Context* context = &internals.device.context
     cdef CaptureStatus capture = NOT_CAPTURING
     cdef uint64_t number = 0
     cdef Scope scope
@@ -53,12 +53,12 @@ def scratch(nbytes, stream=None, pool=None):
     """
     if not isinstance(pool, Pool):
         pool = pool_or_default(pool)
-    cdef Origin origin = <Origin>(<Pool>pool)._state
+    cdef Internals internals = <Internals>(<Pool>pool)._state
     size = PyNumber_Index(nbytes) if PyIndex_Check(nbytes) else 0
-    if size <= 0 or origin is None or is_forked(origin.engine):
+    if size <= 0 or internals is None or is_forked(internals.engine):
         return pool.allocate(nbytes, stream)    # a null buffer, or the error
-    cdef StreamRef ref = resolve_stream(origin.streams, stream)
-    queue = queue_of(origin, ref.handle)
+    cdef StreamRef ref = resolve_stream(internals.streams, stream)
+    queue = queue_of(internals, ref.handle)
     if queue is None:
         return pool.allocate(size, stream)
 
@@ -66,7 +66,7 @@ def scratch(nbytes, stream=None, pool=None):
     key = id(pool), queue
     known = workspaces.get(key)
     cdef Buffer workspace = None if known is None else known.lock()
-    if workspace is not None and size <= workspace.grant.nbytes:
+    if workspace is not None and size <= workspace.block.nbytes:
         return workspace.view(0, size)
     workspace = pool.allocate(size, stream)
     if known is None:

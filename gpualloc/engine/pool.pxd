@@ -7,19 +7,19 @@ from gpualloc.engine.order.fences cimport lane_stamp
 from gpualloc.engine.heap.ranges cimport heap_release, heap_take
 from gpualloc.engine.heap.index cimport QUICK_LOOK, index_find, tighter
 from gpualloc.engine.order.lanes cimport lane_find, may_be_capturing
-from gpualloc.engine.observe.counters cimport block_hand_out, block_of, grant_clear, is_held_by, ledger_close, ledger_open
-from gpualloc.engine.runtime.platform cimport OK, Grant, atomic_load, likely, lock_release, lock_try, unlikely
+from gpualloc.engine.observe.counters cimport block_hand_out, block_of, handle_clear, is_held_by, ledger_close, ledger_open
+from gpualloc.engine.runtime.platform cimport OK, BlockHandle, atomic_load, likely, lock_release, lock_try, unlikely
 from gpualloc.engine.state cimport CAPS_IDLE, EXACT, SIZE_BITS, SMALL_LIMIT, WATCH_CONTEXT, Block, Lane, PoolState
-from gpualloc.engine.state cimport Visit
+from gpualloc.engine.state cimport SlowPath
 
 # Graphs that are captured with the same `arena_key`, if it is not 0, reuse each other's freed blocks.
 cdef int pool_allocate_in_arena(PoolState* pool, size_t nbytes, void* stream, uint64_t arena_key,
-                                Grant* out) noexcept nogil
-cdef int pool_free_slowly(PoolState* pool, Grant* grant) noexcept nogil
+                                BlockHandle* out) noexcept nogil
+cdef int pool_free_slowly(PoolState* pool, BlockHandle* handle) noexcept nogil
 cdef Block* take_after_emptying_bins(PoolState* pool, Lane* lane, size_t size) noexcept nogil
-cdef int pool_obtain(Visit* visit, Lane* lane, size_t size, Block** found) noexcept nogil
-cdef bint is_known(PoolState* pool, Grant* grant) noexcept nogil
-cdef int pool_record_stream(PoolState* pool, Grant* grant, void* stream) noexcept nogil    # a stack's block too
+cdef int pool_obtain(SlowPath* slow, Lane* lane, size_t size, Block** found) noexcept nogil
+cdef bint is_known(PoolState* pool, BlockHandle* handle) noexcept nogil
+cdef int pool_record_stream(PoolState* pool, BlockHandle* handle, void* stream) noexcept nogil    # a stack's block too
 cdef int pool_attach_stream(PoolState* pool, void* stream) noexcept nogil
 cdef int pool_detach_stream(PoolState* pool, void* stream) noexcept nogil
 
@@ -31,17 +31,17 @@ cdef inline bint is_sane_size(size_t nbytes) noexcept nogil:
 
 cdef inline int* enter_to_allocate(PoolState* pool, size_t nbytes, void* stream) noexcept nogil:
     """The lock's ticket, or NULL if this request belongs on the slow path."""
-    cdef int detours = atomic_load(&pool.detours)
-    if unlikely(detours != 0):
-        if detours & ~CAPS_IDLE != WATCH_CONTEXT or not pool.context.driver.is_alive(&pool.context):
+    cdef int flags = atomic_load(&pool.flags)
+    if unlikely(flags != 0):
+        if flags & ~CAPS_IDLE != WATCH_CONTEXT or not pool.context.driver.is_alive(&pool.context):
             return NULL
     if unlikely(not is_sane_size(nbytes) or may_be_capturing(pool, stream)):
         return NULL
     return lock_try(&pool.lock)
 
 
-cdef inline int* enter_to_free(PoolState* pool, Grant* grant) noexcept nogil:
-    if unlikely(atomic_load(&pool.detours) & ~WATCH_CONTEXT != 0 or grant.token == 0):
+cdef inline int* enter_to_free(PoolState* pool, BlockHandle* handle) noexcept nogil:
+    if unlikely(atomic_load(&pool.flags) & ~WATCH_CONTEXT != 0 or handle.token == 0):
         return NULL
     return lock_try(&pool.lock)
 
@@ -72,7 +72,7 @@ cdef inline void put_cached(PoolState* pool, Lane* lane, Block* block) noexcept 
         heap_release(pool, lane, block)
 
 
-cdef inline bint pool_try_allocate(PoolState* pool, size_t nbytes, void* stream, Grant* out) noexcept nogil:
+cdef inline bint pool_try_allocate(PoolState* pool, size_t nbytes, void* stream, BlockHandle* out) noexcept nogil:
     cdef int* ticket = enter_to_allocate(pool, nbytes, stream)
     if unlikely(ticket == NULL):
         return False
@@ -87,28 +87,28 @@ cdef inline bint pool_try_allocate(PoolState* pool, size_t nbytes, void* stream,
     return block != NULL
 
 
-cdef inline bint pool_try_free(PoolState* pool, Grant* grant) noexcept nogil:
-    cdef int* ticket = enter_to_free(pool, grant)
+cdef inline bint pool_try_free(PoolState* pool, BlockHandle* handle) noexcept nogil:
+    cdef int* ticket = enter_to_free(pool, handle)
     if unlikely(ticket == NULL):
         return False
-    cdef Block* block = block_of(grant)
+    cdef Block* block = block_of(handle)
     cdef Lane* lane = block.fence.lane
-    cdef bint is_hit = is_held_by(grant, pool) and lane.is_lazy and block.fence.next == NULL
+    cdef bint is_hit = is_held_by(handle, pool) and lane.is_lazy and block.fence.next == NULL
     if likely(is_hit):
         lane.users -= 1
         block.fence.sequence = lane_stamp(lane)
         ledger_close(pool, block, lane.stream)
         put_cached(pool, lane, block)
-        grant_clear(grant)
+        handle_clear(handle)
     lock_release(ticket)
     return is_hit
 
 
-cdef inline int pool_allocate(PoolState* pool, size_t nbytes, void* stream, Grant* out) noexcept nogil:
+cdef inline int pool_allocate(PoolState* pool, size_t nbytes, void* stream, BlockHandle* out) noexcept nogil:
     if likely(pool_try_allocate(pool, nbytes, stream, out)):
         return OK
     return pool_allocate_in_arena(pool, nbytes, stream, 0, out)
 
 
-cdef inline int pool_free(PoolState* pool, Grant* grant) noexcept nogil:
-    return OK if likely(pool_try_free(pool, grant)) else pool_free_slowly(pool, grant)
+cdef inline int pool_free(PoolState* pool, BlockHandle* handle) noexcept nogil:
+    return OK if likely(pool_try_free(pool, handle)) else pool_free_slowly(pool, handle)

@@ -11,7 +11,7 @@ from gpualloc.engine.state cimport DEBUGGING, OVER_LIMIT, WANT_SITES
 from gpualloc.engine.heap.store cimport store_contains
 from gpualloc.engine.policy.trim cimport trim_finished, trim_to, trim_to_budget
 from gpualloc.engine.order.uses cimport uses_add, uses_seal
-from gpualloc.engine.runtime.slow_path cimport has_detour, is_forked, visit_begin, visit_end
+from gpualloc.engine.runtime.slow_path cimport has_flag, is_forked, slow_path_begin, slow_path_end
 
 
 cdef bint could_ever_fit(PoolState* pool, size_t size) noexcept nogil:
@@ -26,122 +26,122 @@ cdef Block* take_after_emptying_bins(PoolState* pool, Lane* lane, size_t size) n
     return take_from_heap(pool, lane, size)
 
 
-cdef int shed_excess(Visit* visit, Lane* lane) noexcept nogil:
+cdef int shed_excess(SlowPath* slow, Lane* lane) noexcept nogil:
     """Or else the cache would go on serving requests from memory that a lowered limit no longer allows."""
     lane.users += 1                 # keeps it from being retired while the lock is released
-    cdef int status = trim_to_budget(visit)
+    cdef int status = trim_to_budget(slow)
     lane.users -= 1
     return status
 
 
-cdef int pool_obtain(Visit* visit, Lane* lane, size_t size, Block** found) noexcept nogil:
-    cdef PoolState* pool = visit.pool
+cdef int pool_obtain(SlowPath* slow, Lane* lane, size_t size, Block** found) noexcept nogil:
+    cdef PoolState* pool = slow.pool
     if not could_ever_fit(pool, size):
         return OUT_OF_MEMORY
-    cdef int status = shed_excess(visit, lane) if has_detour(pool, OVER_LIMIT) else OK
+    cdef int status = shed_excess(slow, lane) if has_flag(pool, OVER_LIMIT) else OK
     if status != OK:
         return status
     size = (size + pool.rounding) & ~pool.rounding
     found[0] = take_cached(pool, lane, size)
-    return OK if found[0] != NULL else miss_refill(visit, lane, size, found)
+    return OK if found[0] != NULL else miss_refill(slow, lane, size, found)
 
 
-cdef void note_shortage(Visit* visit, Lane* lane, size_t nbytes, const char* site) noexcept nogil:
-    cdef PoolState* pool = visit.pool
+cdef void note_shortage(SlowPath* slow, Lane* lane, size_t nbytes, const char* site) noexcept nogil:
+    cdef PoolState* pool = slow.pool
     cdef Failure* failure = last_failure()
     failure.pool = pool
     failure.nbytes = nbytes
-    failure.lacks_addresses = visit.lacks_addresses
+    failure.lacks_addresses = slow.lacks_addresses
     failure.is_declined = False
-    failure.can_reclaim = could_ever_fit(pool, nbytes) and not lane.is_graph and not lanes_are_capturing(visit)
+    failure.can_reclaim = could_ever_fit(pool, nbytes) and not lane.is_graph and not lanes_are_capturing(slow)
     if pool.recorder != NULL:
         recorder_write(pool.recorder, ACTION_FAILURE, 0, nbytes, lane.stream, site)
 
 
 cdef int pool_allocate_in_arena(PoolState* pool, size_t nbytes, void* stream, uint64_t arena_key,
-                                Grant* out) noexcept nogil:
-    grant_clear(out)
+                                BlockHandle* out) noexcept nogil:
+    handle_clear(out)
     if is_forked(pool):
         return FORKED
     if nbytes == 0:
         return OK
-    cdef bint is_guarded = has_detour(pool, DEBUGGING) and is_sane_size(nbytes)
-    cdef const char* site = pool.find_site() if has_detour(pool, DEBUGGING | WANT_SITES) else NULL
+    cdef bint is_guarded = has_flag(pool, DEBUGGING) and is_sane_size(nbytes)
+    cdef const char* site = pool.find_site() if has_flag(pool, DEBUGGING | WANT_SITES) else NULL
     cdef Lane* lane = NULL
     cdef Block* block = NULL
-    cdef Visit visit
-    cdef int status = visit_begin(&visit, pool) or lane_resolve(&visit, stream, arena_key, &lane)
+    cdef SlowPath slow
+    cdef int status = slow_path_begin(&slow, pool) or lane_resolve(&slow, stream, arena_key, &lane)
     if status == OK:
-        status = pool_obtain(&visit, lane, nbytes + GUARD_BYTES if is_guarded else nbytes, &block)
+        status = pool_obtain(&slow, lane, nbytes + GUARD_BYTES if is_guarded else nbytes, &block)
     if status == OK:
         block_hand_out(block, lane, nbytes, out)
         ledger_open(pool, block, site)
         if is_guarded:
-            debug_guard(&visit, block)
+            debug_guard(&slow, block)
     elif status == OUT_OF_MEMORY:
-        note_shortage(&visit, lane, nbytes, site)
-    visit_end(&visit)
+        note_shortage(&slow, lane, nbytes, site)
+    slow_path_end(&slow)
     return status
 
 
-cdef int free_block(Visit* visit, Block* block) noexcept nogil:
-    cdef PoolState* pool = visit.pool
+cdef int free_block(SlowPath* slow, Block* block) noexcept nogil:
+    cdef PoolState* pool = slow.pool
     cdef Lane* lane = block.fence.lane
     ledger_close(pool, block, lane.stream)
-    uses_seal(visit, block)
+    uses_seal(slow, block)
     if block.is_guarded:
-        return debug_quarantine(visit, block)
+        return debug_quarantine(slow, block)
     if block.fence.next == NULL and block.fence.lane == lane and not lane.is_graph:
         put_cached(pool, lane, block)
     else:
         heap_insert(pool, block)
     cdef size_t idle = pool.counters.reserved_bytes - pool.counters.live_bytes
-    if idle > pool.idle_limit and visit.can_call and not may_be_capturing(pool, lane.stream):
-        trim_to(visit, pool.counters.live_bytes + pool.idle_limit // 2)     # to half, so that it is seldom needed
-    elif has_detour(pool, OVER_LIMIT) and visit.can_call:
-        trim_finished(visit, pool.limit)
+    if idle > pool.idle_limit and slow.can_call and not may_be_capturing(pool, lane.stream):
+        trim_to(slow, pool.counters.live_bytes + pool.idle_limit // 2)     # to half, so that it is seldom needed
+    elif has_flag(pool, OVER_LIMIT) and slow.can_call:
+        trim_finished(slow, pool.limit)
     return OK
 
 
-cdef bint is_known(PoolState* pool, Grant* grant) noexcept nogil:
+cdef bint is_known(PoolState* pool, BlockHandle* handle) noexcept nogil:
     """Any mode refuses a stale token or another pool's. Debug mode takes the time to refuse garbage too."""
-    return not has_detour(pool, DEBUGGING) or store_contains(&pool.blocks, block_of(grant))
+    return not has_flag(pool, DEBUGGING) or store_contains(&pool.blocks, block_of(handle))
 
 
-cdef int pool_free_slowly(PoolState* pool, Grant* grant) noexcept nogil:
-    cdef Visit visit
+cdef int pool_free_slowly(PoolState* pool, BlockHandle* handle) noexcept nogil:
+    cdef SlowPath slow
     cdef int status = INVALID_ARGUMENT
-    if grant.token == 0 or is_exiting() or visit_begin(&visit, pool) == FORKED:
-        grant_clear(grant)
+    if handle.token == 0 or is_exiting() or slow_path_begin(&slow, pool) == FORKED:
+        handle_clear(handle)
         return OK
-    cdef Block* block = block_of(grant)
-    if is_known(pool, grant) and is_held_by(grant, pool):
-        grant_clear(grant)
-        status = free_block(&visit, block)
-    elif has_detour(pool, DEBUGGING):
-        debug_refuse(&visit, grant)
-    visit_end(&visit)
+    cdef Block* block = block_of(handle)
+    if is_known(pool, handle) and is_held_by(handle, pool):
+        handle_clear(handle)
+        status = free_block(&slow, block)
+    elif has_flag(pool, DEBUGGING):
+        debug_refuse(&slow, handle)
+    slow_path_end(&slow)
     return status
 
 
-cdef int pool_record_stream(PoolState* pool, Grant* grant, void* stream) noexcept nogil:
-    cdef Visit visit
+cdef int pool_record_stream(PoolState* pool, BlockHandle* handle, void* stream) noexcept nogil:
+    cdef SlowPath slow
     cdef Lane* lane = NULL
-    if grant.token == 0 or is_forked(pool) or is_exiting():
+    if handle.token == 0 or is_forked(pool) or is_exiting():
         return OK
-    cdef Block* block = block_of(grant)
-    cdef int status = visit_begin(&visit, pool)
-    if not (is_known(pool, grant) and is_held_by(grant, block.owner) and block.fence.lane.pool == pool):
+    cdef Block* block = block_of(handle)
+    cdef int status = slow_path_begin(&slow, pool)
+    if not (is_known(pool, handle) and is_held_by(handle, block.owner) and block.fence.lane.pool == pool):
         status = INVALID_ARGUMENT
-    status = status or lane_resolve(&visit, stream, 0, &lane) or uses_add(pool, block, lane)
-    visit_end(&visit)
+    status = status or lane_resolve(&slow, stream, 0, &lane) or uses_add(pool, block, lane)
+    slow_path_end(&slow)
     if status == DRIVER_ERROR and last_failure().code == DRIVER_CAPTURE_INVALIDATED:
         return OK                   # nothing that a broken capture has queued will run
     return status
 
 
 cdef int pool_attach_stream(PoolState* pool, void* stream) noexcept nogil:
-    cdef Visit visit
+    cdef SlowPath slow
     cdef Lane* lane = NULL
     if is_forked(pool):
         return FORKED
@@ -149,24 +149,24 @@ cdef int pool_attach_stream(PoolState* pool, void* stream) noexcept nogil:
         return OK
     if <size_t>stream == PER_THREAD_STREAM or may_be_capturing(pool, stream):
         return INVALID_STREAM
-    cdef int status = visit_begin(&visit, pool) or lane_resolve(&visit, stream, 0, &lane)
+    cdef int status = slow_path_begin(&slow, pool) or lane_resolve(&slow, stream, 0, &lane)
     if status == OK and lane.is_graph:
         status = INVALID_STREAM
     if status == OK:
         lane_attach(lane, 1)
-    visit_end(&visit)
+    slow_path_end(&slow)
     return status
 
 
 cdef int pool_detach_stream(PoolState* pool, void* stream) noexcept nogil:
-    cdef Visit visit
+    cdef SlowPath slow
     cdef uint64_t sequence
-    if is_legacy(stream) or is_exiting() or visit_begin(&visit, pool) == FORKED:
+    if is_legacy(stream) or is_exiting() or slow_path_begin(&slow, pool) == FORKED:
         return OK
     cdef Lane* lane = lane_attached_to(pool, stream)
     if lane != NULL:
         lane_attach(lane, -1)
         if not lane.attached and lane.stamped > lane.recorded:      # the last chance to give its frees an event
-            lane_seal(&visit, lane, &sequence)
-    visit_end(&visit)
+            lane_seal(&slow, lane, &sequence)
+    slow_path_end(&slow)
     return OK if lane != NULL else INVALID_ARGUMENT

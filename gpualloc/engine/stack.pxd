@@ -6,16 +6,16 @@ from libc.stdint cimport uintptr_t
 
 from gpualloc.engine.order.fences cimport lane_stamp
 from gpualloc.engine.order.lanes cimport lane_find
-from gpualloc.engine.observe.counters cimport block_hand_out, block_of, grant_clear, is_held_by
-from gpualloc.engine.runtime.platform cimport OK, Grant, likely, lock_release, unlikely
+from gpualloc.engine.observe.counters cimport block_hand_out, block_of, handle_clear, is_held_by
+from gpualloc.engine.runtime.platform cimport OK, BlockHandle, likely, lock_release, unlikely
 from gpualloc.engine.pool cimport enter_to_allocate, enter_to_free
 from gpualloc.engine.state cimport ALIGNMENT, BURIED, SPARE, Block, Lane, LastUser, PoolState, StackState
 
-# With `base` 0 the region comes from the pool. Otherwise it is the caller's, and `holder` its grant, if it has one.
-cdef int stack_create(PoolState* pool, uintptr_t base, size_t size, Grant* holder, StackState** out) noexcept nogil
+# With `base` 0 the region comes from the pool. Otherwise it is the caller's, and `holder` its handle, if it has one.
+cdef int stack_create(PoolState* pool, uintptr_t base, size_t size, BlockHandle* holder, StackState** out) noexcept nogil
 cdef bint stack_destroy(StackState* stack) noexcept nogil   # False if work that cannot be waited for still uses it
-cdef int stack_allocate_slowly(StackState* stack, size_t nbytes, void* stream, Grant* out) noexcept nogil
-cdef int stack_free_slowly(StackState* stack, Grant* grant) noexcept nogil
+cdef int stack_allocate_slowly(StackState* stack, size_t nbytes, void* stream, BlockHandle* out) noexcept nogil
+cdef int stack_free_slowly(StackState* stack, BlockHandle* handle) noexcept nogil
 cdef size_t stack_trim(StackState* stack) noexcept nogil
 cdef void stack_reset_peaks(StackState* stack) noexcept nogil
 cdef int stack_copy(StackState* stack, StackState* copy) noexcept nogil     # free() the copy's `users`
@@ -25,7 +25,7 @@ cdef inline size_t entry_size(size_t nbytes) noexcept nogil:
     return (nbytes + ALIGNMENT - 1) & ~<size_t>(ALIGNMENT - 1)
 
 
-cdef inline void stack_push(StackState* stack, Lane* lane, size_t nbytes, size_t size, Grant* out) noexcept nogil:
+cdef inline void stack_push(StackState* stack, Lane* lane, size_t nbytes, size_t size, BlockHandle* out) noexcept nogil:
     """Needs a spare entry above the top."""
     cdef Block* entry = stack.top.after
     entry.address = stack.base + stack.head
@@ -44,7 +44,7 @@ cdef inline void stack_pop(StackState* stack) noexcept nogil:
     entry.state = SPARE
 
 
-cdef inline bint stack_try_allocate(StackState* stack, size_t nbytes, void* stream, Grant* out) noexcept nogil:
+cdef inline bint stack_try_allocate(StackState* stack, size_t nbytes, void* stream, BlockHandle* out) noexcept nogil:
     cdef PoolState* pool = stack.pool
     cdef int* ticket = enter_to_allocate(pool, nbytes, stream)
     if unlikely(ticket == NULL):
@@ -60,15 +60,15 @@ cdef inline bint stack_try_allocate(StackState* stack, size_t nbytes, void* stre
     return is_hit
 
 
-cdef inline bint stack_try_free(StackState* stack, Grant* grant) noexcept nogil:
-    cdef int* ticket = enter_to_free(stack.pool, grant)
+cdef inline bint stack_try_free(StackState* stack, BlockHandle* handle) noexcept nogil:
+    cdef int* ticket = enter_to_free(stack.pool, handle)
     if unlikely(ticket == NULL):
         return False
-    cdef Block* entry = block_of(grant)
+    cdef Block* entry = block_of(handle)
     cdef Lane* lane = stack.sole_lane
     cdef LastUser* user = stack.users
     cdef bint is_hit = (
-        entry == stack.top and is_held_by(grant, stack) and entry.fence.lane == lane and lane.is_lazy
+        entry == stack.top and is_held_by(handle, stack) and entry.fence.lane == lane and lane.is_lazy
         and entry.fence.next == NULL and entry.before.state != BURIED
     )
     if likely(is_hit):
@@ -79,16 +79,16 @@ cdef inline bint stack_try_free(StackState* stack, Grant* grant) noexcept nogil:
         if unlikely(user.start > stack.head):
             user.start = stack.head
         user.sequence = lane_stamp(lane)
-        grant_clear(grant)
+        handle_clear(handle)
     lock_release(ticket)
     return is_hit
 
 
-cdef inline int stack_allocate(StackState* stack, size_t nbytes, void* stream, Grant* out) noexcept nogil:
+cdef inline int stack_allocate(StackState* stack, size_t nbytes, void* stream, BlockHandle* out) noexcept nogil:
     if likely(stack_try_allocate(stack, nbytes, stream, out)):
         return OK
     return stack_allocate_slowly(stack, nbytes, stream, out)
 
 
-cdef inline int stack_free(StackState* stack, Grant* grant) noexcept nogil:
-    return OK if likely(stack_try_free(stack, grant)) else stack_free_slowly(stack, grant)
+cdef inline int stack_free(StackState* stack, BlockHandle* handle) noexcept nogil:
+    return OK if likely(stack_try_free(stack, handle)) else stack_free_slowly(stack, handle)

@@ -14,17 +14,17 @@ from gpualloc.engine.runtime.platform cimport FORKED, INVALID_ARGUMENT, OUT_OF_H
 from gpualloc.engine.runtime.platform cimport lock_acquire
 from gpualloc.engine.pool cimport is_known, is_sane_size, pool_allocate, pool_free, pool_obtain
 from gpualloc.engine.runtime.registry cimport registry_hold
-from gpualloc.engine.state cimport BURIED, DEBUGGING, Fence, Visit
+from gpualloc.engine.state cimport BURIED, DEBUGGING, Fence, SlowPath
 from gpualloc.engine.heap.store cimport store_give, store_reserve, store_take
 from gpualloc.engine.order.uses cimport uses_seal
-from gpualloc.engine.runtime.slow_path cimport has_detour, is_forked, visit_begin, visit_end
+from gpualloc.engine.runtime.slow_path cimport has_flag, is_forked, slow_path_begin, slow_path_end
 
 
 cdef size_t fence_count(Fence* fence) noexcept nogil:
     return 0 if fence == NULL else 1 + fence_count(fence.next)
 
 
-cdef void follow_holder(Visit* visit, StackState* stack) noexcept nogil:
+cdef void follow_holder(SlowPath* slow, StackState* stack) noexcept nogil:
     """Whatever has used the region's block so far is its first last user."""
     cdef Fence* fence = &stack.region.fence
     cdef uint64_t sequence
@@ -32,14 +32,14 @@ cdef void follow_holder(Visit* visit, StackState* stack) noexcept nogil:
     while fence != NULL:
         lane, sequence = fence.lane, fence.sequence
         if fence == &stack.region.fence or sequence == 0:
-            lane = lane_seal(visit, lane, &sequence)
+            lane = lane_seal(slow, lane, &sequence)
         users_add(stack, 0, stack.size, lane, sequence)
         fence = fence.next
 
 
-cdef int stack_create(PoolState* pool, uintptr_t base, size_t size, Grant* holder, StackState** out) noexcept nogil:
-    cdef Visit visit
-    cdef int status = visit_begin(&visit, pool)
+cdef int stack_create(PoolState* pool, uintptr_t base, size_t size, BlockHandle* holder, StackState** out) noexcept nogil:
+    cdef SlowPath slow
+    cdef int status = slow_path_begin(&slow, pool)
     if status == FORKED:
         return status
     cdef Block* region = block_of(holder) if holder != NULL else NULL
@@ -54,26 +54,26 @@ cdef int stack_create(PoolState* pool, uintptr_t base, size_t size, Grant* holde
         stack.next = pool.stacks
         out[0] = pool.stacks = stack
         if region != NULL:
-            follow_holder(&visit, stack)
+            follow_holder(&slow, stack)
     else:
         free(stack)
         status = status or OUT_OF_HOST_MEMORY
-    visit_end(&visit)
+    slow_path_end(&slow)
     if status == OK:
         registry_hold(pool, 1)
     return status
 
 
-cdef bint await_users(Visit* visit, StackState* stack) noexcept nogil:
+cdef bint await_users(SlowPath* slow, StackState* stack) noexcept nogil:
     cdef LastUser user
     cdef size_t position
     for position in range(stack.user_count):
         user = stack.users[position]
         if user.sequence > user.lane.finished:
-            lane_publish(visit, user.lane)
-            if not visit.can_call or user.sequence > user.lane.recorded:
+            lane_publish(slow, user.lane)
+            if not slow.can_call or user.sequence > user.lane.recorded:
                 return False
-            if host_await(visit, user.lane, user.sequence) != OK:
+            if host_await(slow, user.lane, user.sequence) != OK:
                 return False
     return True
 
@@ -101,42 +101,42 @@ cdef void drop_spare_entries(StackState* stack) noexcept nogil:
 
 cdef bint stack_destroy(StackState* stack) noexcept nogil:
     cdef PoolState* pool = stack.pool
-    cdef Visit visit
-    if is_exiting() or visit_begin(&visit, pool) == FORKED:
+    cdef SlowPath slow
+    if is_exiting() or slow_path_begin(&slow, pool) == FORKED:
         return True
     cdef StackState** link = &pool.stacks
     cdef bint is_done = True
     if stack.head != 0:             # a C caller has lost blocks, which must stay valid
-        visit_end(&visit)
+        slow_path_end(&slow)
         return False
     if stack.owns_region:
         stack_give_back(stack)
     else:
-        is_done = users_pass_to_region(stack) if stack.region != NULL else await_users(&visit, stack)
+        is_done = users_pass_to_region(stack) if stack.region != NULL else await_users(&slow, stack)
     while link[0] != stack:
         link = &link[0].next
     link[0] = stack.next
     drop_spare_entries(stack)
     free(stack.users)
     free(stack)
-    visit_end(&visit)
+    slow_path_end(&slow)
     pool_release(pool)
     return is_done
 
 
-cdef int take_region(Visit* visit, StackState* stack, Lane* lane) noexcept nogil:
-    cdef PoolState* pool = visit.pool
+cdef int take_region(SlowPath* slow, StackState* stack, Lane* lane) noexcept nogil:
+    cdef PoolState* pool = slow.pool
     cdef Block* region = NULL
-    cdef Grant grant
+    cdef BlockHandle handle
     if stack.retry_below != 0 and pool.counters.live_bytes + 1 >= stack.retry_below:
         return OK
-    cdef int status = pool_obtain(visit, lane, stack.size, &region)
+    cdef int status = pool_obtain(slow, lane, stack.size, &region)
     if status != OK:
         stack.retry_below = pool.counters.live_bytes + 1 if status == OUT_OF_MEMORY else 0
         return OK if status == OUT_OF_MEMORY else status
-    block_hand_out(region, lane, stack.size, &grant)
+    block_hand_out(region, lane, stack.size, &handle)
     if stack.region != NULL:        # another thread brought one while the lock was released
-        uses_seal(visit, region)
+        uses_seal(slow, region)
         heap_insert(pool, region)
         return OK
     ledger_open(pool, region, NULL)
@@ -144,25 +144,25 @@ cdef int take_region(Visit* visit, StackState* stack, Lane* lane) noexcept nogil
     stack.base = region.address
     stack.retry_below = 0
     if pool.reuses_in_order:        # else it has no unfinished user
-        follow_holder(visit, stack)
+        follow_holder(slow, stack)
     region.fence.lane = NULL        # the last users speak for it from here on, and its first stream may go
     lane.users -= 1
     return OK
 
 
-cdef int push_if_possible(Visit* visit, StackState* stack, Lane* lane, size_t nbytes, Grant* out) noexcept nogil:
-    cdef PoolState* pool = visit.pool
+cdef int push_if_possible(SlowPath* slow, StackState* stack, Lane* lane, size_t nbytes, BlockHandle* out) noexcept nogil:
+    cdef PoolState* pool = slow.pool
     cdef int status = OK
     # A graph must own what it uses, and only the pool's blocks get guard bytes.
-    if lane.is_graph or nbytes > stack.size or (stack.owns_region and has_detour(pool, DEBUGGING)):
+    if lane.is_graph or nbytes > stack.size or (stack.owns_region and has_flag(pool, DEBUGGING)):
         return OK
     if stack.base == 0:
-        status = take_region(visit, stack, lane)
+        status = take_region(slow, stack, lane)
     cdef size_t size = min(entry_size(nbytes), stack.size - stack.head)
     if stack.base != 0 and nbytes <= size and reserve_entry(stack):
-        if users_admit(visit, stack, lane, stack.head + size):
+        if users_admit(slow, stack, lane, stack.head + size):
             stack_push(stack, lane, nbytes, size, out)
-            users_tidy(visit, stack)
+            users_tidy(slow, stack)
     return status
 
 
@@ -173,19 +173,19 @@ cdef void count_overflow(StackState* stack, size_t added, size_t removed) noexce
     lock_release(ticket)
 
 
-cdef int stack_allocate_slowly(StackState* stack, size_t nbytes, void* stream, Grant* out) noexcept nogil:
-    cdef Visit visit
+cdef int stack_allocate_slowly(StackState* stack, size_t nbytes, void* stream, BlockHandle* out) noexcept nogil:
+    cdef SlowPath slow
     cdef Lane* lane = NULL
     cdef const char* site
     cdef int status = OK
-    grant_clear(out)
+    handle_clear(out)
     if is_sane_size(nbytes) and not is_forked(stack.pool):
-        site = stack.pool.find_site() if has_detour(stack.pool, DEBUGGING) else NULL
-        status = visit_begin(&visit, stack.pool) or lane_resolve(&visit, stream, 0, &lane)
-        status = status or push_if_possible(&visit, stack, lane, nbytes, out)
+        site = stack.pool.find_site() if has_flag(stack.pool, DEBUGGING) else NULL
+        status = slow_path_begin(&slow, stack.pool) or lane_resolve(&slow, stream, 0, &lane)
+        status = status or push_if_possible(&slow, stack, lane, nbytes, out)
         if out.token != 0:
             block_of(out).site = site
-        visit_end(&visit)
+        slow_path_end(&slow)
     if status == OK and out.token == 0:
         status = pool_allocate(stack.pool, nbytes, stream, out)
         if status == OK:
@@ -193,10 +193,10 @@ cdef int stack_allocate_slowly(StackState* stack, size_t nbytes, void* stream, G
     return status
 
 
-cdef int bury(Visit* visit, StackState* stack, Block* entry) noexcept nogil:
+cdef int bury(SlowPath* slow, StackState* stack, Block* entry) noexcept nogil:
     """Frees an entry. The head falls, and last users are noted, only once those above it are freed too."""
     cdef Fence* fence
-    uses_seal(visit, entry)
+    uses_seal(slow, entry)
     entry.state = BURIED
     while stack.top.state == BURIED:
         fence = &stack.top.fence
@@ -205,30 +205,30 @@ cdef int bury(Visit* visit, StackState* stack, Block* entry) noexcept nogil:
         while fence != NULL:
             users_add(stack, stack.head - stack.top.size, stack.head, fence.lane, fence.sequence)
             fence = fence.next
-        fences_clear(visit.pool, &stack.top.fence)
+        fences_clear(slow.pool, &stack.top.fence)
         stack_pop(stack)
-    users_tidy(visit, stack)
+    users_tidy(slow, stack)
     return OK
 
 
-cdef int stack_free_slowly(StackState* stack, Grant* grant) noexcept nogil:
+cdef int stack_free_slowly(StackState* stack, BlockHandle* handle) noexcept nogil:
     cdef PoolState* pool = stack.pool
-    cdef Visit visit
+    cdef SlowPath slow
     cdef int status = INVALID_ARGUMENT
-    if grant.token == 0 or is_exiting() or visit_begin(&visit, pool) == FORKED:
-        grant_clear(grant)
+    if handle.token == 0 or is_exiting() or slow_path_begin(&slow, pool) == FORKED:
+        handle_clear(handle)
         return OK
-    cdef bint is_entry = is_known(pool, grant) and is_held_by(grant, stack)
-    cdef bint is_overflow = is_known(pool, grant) and is_held_by(grant, pool)
+    cdef bint is_entry = is_known(pool, handle) and is_held_by(handle, stack)
+    cdef bint is_overflow = is_known(pool, handle) and is_held_by(handle, pool)
     if is_entry:
-        status = bury(&visit, stack, block_of(grant))
-        grant_clear(grant)
-    elif not is_overflow and has_detour(pool, DEBUGGING):
-        debug_refuse(&visit, grant)
-    visit_end(&visit)
+        status = bury(&slow, stack, block_of(handle))
+        handle_clear(handle)
+    elif not is_overflow and has_flag(pool, DEBUGGING):
+        debug_refuse(&slow, handle)
+    slow_path_end(&slow)
     if is_overflow:
-        count_overflow(stack, 0, grant.nbytes)
-        status = pool_free(pool, grant)
+        count_overflow(stack, 0, handle.nbytes)
+        status = pool_free(pool, handle)
     return status
 
 

@@ -30,7 +30,7 @@ cdef enum Backing:
     SLAB
     EXACT
 
-cdef enum Detour:                   # reasons to leave the fast path; bits of PoolState.detours
+cdef enum PoolFlag:                   # reasons to leave the fast path; bits of PoolState.flags
     WATCH_CONTEXT = 1               # whole allocations die with their context, so each hit asks after it
     WANT_SITES = 2
     DEBUGGING = 4
@@ -105,9 +105,9 @@ cdef struct Heap:
     Region* regions
     Block* retiring
     uint64_t retiring_swept         # the pool's `progress` when every retiring range was last looked at
-    uint64_t tangled_swept          # and every tangled one
+    uint64_t multi_lane_swept          # and every multi-lane one
     Index ready                     # free ranges that nothing uses any more
-    Index tangled                   # free ranges that several lanes may still use
+    Index multi_lane                # free ranges that several lanes may still use
     Index holes
 
 
@@ -165,7 +165,7 @@ cdef struct Counters:
 
 
 cdef struct PoolState:
-    int detours                     # atomic: read before the lock is taken
+    int flags                     # atomic: read before the lock is taken
     bint reuses_in_order            # device memory: a lane may take back what it freed before that has finished
     size_t rounding                 # sizes are rounded up to a multiple of this + 1
     size_t bin_limit                # smaller blocks use the bins
@@ -185,7 +185,7 @@ cdef struct PoolState:
     uint64_t peers                  # a bit for each other device that may touch the pages
     int releasing                   # threads that are freeing slabs without the lock; those still count as reserved
     size_t demand                   # the most bytes ever wanted at once; unlike the peaks, only a trim resets it
-    size_t churn                    # bytes moved, or passed between the heaps, that new demand does not explain
+    size_t repeated_moves                    # bytes moved, or passed between the heaps, that new demand does not explain
 
     Store fences
     uint64_t progress               # rises whenever a fence may have finished
@@ -238,7 +238,7 @@ cdef struct StackState:
     Block floor                     # not an entry; the lowest one lies on it
 
 
-cdef struct Visit:                  # one stay on a slow path: the lock is held, and the pool's context is current
+cdef struct SlowPath:                  # one stay on a slow path: the lock is held, and the pool's context is current
     PoolState* pool
     int* ticket
     Scope scope

@@ -2,16 +2,16 @@
 
 from libc.stdint cimport uint64_t, uintptr_t
 
-from gpualloc.engine.state cimport Block, Heap, PoolState, Visit
+from gpualloc.engine.state cimport Block, Heap, PoolState, SlowPath
 
 cdef size_t regions_page_size(PoolState* pool, Heap* heap) noexcept nogil
-cdef int regions_add(Visit* visit, Heap* heap, size_t size) noexcept nogil      # lists a hole of at least `size`
-cdef int regions_drop_unused(Visit* visit, Heap* heap) noexcept nogil
+cdef int regions_add(SlowPath* slow, Heap* heap, size_t size) noexcept nogil      # lists a hole of at least `size`
+cdef int regions_drop_unused(SlowPath* slow, Heap* heap) noexcept nogil
 cdef uint64_t* regions_page(Heap* heap, uintptr_t address) noexcept nogil       # where its handle is kept
 cdef Block* regions_carve(PoolState* pool, Block* block, uintptr_t address, size_t size) noexcept nogil
 cdef void regions_retire(Heap* heap, Block* block) noexcept nogil
-cdef int regions_unmap_retired(Visit* visit, Heap* heap) noexcept nogil
-cdef int regions_grant_peer(Visit* visit, Heap* heap, int ordinal) noexcept nogil
+cdef int regions_unmap_retired(SlowPath* slow, Heap* heap) noexcept nogil
+cdef int regions_grant_peer(SlowPath* slow, Heap* heap, int ordinal) noexcept nogil
 
 
 cdef inline size_t round_up(size_t size, size_t power_of_two) noexcept nogil:

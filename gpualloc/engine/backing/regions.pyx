@@ -24,8 +24,8 @@ cdef size_t regions_page_size(PoolState* pool, Heap* heap) noexcept nogil:
     return pool.context.granularity
 
 
-cdef int regions_add(Visit* visit, Heap* heap, size_t size) noexcept nogil:
-    cdef PoolState* pool = visit.pool
+cdef int regions_add(SlowPath* slow, Heap* heap, size_t size) noexcept nogil:
+    cdef PoolState* pool = slow.pool
     cdef size_t wanted = max(size, min(pool.limit, pool.capacity) * ADDRESSES_PER_BYTE)
     heap.page_size = regions_page_size(pool, heap)
     cdef int status = reserve_region(pool, heap, round_up(wanted, heap.page_size))
@@ -33,7 +33,7 @@ cdef int regions_add(Visit* visit, Heap* heap, size_t size) noexcept nogil:
     while status == OUT_OF_MEMORY and wanted > size:
         wanted = max(size, min(wanted // 2, heap.reserved // 4))
         status = reserve_region(pool, heap, round_up(wanted, heap.page_size))
-    visit.lacks_addresses |= status == OUT_OF_MEMORY
+    slow.lacks_addresses |= status == OUT_OF_MEMORY
     return status
 
 
@@ -64,8 +64,8 @@ cdef void list_hole(PoolState* pool, Block* block) noexcept nogil:
     heap_merge_into(pool, &block.heap.holes, block)
 
 
-cdef int regions_drop_unused(Visit* visit, Heap* heap) noexcept nogil:
-    cdef Context* context = &visit.pool.context
+cdef int regions_drop_unused(SlowPath* slow, Heap* heap) noexcept nogil:
+    cdef Context* context = &slow.pool.context
     cdef Region* region = heap.regions
     cdef Region* following
     cdef int status
@@ -76,7 +76,7 @@ cdef int regions_drop_unused(Visit* visit, Heap* heap) noexcept nogil:
             if status != OK:
                 return status
             index_remove(region.edge.after)
-            heap_remove_region(visit.pool, region)
+            heap_remove_region(slow.pool, region)
         region = following
     return OK
 
@@ -109,13 +109,13 @@ cdef void regions_retire(Heap* heap, Block* block) noexcept nogil:
         heap.retiring_swept = UINT64_MAX
 
 
-cdef int regions_unmap_retired(Visit* visit, Heap* heap) noexcept nogil:
+cdef int regions_unmap_retired(SlowPath* slow, Heap* heap) noexcept nogil:
     """Unmapping does not wait for kernels, so each range stays mapped until its fence is known to have finished."""
-    cdef Context* context = &visit.pool.context
+    cdef Context* context = &slow.pool.context
     cdef Block** link = &heap.retiring
     cdef Block* block
     cdef int status
-    if heap.retiring_swept == visit.pool.progress:
+    if heap.retiring_swept == slow.pool.progress:
         return OK
     while link[0] != NULL:
         block = link[0]
@@ -126,13 +126,13 @@ cdef int regions_unmap_retired(Visit* visit, Heap* heap) noexcept nogil:
         if status != OK:
             return status
         link[0] = block.next
-        list_hole(visit.pool, block)
-    heap.retiring_swept = visit.pool.progress
+        list_hole(slow.pool, block)
+    heap.retiring_swept = slow.pool.progress
     return OK
 
 
-cdef int regions_grant_peer(Visit* visit, Heap* heap, int ordinal) noexcept nogil:
-    cdef Context* context = &visit.pool.context
+cdef int regions_grant_peer(SlowPath* slow, Heap* heap, int ordinal) noexcept nogil:
+    cdef Context* context = &slow.pool.context
     cdef Region* region = heap.regions
     cdef Block* block
     cdef uintptr_t start, end

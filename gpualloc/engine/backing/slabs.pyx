@@ -8,11 +8,11 @@ from gpualloc.engine.heap.index cimport index_first, index_following, index_remo
 from gpualloc.engine.runtime.platform cimport OK, OUT_OF_HOST_MEMORY, OUT_OF_MEMORY
 from gpualloc.engine.backing.regions cimport round_up
 from gpualloc.engine.state cimport EXACT, LOST_CONTEXT, RETIRING, PoolState, Region
-from gpualloc.engine.runtime.slow_path cimport has_detour, visit_relock, visit_unlock
+from gpualloc.engine.runtime.slow_path cimport has_flag, slow_path_relock, slow_path_unlock
 
 
-cdef size_t slab_size(Visit* visit, size_t size) noexcept nogil:
-    return size if visit.pool.backing == EXACT else round_up(size, SLAB_STEP)
+cdef size_t slab_size(SlowPath* slow, size_t size) noexcept nogil:
+    return size if slow.pool.backing == EXACT else round_up(size, SLAB_STEP)
 
 
 cdef const char* allocating_call(PoolState* pool) noexcept nogil:
@@ -21,12 +21,12 @@ cdef const char* allocating_call(PoolState* pool) noexcept nogil:
     return <const char*>"cuMemHostAlloc" if pool.kind == PINNED_MEMORY else <const char*>"cuMemAllocManaged"
 
 
-cdef int slabs_grow(Visit* visit, Heap* heap, size_t size, Block** first) noexcept nogil:
-    cdef PoolState* pool = visit.pool
+cdef int slabs_grow(SlowPath* slow, Heap* heap, size_t size, Block** first) noexcept nogil:
+    cdef PoolState* pool = slow.pool
     cdef Context* context = &pool.context
-    if pool.counters.reserved_bytes + slab_size(visit, size) <= pool.limit:
-        size = slab_size(visit, size)
-    cdef int status = budget_allows(visit, size)
+    if pool.counters.reserved_bytes + slab_size(slow, size) <= pool.limit:
+        size = slab_size(slow, size)
+    cdef int status = budget_allows(slow, size)
     if status != OK:
         return status
     cdef Region* region = <Region*>calloc(1, sizeof(Region))
@@ -34,7 +34,7 @@ cdef int slabs_grow(Visit* visit, Heap* heap, size_t size, Block** first) noexce
     if region != NULL and heap_reserve_splits(pool, 2):
         status = memory_status(context.driver.allocate(context, pool.kind, size, &region.base), allocating_call(pool))
     if status != OK:
-        visit.device_is_short |= status == OUT_OF_MEMORY
+        slow.device_is_short |= status == OUT_OF_MEMORY
         free(region)
         return status
     region.edge.address = region.base
@@ -62,8 +62,8 @@ cdef Block* detach_idle_slabs(PoolState* pool, Heap* heap, size_t keep) noexcept
     return detached
 
 
-cdef int slabs_release(Visit* visit, Heap* heap, size_t keep) noexcept nogil:
-    cdef PoolState* pool = visit.pool
+cdef int slabs_release(SlowPath* slow, Heap* heap, size_t keep) noexcept nogil:
+    cdef PoolState* pool = slow.pool
     cdef Context* context = &pool.context
     cdef Block* detached = detach_idle_slabs(pool, heap, keep)
     cdef Block* block
@@ -72,10 +72,10 @@ cdef int slabs_release(Visit* visit, Heap* heap, size_t keep) noexcept nogil:
     while detached != NULL:
         block, detached = detached, detached.next
         # A lost context took its allocations along, and their addresses may be someone else's by now.
-        if status == OK and not has_detour(pool, LOST_CONTEXT):
-            visit_unlock(visit)
+        if status == OK and not has_flag(pool, LOST_CONTEXT):
+            slow_path_unlock(slow)
             status = driver_status(context.driver.free(context, pool.kind, block.address), "cuMemFree")
-            visit_relock(visit)
+            slow_path_relock(slow)
         if status == OK:
             budget_release(pool, heap, block.size)
             heap_remove_region(pool, <Region*>block.before)

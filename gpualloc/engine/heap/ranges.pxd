@@ -1,11 +1,11 @@
 # Splitting and merging. A free range is listed by who may still use it: nobody, one lane, or several.
-# Neighbours in one index are always merged, except tangled ones; others are joined only when a request needs both.
+# Neighbours in one index are always merged, except multi-lane ones; others are joined only when a request needs both.
 
 from gpualloc.engine.heap.index cimport index_insert, index_remove
 from gpualloc.engine.state cimport FREE, SPARE, Block, Heap, Index, Lane, PoolState, Region
 from gpualloc.engine.heap.store cimport store_give, store_take
 
-cdef struct Cursor:                 # a walk over a heap's free ranges: ready ones, each lane's, then tangled ones
+cdef struct Cursor:                 # a walk over a heap's free ranges: ready ones, each lane's, then multi-lane ones
     Heap* heap
     Lane* lane                      # the next one whose index is to be walked
     Index* index

@@ -23,9 +23,9 @@ cdef Block* cursor_advance(Cursor* cursor) noexcept nogil:
 
 
 cdef Block* cursor_skip_empty(Cursor* cursor) noexcept nogil:
-    while cursor.block == NULL and cursor.index != &cursor.heap.tangled:
+    while cursor.block == NULL and cursor.index != &cursor.heap.multi_lane:
         if cursor.lane == NULL:
-            cursor.index = &cursor.heap.tangled
+            cursor.index = &cursor.heap.multi_lane
         else:
             cursor.index = &cursor.lane.indexes[cursor.heap.number]
             cursor.lane = cursor.lane.next
@@ -53,7 +53,7 @@ cdef void heap_insert(PoolState* pool, Block* block) noexcept nogil:
     elif block.fence.next == NULL:
         heap_release(pool, block.fence.lane, block)
     else:
-        index_insert(&block.heap.tangled, block)
+        index_insert(&block.heap.multi_lane, block)
 
 
 cdef void heap_empty_bins(PoolState* pool, Lane* lane) noexcept nogil:
@@ -78,7 +78,7 @@ cdef bint some_fence_has_finished(Fence* fence) noexcept nogil:
 
 
 cdef void heap_settle(PoolState* pool, Index* index) noexcept nogil:
-    """Lists anew those ranges of a lane's or the tangled index that have a fence which has finished."""
+    """Lists anew those ranges of a lane's or the multi-lane index that have a fence which has finished."""
     cdef Block* block = index_first(index, 0)
     cdef Block* following
     while block != NULL:

@@ -15,76 +15,76 @@ cdef enum:
     LONGEST_SWEEP = 1024
 
 
-cdef bint range_suits(Block* block, Taker taker) noexcept nogil:
+cdef bint range_suits(Block* block, Requester requester) noexcept nogil:
     cdef Fence* fence = &block.fence
     if block.state != FREE:
         return False
     while fence != NULL:
-        if not (fence_has_finished(fence) or fence.lane == taker.lane):
-            if not (taker.waits and fence.sequence <= fence.lane.recorded):
+        if not (fence_has_finished(fence) or fence.lane == requester.lane):
+            if not (requester.waits and fence.sequence <= fence.lane.recorded):
                 return False
         fence = fence.next
     return True
 
 
-cdef Block* run_start(Block* following, Taker taker) noexcept nogil:
+cdef Block* run_start(Block* following, Requester requester) noexcept nogil:
     """The first range of the run that ends just before `following`, or `following` if there is none."""
-    while range_suits(following.before, taker):
+    while range_suits(following.before, requester):
         following = following.before
     return following
 
 
-cdef size_t run_size(Block* first, Taker taker, size_t enough) noexcept nogil:
+cdef size_t run_size(Block* first, Requester requester, size_t enough) noexcept nogil:
     """A very long run is measured only until it holds `enough`."""
     cdef size_t size = 0, count = 0
-    while range_suits(first, taker) and (size < enough or count < LONGEST_SWEEP):
+    while range_suits(first, requester) and (size < enough or count < LONGEST_SWEEP):
         size += first.size
         count += 1
         first = first.after
     return size
 
 
-cdef Block* find_in(Index* index, size_t size, Taker taker) noexcept nogil:
+cdef Block* find_in(Index* index, size_t size, Requester requester) noexcept nogil:
     cdef Block* block = index_find(index, size, FULL_LOOK)
-    if block != NULL and not range_suits(block, taker):
+    if block != NULL and not range_suits(block, requester):
         block = index_first(index, class_of(size))
-        while block != NULL and not (block.size >= size and range_suits(block, taker)):
+        while block != NULL and not (block.size >= size and range_suits(block, requester)):
             block = index_following(block)
     return block
 
 
-cdef Block* find_single(PoolState* pool, Heap* heap, size_t size, Taker taker) noexcept nogil:
-    cdef Block* best = find_in(&heap.ready, size, taker)
+cdef Block* find_single(PoolState* pool, Heap* heap, size_t size, Requester requester) noexcept nogil:
+    cdef Block* best = find_in(&heap.ready, size, requester)
     cdef Lane* lane = pool.lanes
     while lane != NULL:
-        if lane == taker.lane or (taker.waits and not lane.is_graph):
-            best = tighter(best, find_in(&lane.indexes[heap.number], size, taker))
+        if lane == requester.lane or (requester.waits and not lane.is_graph):
+            best = tighter(best, find_in(&lane.indexes[heap.number], size, requester))
         lane = lane.next
-    return tighter(best, find_in(&heap.tangled, size, taker)) if taker.waits else best
+    return tighter(best, find_in(&heap.multi_lane, size, requester)) if requester.waits else best
 
 
-cdef bint may_have_runs(PoolState* pool, Heap* heap, size_t size, Taker taker) noexcept nogil:
+cdef bint may_have_runs(PoolState* pool, Heap* heap, size_t size, Requester requester) noexcept nogil:
     """Spares the sweep where one index holds all that suits, as it does in a program with one stream."""
     cdef size_t total = heap.ready.bytes
     cdef size_t most = total
     cdef Lane* lane = pool.lanes
     while lane != NULL:
-        if lane == taker.lane or taker.waits:
+        if lane == requester.lane or requester.waits:
             total += lane.indexes[heap.number].bytes
             most = max(most, lane.indexes[heap.number].bytes)
         lane = lane.next
-    if taker.waits:
-        total += heap.tangled.bytes
+    if requester.waits:
+        total += heap.multi_lane.bytes
     return total >= size and total > most
 
 
-cdef Block* run_find(Visit* visit, Heap* heap, size_t size, Taker taker) noexcept nogil:
+cdef Block* run_find(SlowPath* slow, Heap* heap, size_t size, Requester requester) noexcept nogil:
     """The first range of the tightest run that holds `size`. A single range is preferred: it has fewer fences."""
-    cdef PoolState* pool = visit.pool
-    cdef Block* best = find_single(pool, heap, size, taker)
+    cdef PoolState* pool = slow.pool
+    cdef Block* best = find_single(pool, heap, size, requester)
     if pool.backing == EXACT:
         return best if best != NULL and best.size == size else NULL
-    if best != NULL or not may_have_runs(pool, heap, size, taker):
+    if best != NULL or not may_have_runs(pool, heap, size, requester):
         return best
 
     cdef size_t best_size = 0, found_size, looks = 0
@@ -92,29 +92,29 @@ cdef Block* run_find(Visit* visit, Heap* heap, size_t size, Taker taker) noexcep
     cdef Block* block = cursor_start(&cursor, pool, heap, 0)
     while block != NULL and looks < LONGEST_SWEEP:
         looks += 1
-        if not range_suits(block.before, taker):
-            found_size = run_size(block, taker, size)
+        if not range_suits(block.before, requester):
+            found_size = run_size(block, requester, size)
             if found_size >= size and (best == NULL or found_size < best_size):
                 best, best_size = block, found_size
         block = cursor_advance(&cursor)
     return best
 
 
-cdef bint splits_a_page(Block* first, Taker taker) noexcept nogil:
+cdef bint splits_a_page(Block* first, Requester requester) noexcept nogil:
     """Whether the run has an idle page that lies in no one of its ranges."""
     cdef size_t page_size = first.heap.page_size
-    cdef size_t whole = whole_page_bytes(first.address, run_size(first, taker, SIZE_MAX), page_size)
-    while range_suits(first, taker):
+    cdef size_t whole = whole_page_bytes(first.address, run_size(first, requester, SIZE_MAX), page_size)
+    while range_suits(first, requester):
         whole -= whole_page_bytes(first.address, first.size, page_size)
         first = first.after
     return whole > 0
 
 
-cdef void run_join(PoolState* pool, Block* first, Taker taker) noexcept nogil:
+cdef void run_join(PoolState* pool, Block* first, Requester requester) noexcept nogil:
     cdef Fence* fence
     index_remove(first)
     fences_prune(pool, &first.fence)
-    while range_suits(first.after, taker):
+    while range_suits(first.after, requester):
         fence = &first.after.fence
         while fence != NULL:
             if not fence_has_finished(fence):
@@ -126,22 +126,22 @@ cdef void run_join(PoolState* pool, Block* first, Taker taker) noexcept nogil:
     heap_insert(pool, first)
 
 
-cdef bint runs_join_split_pages(PoolState* pool, Heap* heap, Taker taker) noexcept nogil:
+cdef bint runs_join_split_pages(PoolState* pool, Heap* heap, Requester requester) noexcept nogil:
     """Makes one range, with all their fences, of each run that splits a page. False if there was none."""
     cdef bint has_joined = False
     cdef size_t looks = 0
     cdef Cursor cursor
-    if not may_have_runs(pool, heap, heap.page_size, taker):
+    if not may_have_runs(pool, heap, heap.page_size, requester):
         return False
     cdef Block* block = cursor_start(&cursor, pool, heap, 0)
     while block != NULL and looks < LONGEST_SWEEP:
         looks += 1
         if looks == LONGEST_SWEEP:  # it may have seen nothing but the middle of one long run
-            block = run_start(block, taker)
-        if range_suits(block.before, taker) or not range_suits(block, taker) or not splits_a_page(block, taker):
+            block = run_start(block, requester)
+        if range_suits(block.before, requester) or not range_suits(block, requester) or not splits_a_page(block, requester):
             block = cursor_advance(&cursor)
         elif heap_reserve_splits(pool, 1):
-            run_join(pool, block, taker)
+            run_join(pool, block, requester)
             has_joined, looks = True, 0
             block = cursor_start(&cursor, pool, heap, 0)
         else:
@@ -149,14 +149,14 @@ cdef bint runs_join_split_pages(PoolState* pool, Heap* heap, Taker taker) noexce
     return has_joined
 
 
-cdef int run_take(Visit* visit, Lane* lane, Block* first, size_t size) noexcept nogil:
+cdef int run_take(SlowPath* slow, Lane* lane, Block* first, size_t size) noexcept nogil:
     """Makes `first` an unlisted block of `size` bytes with no fences, after making the lane wait for them."""
-    cdef PoolState* pool = visit.pool
+    cdef PoolState* pool = slow.pool
     cdef Block* block = first
     cdef size_t covered = 0
     cdef int status = OK if heap_reserve_splits(pool, 1) else OUT_OF_HOST_MEMORY
     while status == OK and covered < size:
-        status = stream_await_all(visit, lane, &block.fence)
+        status = stream_await_all(slow, lane, &block.fence)
         covered += block.size
         block = block.after
     if status != OK:

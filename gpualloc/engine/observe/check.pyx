@@ -8,9 +8,9 @@ from gpualloc.engine.heap.index cimport bit, class_of
 from gpualloc.engine.runtime.platform cimport CORRUPTED, FORKED, OK, lock_acquire, lock_release
 from gpualloc.engine.state cimport ALIGNMENT, BIN_COUNT, BINNED, BURIED, CLASS_COUNT, CLASS_WORDS, EDGE, FAULT_BYTES
 from gpualloc.engine.state cimport FREE, HEAP_COUNT, HOLE, LIVE, MARK_COUNT, PAGED, QUARANTINED, RETIRING, Block, Fence
-from gpualloc.engine.state cimport Heap, Index, Lane, Region, StackState, Visit
+from gpualloc.engine.state cimport Heap, Index, Lane, Region, StackState, SlowPath
 from gpualloc.engine.heap.store cimport store_taken
-from gpualloc.engine.runtime.slow_path cimport visit_begin, visit_end
+from gpualloc.engine.runtime.slow_path cimport slow_path_begin, slow_path_end
 
 cdef struct Audit:                  # the walk by address adds to these, and the walk by list takes it off again
     const char* broken
@@ -44,7 +44,7 @@ cdef Index* index_due(Block* block) noexcept nogil:
         return NULL
     if block.fence.lane == NULL:
         return &block.heap.ready
-    return &block.fence.lane.indexes[block.heap.number] if block.fence.next == NULL else &block.heap.tangled
+    return &block.fence.lane.indexes[block.heap.number] if block.fence.next == NULL else &block.heap.multi_lane
 
 
 cdef void check_block(Audit* audit, PoolState* pool, Heap* heap, Block* block) noexcept nogil:
@@ -55,7 +55,7 @@ cdef void check_block(Audit* audit, PoolState* pool, Heap* heap, Block* block) n
     expect(audit, block.index == index_due(block), "a range is not listed where its fences say")
     if block.index != NULL:
         audit.listed += 1
-        expect(audit, block.after.index != block.index or block.index == &heap.tangled, "neighbours are not merged")
+        expect(audit, block.after.index != block.index or block.index == &heap.multi_lane, "neighbours are not merged")
     elif block.state == LIVE:
         expect(audit, 0 < block.requested <= block.size, "a block is smaller than was asked for")
         audit.live_bytes += block.requested
@@ -117,7 +117,7 @@ cdef void check_heap(Audit* audit, PoolState* pool, Heap* heap) noexcept nogil:
         audit.retiring -= 1
         block = block.next
     check_index(audit, &heap.ready)
-    check_index(audit, &heap.tangled)
+    check_index(audit, &heap.multi_lane)
     check_index(audit, &heap.holes)
 
 
@@ -185,15 +185,15 @@ cdef const char* find_broken(PoolState* pool) noexcept nogil:
 
 
 cdef int pool_check(PoolState* pool) noexcept nogil:
-    cdef Visit visit
-    if visit_begin(&visit, pool) == FORKED:
+    cdef SlowPath slow
+    if slow_path_begin(&slow, pool) == FORKED:
         return FORKED
-    debug_drain(&visit, 0)
+    debug_drain(&slow, 0)
     cdef const char* broken = find_broken(pool)
     if broken != NULL:
         snprintf(pool.fault, FAULT_BYTES, "broken invariant: %s", broken)
     cdef int status = CORRUPTED if pool.fault[0] != 0 else OK
-    visit_end(&visit)
+    slow_path_end(&slow)
     last_failure().pool = pool
     return status
 

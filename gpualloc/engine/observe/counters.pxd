@@ -2,7 +2,7 @@
 
 from libc.stdint cimport uint64_t, uintptr_t
 
-from gpualloc.engine.runtime.platform cimport Grant, unlikely
+from gpualloc.engine.runtime.platform cimport BlockHandle, unlikely
 from gpualloc.engine.observe.recorder cimport ACTION_ALLOCATE, ACTION_FREE, recorder_write
 from gpualloc.engine.state cimport LIVE, Block, Lane, PoolState
 
@@ -10,34 +10,34 @@ cdef enum:
     GENERATION_SHIFT = 48           # a token is the node's address, below its generation
 
 
-cdef inline Block* block_of(Grant* grant) noexcept nogil:
-    return <Block*><uintptr_t>(grant.token & ((<uint64_t>1 << GENERATION_SHIFT) - 1))
+cdef inline Block* block_of(BlockHandle* handle) noexcept nogil:
+    return <Block*><uintptr_t>(handle.token & ((<uint64_t>1 << GENERATION_SHIFT) - 1))
 
 
-cdef inline bint is_latest(Grant* grant) noexcept nogil:
-    return block_of(grant).generation == grant.token >> GENERATION_SHIFT
+cdef inline bint is_latest(BlockHandle* handle) noexcept nogil:
+    return block_of(handle).generation == handle.token >> GENERATION_SHIFT
 
 
-cdef inline bint is_held_by(Grant* grant, void* owner) noexcept nogil:
-    cdef Block* block = block_of(grant)
-    return block.owner == owner and is_latest(grant) and block.state == LIVE
+cdef inline bint is_held_by(BlockHandle* handle, void* owner) noexcept nogil:
+    cdef Block* block = block_of(handle)
+    return block.owner == owner and is_latest(handle) and block.state == LIVE
 
 
-cdef inline void grant_clear(Grant* grant) noexcept nogil:
-    grant.ptr = NULL
-    grant.nbytes = 0
-    grant.token = 0
+cdef inline void handle_clear(BlockHandle* handle) noexcept nogil:
+    handle.ptr = NULL
+    handle.nbytes = 0
+    handle.token = 0
 
 
-cdef inline void block_hand_out(Block* block, Lane* lane, size_t nbytes, Grant* grant) noexcept nogil:
+cdef inline void block_hand_out(Block* block, Lane* lane, size_t nbytes, BlockHandle* handle) noexcept nogil:
     block.state = LIVE
     block.generation += 1
     block.requested = nbytes
     block.fence.lane = lane
     lane.users += 1
-    grant.ptr = <void*>block.address
-    grant.nbytes = nbytes
-    grant.token = <uintptr_t>block | <uint64_t>block.generation << GENERATION_SHIFT
+    handle.ptr = <void*>block.address
+    handle.nbytes = nbytes
+    handle.token = <uintptr_t>block | <uint64_t>block.generation << GENERATION_SHIFT
 
 
 cdef inline void ledger_open(PoolState* pool, Block* block, const char* site) noexcept nogil:

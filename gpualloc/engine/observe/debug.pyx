@@ -11,7 +11,7 @@ from gpualloc.engine.runtime.platform cimport CORRUPTED, OK, lock_acquire, lock_
 from gpualloc.engine.runtime.registry cimport registry_next
 from gpualloc.engine.state cimport DEBUGGING, FAULT_BYTES, LIVE, MIB, QUARANTINED, Fence, PoolState
 from gpualloc.engine.heap.store cimport store_contains
-from gpualloc.engine.runtime.slow_path cimport has_detour, visit_relock, visit_unlock
+from gpualloc.engine.runtime.slow_path cimport has_flag, slow_path_relock, slow_path_unlock
 
 cdef enum:
     GUARD = 0xFD
@@ -23,25 +23,25 @@ cdef size_t READ_BYTES = 4 * MIB
 cdef const char* UNKNOWN_SITE = "an unknown line"
 
 
-cdef bint fill(Visit* visit, uintptr_t address, size_t size, uint8_t value, void* stream) noexcept nogil:
-    cdef Context* context = &visit.pool.context
-    visit_unlock(visit)
+cdef bint fill(SlowPath* slow, uintptr_t address, size_t size, uint8_t value, void* stream) noexcept nogil:
+    cdef Context* context = &slow.pool.context
+    slow_path_unlock(slow)
     cdef int code = context.driver.fill_async(context, address, value, 1, size, stream)
     if code == DRIVER_OK:
         code = context.driver.stream_synchronize(context, stream)
-    visit_relock(visit)
+    slow_path_relock(slow)
     return code == DRIVER_OK
 
 
-cdef Py_ssize_t first_difference(Visit* visit, uintptr_t address, size_t size, uint8_t value) noexcept nogil:
+cdef Py_ssize_t first_difference(SlowPath* slow, uintptr_t address, size_t size, uint8_t value) noexcept nogil:
     """The offset of the first byte that is not `value`; INTACT if there is none, or the bytes cannot be read."""
-    cdef Context* context = &visit.pool.context
-    cdef void* stream = visit.pool.inspection_stream
+    cdef Context* context = &slow.pool.context
+    cdef void* stream = slow.pool.inspection_stream
     cdef size_t offset = 0, count, position
     cdef Py_ssize_t found = INTACT
-    visit_unlock(visit)
+    slow_path_unlock(slow)
     cdef uint8_t* copy = <uint8_t*>malloc(min(size, READ_BYTES))
-    while copy != NULL and visit.can_call and found == INTACT and offset < size:
+    while copy != NULL and slow.can_call and found == INTACT and offset < size:
         count = min(size - offset, READ_BYTES)
         if context.driver.copy_async(context, <uintptr_t>copy, address + offset, count, stream) != DRIVER_OK:
             break
@@ -53,7 +53,7 @@ cdef Py_ssize_t first_difference(Visit* visit, uintptr_t address, size_t size, u
                 break
         offset += count
     free(copy)
-    visit_relock(visit)
+    slow_path_relock(slow)
     return found
 
 
@@ -70,21 +70,21 @@ cdef int report(PoolState* pool, Block* block, const char* what, size_t offset) 
     return CORRUPTED
 
 
-cdef void debug_guard(Visit* visit, Block* block) noexcept nogil:
+cdef void debug_guard(SlowPath* slow, Block* block) noexcept nogil:
     cdef size_t size = block.size - block.requested
-    if visit.can_wait:
-        block.is_guarded = fill(visit, block.address + block.requested, size, GUARD, block.fence.lane.stream)
+    if slow.can_wait:
+        block.is_guarded = fill(slow, block.address + block.requested, size, GUARD, block.fence.lane.stream)
 
 
-cdef bint prepare_inspection(Visit* visit, Block* block) noexcept nogil:
-    cdef PoolState* pool = visit.pool
+cdef bint prepare_inspection(SlowPath* slow, Block* block) noexcept nogil:
+    cdef PoolState* pool = slow.pool
     cdef Fence* fence = &block.fence
-    if not visit.can_call:
+    if not slow.can_call:
         return False
     while fence != NULL:
         if not fence_has_finished(fence):
-            lane_publish(visit, fence.lane)
-            if fence.sequence > fence.lane.recorded or host_await(visit, fence.lane, fence.sequence) != OK:
+            lane_publish(slow, fence.lane)
+            if fence.sequence > fence.lane.recorded or host_await(slow, fence.lane, fence.sequence) != OK:
                 return False
         fence = fence.next
     if pool.inspection_stream != NULL:
@@ -92,21 +92,21 @@ cdef bint prepare_inspection(Visit* visit, Block* block) noexcept nogil:
     return pool.context.driver.stream_create(&pool.context, False, &pool.inspection_stream) == DRIVER_OK
 
 
-cdef int debug_quarantine(Visit* visit, Block* block) noexcept nogil:
-    cdef PoolState* pool = visit.pool
+cdef int debug_quarantine(SlowPath* slow, Block* block) noexcept nogil:
+    cdef PoolState* pool = slow.pool
     cdef int status = OK
     block.is_guarded = False
     block.state = QUARANTINED
-    if not prepare_inspection(visit, block):
+    if not prepare_inspection(slow, block):
         heap_insert(pool, block)
         return OK
     fences_clear(pool, &block.fence)
     cdef Py_ssize_t offset = first_difference(
-        visit, block.address + block.requested, block.size - block.requested, GUARD
+        slow, block.address + block.requested, block.size - block.requested, GUARD
     )
     if offset != INTACT:
         status = report(pool, block, "overrun", block.requested + offset)
-    if not fill(visit, block.address, block.size, POISON, pool.inspection_stream):
+    if not fill(slow, block.address, block.size, POISON, pool.inspection_stream):
         heap_insert(pool, block)
         return status
 
@@ -117,11 +117,11 @@ cdef int debug_quarantine(Visit* visit, Block* block) noexcept nogil:
         pool.newest_quarantined.next = block
     pool.newest_quarantined = block
     pool.quarantined_bytes += block.size
-    return debug_drain(visit, max(QUARANTINE_BYTES, block.size)) or status
+    return debug_drain(slow, max(QUARANTINE_BYTES, block.size)) or status
 
 
-cdef int debug_drain(Visit* visit, size_t keep) noexcept nogil:
-    cdef PoolState* pool = visit.pool
+cdef int debug_drain(SlowPath* slow, size_t keep) noexcept nogil:
+    cdef PoolState* pool = slow.pool
     cdef Block* block
     cdef Py_ssize_t offset
     cdef int status = OK
@@ -129,20 +129,20 @@ cdef int debug_drain(Visit* visit, size_t keep) noexcept nogil:
         block = pool.oldest_quarantined
         pool.oldest_quarantined = block.next
         pool.quarantined_bytes -= block.size
-        offset = first_difference(visit, block.address, block.size, POISON)
+        offset = first_difference(slow, block.address, block.size, POISON)
         if offset != INTACT:
             status = report(pool, block, "write after free", offset)
         heap_insert(pool, block)
     return status
 
 
-cdef bint describe_refused(PoolState* pool, Grant* grant) noexcept nogil:
+cdef bint describe_refused(PoolState* pool, BlockHandle* handle) noexcept nogil:
     """False if the token is not of this pool. A node describes a block until it is handed out again."""
-    cdef Block* block = block_of(grant)
+    cdef Block* block = block_of(handle)
     if not store_contains(&pool.blocks, block):
         return False
-    cdef const char* site = site_of(block) if has_detour(pool, DEBUGGING) else UNKNOWN_SITE
-    if not is_latest(grant):
+    cdef const char* site = site_of(block) if has_flag(pool, DEBUGGING) else UNKNOWN_SITE
+    if not is_latest(handle):
         fprintf(stderr, "gpualloc: a block has already been freed, too long ago to know its line\n")
     elif block.state == LIVE:
         fprintf(stderr, "gpualloc: the %zu-byte block allocated at %s belongs to another pool or stack\n",
@@ -152,16 +152,16 @@ cdef bint describe_refused(PoolState* pool, Grant* grant) noexcept nogil:
     return True
 
 
-cdef void debug_refuse(Visit* visit, Grant* grant) noexcept nogil:
+cdef void debug_refuse(SlowPath* slow, BlockHandle* handle) noexcept nogil:
     cdef bint is_described = False
     cdef int* ticket
-    visit_unlock(visit)
+    slow_path_unlock(slow)
     cdef PoolState* pool = registry_next(NULL)
     while pool != NULL:
         ticket = lock_acquire(&pool.lock)
-        is_described = is_described or describe_refused(pool, grant)
+        is_described = is_described or describe_refused(pool, handle)
         lock_release(ticket)
         pool = registry_next(pool)
     if not is_described:
         fprintf(stderr, "gpualloc: something was freed that no pool has allocated\n")
-    visit_relock(visit)
+    slow_path_relock(slow)

@@ -11,12 +11,12 @@ from gpualloc.engine.order.lanes cimport lanes_gather, lanes_poll
 from gpualloc.engine.runtime.platform cimport FORKED, OK, OUT_OF_HOST_MEMORY, lock_acquire, lock_release
 from gpualloc.engine.backing.regions cimport regions_page_size, whole_page_bytes
 from gpualloc.engine.runtime.registry cimport pools_compete, registry_next
-from gpualloc.engine.heap.runs cimport Taker, range_suits
+from gpualloc.engine.heap.runs cimport Requester, range_suits
 from gpualloc.engine.backing.slabs cimport SLAB_STEP, is_whole_slab
 from gpualloc.engine.state cimport BIN_COUNT, DEBUGGING, EDGE, HEAP_COUNT, HOLE, LARGE_HEAP, LIVE, OVER_LIMIT, PAGED
-from gpualloc.engine.state cimport RETIRING, SMALL_HEAP, Fence, Index, Lane, Region, StackState, Visit
+from gpualloc.engine.state cimport RETIRING, SMALL_HEAP, Fence, Index, Lane, Region, StackState, SlowPath
 from gpualloc.engine.policy.trim cimport trim_to_budget
-from gpualloc.engine.runtime.slow_path cimport has_detour, is_forked, visit_begin, visit_end
+from gpualloc.engine.runtime.slow_path cimport has_flag, is_forked, slow_path_begin, slow_path_end
 
 
 cdef Block* first_from(PoolState* pool, int number, Region* region) noexcept nogil:
@@ -110,20 +110,20 @@ cdef void tally_index(Usage* usage, Index* index) noexcept nogil:
         block = index_following(block)
 
 
-cdef void measure(Visit* visit, Usage* usage) noexcept nogil:
+cdef void measure(SlowPath* slow, Usage* usage) noexcept nogil:
     """Leaves every block where it is, so that watching a pool does not change its layout."""
-    cdef PoolState* pool = visit.pool
+    cdef PoolState* pool = slow.pool
     cdef Lane* lane = pool.lanes
     cdef Block* block
     cdef int number
-    lanes_poll(visit, NULL)
+    lanes_poll(slow, NULL)
     memset(usage, 0, sizeof(Usage))
     usage.counters = pool.counters
     usage.limit = pool.limit
     usage.idle_bytes = pool.quarantined_bytes
     for number in range(HEAP_COUNT):
         usage.idle_bytes += pool.heaps[number].ready.bytes
-        tally_index(usage, &pool.heaps[number].tangled)
+        tally_index(usage, &pool.heaps[number].multi_lane)
     while lane != NULL:
         for number in range(HEAP_COUNT):
             if lane_has_caught_up(lane):
@@ -139,11 +139,11 @@ cdef void measure(Visit* visit, Usage* usage) noexcept nogil:
 
 
 cdef int pool_usage(PoolState* pool, Usage* usage) noexcept nogil:
-    cdef Visit visit
-    if visit_begin(&visit, pool) == FORKED:
+    cdef SlowPath slow
+    if slow_path_begin(&slow, pool) == FORKED:
         return FORKED
-    measure(&visit, usage)
-    visit_end(&visit)
+    measure(&slow, usage)
+    slow_path_end(&slow)
     return OK
 
 
@@ -160,12 +160,12 @@ cdef BlockRecord record_of(Block* block) noexcept nogil:
 
 cdef int pool_shortage(PoolState* pool, Usage* usage, BlockRecord* largest, size_t count) noexcept nogil:
     """Also the largest live blocks, in falling order; records beyond the last of them are zeroed."""
-    cdef Visit visit
+    cdef SlowPath slow
     cdef size_t position
-    if visit_begin(&visit, pool) == FORKED:
+    if slow_path_begin(&slow, pool) == FORKED:
         return FORKED
-    measure(&visit, usage)
-    if visit.can_call:
+    measure(&slow, usage)
+    if slow.can_call:
         pool.context.driver.memory_info(&pool.context, &usage.device_free_bytes, &usage.device_total_bytes)
     memset(largest, 0, count * sizeof(BlockRecord))
     cdef Block* block = first_block(pool)
@@ -177,7 +177,7 @@ cdef int pool_shortage(PoolState* pool, Usage* usage, BlockRecord* largest, size
             position -= 1
             largest[position] = record_of(block)
         block = following_block(pool, block)
-    visit_end(&visit)
+    slow_path_end(&slow)
     return OK
 
 
@@ -194,13 +194,13 @@ cdef size_t write_records(PoolState* pool, BlockRecord* records) noexcept nogil:
 
 
 cdef int pool_records(PoolState* pool, BlockRecord** records, size_t* count) noexcept nogil:
-    cdef Visit visit
-    if visit_begin(&visit, pool) == FORKED:
+    cdef SlowPath slow
+    if slow_path_begin(&slow, pool) == FORKED:
         return FORKED
-    lanes_poll(&visit, NULL)
+    lanes_poll(&slow, NULL)
     records[0] = <BlockRecord*>malloc((write_records(pool, NULL) + 1) * sizeof(BlockRecord))
     count[0] = write_records(pool, records[0])
-    visit_end(&visit)
+    slow_path_end(&slow)
     return OK if records[0] != NULL else OUT_OF_HOST_MEMORY
 
 
@@ -218,28 +218,28 @@ cdef size_t releasable_bytes(PoolState* pool, Block* block) noexcept nogil:
 
 cdef int pool_largest_allocatable(PoolState* pool, size_t* largest) noexcept nogil:
     """The larger of the largest free range, and what could be made of all that a trim would release."""
-    cdef Visit visit
-    cdef int status = visit_begin(&visit, pool)
+    cdef SlowPath slow
+    cdef int status = slow_path_begin(&slow, pool)
     if status == FORKED:
         return status
-    cdef Taker taker = Taker(NULL, True)
+    cdef Requester requester = Requester(NULL, True)
     cdef size_t releasable = 0, longest = 0, room = 0
     cdef Cursor cursor
     cdef Block* block
     cdef int number
-    if status == OK and has_detour(pool, OVER_LIMIT):   # as an allocation would
-        status = trim_to_budget(&visit)
-    lanes_gather(&visit, NULL)
+    if status == OK and has_flag(pool, OVER_LIMIT):   # as an allocation would
+        status = trim_to_budget(&slow)
+    lanes_gather(&slow, NULL)
     for number in range(HEAP_COUNT):
         block = cursor_start(&cursor, pool, &pool.heaps[number], 0)
         while block != NULL:
-            if range_suits(block, taker):
+            if range_suits(block, requester):
                 longest = max(longest, block.size)
                 releasable += releasable_bytes(pool, block)
             block = cursor_advance(&cursor)
-    status = status or budget_room(&visit, releasable, &room)
+    status = status or budget_room(&slow, releasable, &room)
     largest[0] = min(max(longest, room - room % growth_step(pool)), pool.limit)
-    if has_detour(pool, DEBUGGING):
+    if has_flag(pool, DEBUGGING):
         largest[0] -= min(largest[0], GUARD_BYTES)
-    visit_end(&visit)
+    slow_path_end(&slow)
     return status

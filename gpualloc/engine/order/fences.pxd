@@ -2,7 +2,7 @@
 
 from libc.stdint cimport uint64_t
 
-from gpualloc.engine.state cimport Fence, Lane, PoolState, Visit
+from gpualloc.engine.state cimport Fence, Lane, PoolState, SlowPath
 
 # A list starts with a Fence that is part of its block. Adding and copying need reserved nodes.
 cdef void fences_add(PoolState* pool, Fence* fences, Lane* lane, uint64_t sequence) noexcept nogil
@@ -10,16 +10,16 @@ cdef void fences_copy(PoolState* pool, Fence* target, Fence* source) noexcept no
 cdef void fences_clear(PoolState* pool, Fence* fences) noexcept nogil
 cdef void fences_prune(PoolState* pool, Fence* fences) noexcept nogil       # drops those that have finished
 
-cdef int lane_mark(Visit* visit, Lane* lane) noexcept nogil     # the stream must be alive, and not capturing
-cdef bint stream_is_outside_capture(Visit* visit, void* stream) noexcept nogil
-cdef void lane_publish(Visit* visit, Lane* lane) noexcept nogil     # marks its latest frees, if that is safe now
-cdef void lane_poll(Visit* visit, Lane* lane) noexcept nogil
+cdef int lane_mark(SlowPath* slow, Lane* lane) noexcept nogil     # the stream must be alive, and not capturing
+cdef bint stream_is_outside_capture(SlowPath* slow, void* stream) noexcept nogil
+cdef void lane_publish(SlowPath* slow, Lane* lane) noexcept nogil     # marks its latest frees, if that is safe now
+cdef void lane_poll(SlowPath* slow, Lane* lane) noexcept nogil
 cdef void lane_finish(Lane* lane, uint64_t sequence) noexcept nogil     # notes that its work up to there has ended
 
 # These need a fence that has been recorded. The host waits without the lock.
-cdef int stream_await(Visit* visit, Lane* waiter, Lane* lane, uint64_t sequence) noexcept nogil
-cdef int host_await(Visit* visit, Lane* lane, uint64_t sequence) noexcept nogil
-cdef int stream_await_all(Visit* visit, Lane* waiter, Fence* fences) noexcept nogil
+cdef int stream_await(SlowPath* slow, Lane* waiter, Lane* lane, uint64_t sequence) noexcept nogil
+cdef int host_await(SlowPath* slow, Lane* lane, uint64_t sequence) noexcept nogil
+cdef int stream_await_all(SlowPath* slow, Lane* waiter, Fence* fences) noexcept nogil
 
 
 cdef inline bint fence_has_finished(Fence* fence) noexcept nogil:

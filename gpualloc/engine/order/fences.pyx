@@ -3,7 +3,7 @@ from gpualloc.engine.runtime.failure cimport driver_status
 from gpualloc.engine.runtime.platform cimport OK
 from gpualloc.engine.state cimport MARK_COUNT, Mark
 from gpualloc.engine.heap.store cimport store_give, store_take
-from gpualloc.engine.runtime.slow_path cimport visit_relock, visit_unlock
+from gpualloc.engine.runtime.slow_path cimport slow_path_relock, slow_path_unlock
 
 
 cdef void fences_add(PoolState* pool, Fence* fences, Lane* lane, uint64_t sequence) noexcept nogil:
@@ -68,11 +68,11 @@ cdef Mark* mark_covering(Lane* lane, uint64_t sequence) noexcept nogil:
     return mark_at(lane, position)
 
 
-cdef int lane_mark(Visit* visit, Lane* lane) noexcept nogil:
-    cdef Context* context = &visit.pool.context
+cdef int lane_mark(SlowPath* slow, Lane* lane) noexcept nogil:
+    cdef Context* context = &slow.pool.context
     cdef int status = OK
     if lane.mark_count == MARK_COUNT:
-        lane_poll(visit, lane)
+        lane_poll(slow, lane)
     # A full ring moves its newest event forward: the older ones stay, so that a busy stream is seen to progress.
     cdef int position = min(lane.mark_count, MARK_COUNT - 1)
     cdef Mark* mark = mark_at(lane, position)
@@ -87,17 +87,17 @@ cdef int lane_mark(Visit* visit, Lane* lane) noexcept nogil:
     return status
 
 
-cdef bint stream_is_outside_capture(Visit* visit, void* stream) noexcept nogil:
-    cdef Context* context = &visit.pool.context
+cdef bint stream_is_outside_capture(SlowPath* slow, void* stream) noexcept nogil:
+    cdef Context* context = &slow.pool.context
     cdef CaptureStatus capture
-    if not visit.can_call:
+    if not slow.can_call:
         return False
     return context.driver.stream_capture_status(context, stream, &capture) == DRIVER_OK and capture == NOT_CAPTURING
 
 
-cdef void lane_publish(Visit* visit, Lane* lane) noexcept nogil:
-    if lane.stamped > lane.recorded and lane.attached and stream_is_outside_capture(visit, lane.stream):
-        lane_mark(visit, lane)      # if it fails, those frees stay out of other lanes' reach until the next try
+cdef void lane_publish(SlowPath* slow, Lane* lane) noexcept nogil:
+    if lane.stamped > lane.recorded and lane.attached and stream_is_outside_capture(slow, lane.stream):
+        lane_mark(slow, lane)      # if it fails, those frees stay out of other lanes' reach until the next try
 
 
 cdef void lane_finish(Lane* lane, uint64_t sequence) noexcept nogil:
@@ -110,38 +110,38 @@ cdef void lane_finish(Lane* lane, uint64_t sequence) noexcept nogil:
             lane.oldest_mark = (lane.oldest_mark + 1) % MARK_COUNT
 
 
-cdef void lane_poll(Visit* visit, Lane* lane) noexcept nogil:
-    cdef Context* context = &visit.pool.context
-    while visit.can_call and lane.mark_count > 0:
+cdef void lane_poll(SlowPath* slow, Lane* lane) noexcept nogil:
+    cdef Context* context = &slow.pool.context
+    while slow.can_call and lane.mark_count > 0:
         if context.driver.event_query(context, mark_at(lane, 0).event) != DRIVER_OK:
             return
         lane_finish(lane, mark_at(lane, 0).sequence)
 
 
-cdef int stream_await(Visit* visit, Lane* waiter, Lane* lane, uint64_t sequence) noexcept nogil:
+cdef int stream_await(SlowPath* slow, Lane* waiter, Lane* lane, uint64_t sequence) noexcept nogil:
     if lane == waiter or sequence <= lane.finished:
         return OK
-    cdef Context* context = &visit.pool.context
+    cdef Context* context = &slow.pool.context
     cdef void* event = mark_covering(lane, sequence).event
     return driver_status(context.driver.stream_wait_event(context, waiter.stream, event), "cuStreamWaitEvent")
 
 
-cdef int stream_await_all(Visit* visit, Lane* waiter, Fence* fences) noexcept nogil:
+cdef int stream_await_all(SlowPath* slow, Lane* waiter, Fence* fences) noexcept nogil:
     cdef int status = OK
     while status == OK and fences != NULL and fences.lane != NULL:
-        status = stream_await(visit, waiter, fences.lane, fences.sequence)
+        status = stream_await(slow, waiter, fences.lane, fences.sequence)
         fences = fences.next
     return status
 
 
-cdef int host_await(Visit* visit, Lane* lane, uint64_t sequence) noexcept nogil:
+cdef int host_await(SlowPath* slow, Lane* lane, uint64_t sequence) noexcept nogil:
     if sequence <= lane.finished:
         return OK
-    cdef Context* context = &visit.pool.context
+    cdef Context* context = &slow.pool.context
     cdef Mark mark = mark_covering(lane, sequence)[0]
-    visit_unlock(visit)             # the event may be recorded again meanwhile, but only for later work
+    slow_path_unlock(slow)             # the event may be recorded again meanwhile, but only for later work
     cdef int status = driver_status(context.driver.event_synchronize(context, mark.event), "cuEventSynchronize")
-    visit_relock(visit)
+    slow_path_relock(slow)
     if status == OK:
         lane_finish(lane, mark.sequence)
     return status

@@ -23,8 +23,8 @@ cdef bint any_graph_exists() noexcept nogil:
     return atomic_load(&graphs_in_process) != 0
 
 
-cdef int arena_of_capture(Visit* visit, void* stream, uint64_t key, Arena** found) noexcept nogil:
-    cdef PoolState* pool = visit.pool
+cdef int arena_of_capture(SlowPath* slow, void* stream, uint64_t key, Arena** found) noexcept nogil:
+    cdef PoolState* pool = slow.pool
     cdef Context* context = &pool.context
     cdef uint64_t capture_id
     cdef int status = driver_status(context.driver.capture_id(context, stream, &capture_id), "cuStreamGetCaptureInfo")

@@ -3,21 +3,21 @@
 from libc.stdint cimport uint64_t, uintptr_t
 
 from gpualloc._driver cimport DRIVER_OK, LEGACY_STREAM, NOT_CAPTURING, CaptureStatus, Context
-from gpualloc.engine.state cimport LANE_BUCKETS, Lane, PoolState, Visit
+from gpualloc.engine.state cimport LANE_BUCKETS, Lane, PoolState, SlowPath
 
 cdef Lane* lane_open(PoolState* pool, void* stream) noexcept nogil
 cdef Lane* lane_lookup(PoolState* pool, void* stream) noexcept nogil    # for a stream that is not capturing
-cdef int lane_resolve(Visit* visit, void* stream, uint64_t arena_key, Lane** found) noexcept nogil
+cdef int lane_resolve(SlowPath* slow, void* stream, uint64_t arena_key, Lane** found) noexcept nogil
 cdef Lane* lane_attached_to(PoolState* pool, void* stream) noexcept nogil
 cdef Lane* lane_before_capture(PoolState* pool, void* stream) noexcept nogil
 cdef void lane_attach(Lane* lane, int change) noexcept nogil
-cdef Lane* lane_seal(Visit* visit, Lane* lane, uint64_t* sequence) noexcept nogil
+cdef Lane* lane_seal(SlowPath* slow, Lane* lane, uint64_t* sequence) noexcept nogil
 
-cdef void lanes_poll(Visit* visit, Lane* spared) noexcept nogil
-cdef void lanes_gather(Visit* visit, Lane* spared) noexcept nogil
-cdef int lanes_await(Visit* visit) noexcept nogil
-cdef bint lanes_are_capturing(Visit* visit) noexcept nogil      # of those whose streams are known to be alive
-cdef void lanes_destroy(Visit* visit) noexcept nogil
+cdef void lanes_poll(SlowPath* slow, Lane* spared) noexcept nogil
+cdef void lanes_gather(SlowPath* slow, Lane* spared) noexcept nogil
+cdef int lanes_await(SlowPath* slow) noexcept nogil
+cdef bint lanes_are_capturing(SlowPath* slow) noexcept nogil      # of those whose streams are known to be alive
+cdef void lanes_destroy(SlowPath* slow) noexcept nogil
 
 
 cdef inline bint is_legacy(void* stream) noexcept nogil:

@@ -9,7 +9,7 @@ from gpualloc.engine.order.graphs cimport any_graph_exists, arena_of_capture, ar
 from gpualloc.engine.heap.ranges cimport heap_empty_bins, heap_settle, heap_settle_bins
 from gpualloc.engine.runtime.platform cimport INVALID_STREAM, OK, OUT_OF_HOST_MEMORY
 from gpualloc.engine.state cimport HEAP_COUNT, MARK_COUNT, Arena, Heap
-from gpualloc.engine.runtime.slow_path cimport visit_relock, visit_unlock
+from gpualloc.engine.runtime.slow_path cimport slow_path_relock, slow_path_unlock
 
 cdef enum:
     LANES_BETWEEN_SWEEPS = 8
@@ -89,26 +89,26 @@ cdef int stream_status(int code, const char* call) noexcept nogil:
     return driver_status(code, call)
 
 
-cdef int lane_resolve(Visit* visit, void* stream, uint64_t arena_key, Lane** found) noexcept nogil:
+cdef int lane_resolve(SlowPath* slow, void* stream, uint64_t arena_key, Lane** found) noexcept nogil:
     """The lane that work queued on `stream` now belongs to, opened if need be."""
-    cdef Context* context = &visit.pool.context
+    cdef Context* context = &slow.pool.context
     cdef CaptureStatus capture = NOT_CAPTURING
     cdef int code = context.driver.stream_capture_status(context, stream, &capture)
-    visit.can_wait = code == DRIVER_OK and capture == NOT_CAPTURING
+    slow.can_wait = code == DRIVER_OK and capture == NOT_CAPTURING
     if is_legacy(stream):
-        found[0] = visit.pool.legacy
+        found[0] = slow.pool.legacy
         return OK
     if code != DRIVER_OK:
         return stream_status(code, "cuStreamIsCapturing")
     if capture == NOT_CAPTURING:
-        return resolve_stream(visit, stream, found)
+        return resolve_stream(slow, stream, found)
     if capture == CAPTURING:
-        return resolve_capture(visit, stream, arena_key, found)
+        return resolve_capture(slow, stream, arena_key, found)
     return driver_status(DRIVER_CAPTURE_INVALIDATED, "cuStreamIsCapturing")
 
 
-cdef int resolve_stream(Visit* visit, void* stream, Lane** found) noexcept nogil:
-    cdef PoolState* pool = visit.pool
+cdef int resolve_stream(SlowPath* slow, void* stream, Lane** found) noexcept nogil:
+    cdef PoolState* pool = slow.pool
     cdef Context* context = &pool.context
     cdef uint64_t stream_id
     cdef int status = stream_status(context.driver.stream_id(context, stream, &stream_id), "cuStreamGetId")
@@ -119,27 +119,27 @@ cdef int resolve_stream(Visit* visit, void* stream, Lane** found) noexcept nogil
         status = stream_status(context.driver.stream_check_context(context, stream), "cuStreamGetCtx")
         if status != OK:
             return status
-        retire_idle_lanes(visit)
+        retire_idle_lanes(slow)
         lane = lane_open_with_id(pool, stream, stream_id)
         if lane == NULL:
             return OUT_OF_HOST_MEMORY
     elif lane_is_parked(lane):
-        lane_mark(visit, lane)
+        lane_mark(slow, lane)
     found[0] = lane
     return OK
 
 
-cdef int resolve_capture(Visit* visit, void* stream, uint64_t arena_key, Lane** found) noexcept nogil:
+cdef int resolve_capture(SlowPath* slow, void* stream, uint64_t arena_key, Lane** found) noexcept nogil:
     cdef Arena* arena
-    cdef int status = arena_of_capture(visit, stream, arena_key, &arena)
+    cdef int status = arena_of_capture(slow, stream, arena_key, &arena)
     if status != OK:
         return status
-    cdef Lane* lane = visit.pool.lanes
+    cdef Lane* lane = slow.pool.lanes
     while lane != NULL and not (lane.arena == arena and lane.stream == stream):
         lane = lane.next
     if lane == NULL:
-        retire_idle_lanes(visit)
-        lane = lane_open(visit.pool, stream)
+        retire_idle_lanes(slow)
+        lane = lane_open(slow.pool, stream)
         if lane == NULL:
             return OUT_OF_HOST_MEMORY
         lane.is_graph = True
@@ -154,13 +154,13 @@ cdef void lane_attach(Lane* lane, int change) noexcept nogil:
     lane.is_lazy = lane.attached > 0 and lane.pool.reuses_in_order
 
 
-cdef Lane* lane_seal(Visit* visit, Lane* lane, uint64_t* sequence) noexcept nogil:
+cdef Lane* lane_seal(SlowPath* slow, Lane* lane, uint64_t* sequence) noexcept nogil:
     """Makes a fence after all the work now queued on a lane whose stream is alive. Returns the fence's lane."""
-    cdef Context* context = &visit.pool.context
+    cdef Context* context = &slow.pool.context
     cdef CaptureStatus capture
     cdef uint64_t stream_id
     cdef Arena* arena
-    if lane.is_lazy or lane.is_graph or not visit.can_call:
+    if lane.is_lazy or lane.is_graph or not slow.can_call:
         sequence[0] = lane_stamp(lane)
         return lane
 
@@ -169,33 +169,33 @@ cdef Lane* lane_seal(Visit* visit, Lane* lane, uint64_t* sequence) noexcept nogi
     if can_mark and not lane.attached:
         can_mark = context.driver.stream_id(context, lane.stream, &stream_id) == DRIVER_OK
         if can_mark and stream_id != lane.stream_id:    # another thread's own stream, which the legacy one follows
-            return lane_seal(visit, visit.pool.legacy, sequence)
+            return lane_seal(slow, slow.pool.legacy, sequence)
     sequence[0] = lane_stamp(lane)
     if can_mark:
-        lane_mark(visit, lane)      # if it fails, the lane is parked
+        lane_mark(slow, lane)      # if it fails, the lane is parked
     elif code == DRIVER_OK and capture == CAPTURING and not lane.attached:
-        arena_of_capture(visit, lane.stream, 0, &arena)     # parked too; the arena keeps `unpark` off this capture
+        arena_of_capture(slow, lane.stream, 0, &arena)     # parked too; the arena keeps `unpark` off this capture
     return lane
 
 
-cdef void lanes_poll(Visit* visit, Lane* spared) noexcept nogil:
+cdef void lanes_poll(SlowPath* slow, Lane* spared) noexcept nogil:
     """Learns what has finished. `spared` needs no event for its own sake, so it gets none."""
-    cdef Lane* lane = visit.pool.lanes
-    arenas_reap(visit.pool)
+    cdef Lane* lane = slow.pool.lanes
+    arenas_reap(slow.pool)
     while lane != NULL:
         if lane != spared:
-            lane_publish(visit, lane)
-        lane_poll(visit, lane)
+            lane_publish(slow, lane)
+        lane_poll(slow, lane)
         lane = lane.next
 
 
-cdef void lanes_gather(Visit* visit, Lane* spared) noexcept nogil:
+cdef void lanes_gather(SlowPath* slow, Lane* spared) noexcept nogil:
     """Empties every bin, and makes what has finished ready for any lane. `spared` keeps its ranges."""
-    cdef PoolState* pool = visit.pool
+    cdef PoolState* pool = slow.pool
     cdef Lane* lane = pool.lanes
     cdef Heap* heap
     cdef int number
-    lanes_poll(visit, spared)
+    lanes_poll(slow, spared)
     while lane != NULL:
         if lane == spared:
             heap_empty_bins(pool, lane)
@@ -209,55 +209,55 @@ cdef void lanes_gather(Visit* visit, Lane* spared) noexcept nogil:
         lane = lane.next
     for number in range(HEAP_COUNT):
         heap = &pool.heaps[number]
-        if heap.tangled_swept != pool.progress:
-            heap.tangled_swept = pool.progress
-            heap_settle(pool, &heap.tangled)
+        if heap.multi_lane_swept != pool.progress:
+            heap.multi_lane_swept = pool.progress
+            heap_settle(pool, &heap.multi_lane)
 
 
-cdef int lanes_await(Visit* visit) noexcept nogil:
+cdef int lanes_await(SlowPath* slow) noexcept nogil:
     """Blocks until every free so far has finished, except those that a capture or a graph holds up."""
     cdef int status = OK
-    if not visit.can_call:
+    if not slow.can_call:
         return OK
-    lanes_poll(visit, NULL)
-    cdef Lane* lane = visit.pool.lanes
+    lanes_poll(slow, NULL)
+    cdef Lane* lane = slow.pool.lanes
     while lane != NULL and status == OK:
         lane.users += 1             # keeps it in the list while the lock is released
         if lane_is_parked(lane):
-            unpark(visit, lane)
+            unpark(slow, lane)
         if lane.mark_count > 0:
-            status = host_await(visit, lane, lane.recorded)
+            status = host_await(slow, lane, lane.recorded)
         lane.users -= 1
         lane = lane.next
     return status
 
 
-cdef bint lanes_are_capturing(Visit* visit) noexcept nogil:
-    cdef Lane* lane = visit.pool.lanes
-    while lane != NULL and (not lane.attached or stream_is_outside_capture(visit, lane.stream)):
+cdef bint lanes_are_capturing(SlowPath* slow) noexcept nogil:
+    cdef Lane* lane = slow.pool.lanes
+    while lane != NULL and (not lane.attached or stream_is_outside_capture(slow, lane.stream)):
         lane = lane.next
     return lane != NULL
 
 
-cdef void unpark(Visit* visit, Lane* lane) noexcept nogil:
+cdef void unpark(SlowPath* slow, Lane* lane) noexcept nogil:
     """With no stream to record on, only the whole context can be waited for, and that would break a capture."""
-    cdef Context* context = &visit.pool.context
+    cdef Context* context = &slow.pool.context
     cdef uint64_t sequence = lane.clock
-    if lanes_are_capturing(visit) or any_graph_exists():
+    if lanes_are_capturing(slow) or any_graph_exists():
         return
     lane.clock += 1
-    visit_unlock(visit)
+    slow_path_unlock(slow)
     cdef int code = context.driver.synchronize(context)
-    visit_relock(visit)
+    slow_path_relock(slow)
     if code == DRIVER_OK:
         lane_finish(lane, sequence)
 
 
-cdef void retire_idle_lanes(Visit* visit) noexcept nogil:
-    cdef PoolState* pool = visit.pool
+cdef void retire_idle_lanes(SlowPath* slow) noexcept nogil:
+    cdef PoolState* pool = slow.pool
     if pool.lane_count < pool.lanes_before_sweep + LANES_BETWEEN_SWEEPS:
         return
-    lanes_gather(visit, NULL)
+    lanes_gather(slow, NULL)
     cdef Lane** link = &pool.lanes
     cdef Lane* lane
     while link[0] != NULL:
@@ -284,19 +284,19 @@ cdef void lane_retire(PoolState* pool, Lane* lane) noexcept nogil:
     pool.lane_count -= 1
 
 
-cdef void destroy_list(Visit* visit, Lane* lane) noexcept nogil:
-    cdef Context* context = &visit.pool.context
+cdef void destroy_list(SlowPath* slow, Lane* lane) noexcept nogil:
+    cdef Context* context = &slow.pool.context
     cdef Lane* following
     cdef int position
     while lane != NULL:
         for position in range(MARK_COUNT):
-            if lane.marks[position].event != NULL and visit.can_call:
+            if lane.marks[position].event != NULL and slow.can_call:
                 context.driver.event_destroy(context, lane.marks[position].event)
         following = lane.next
         free(lane)
         lane = following
 
 
-cdef void lanes_destroy(Visit* visit) noexcept nogil:
-    destroy_list(visit, visit.pool.lanes)
-    destroy_list(visit, visit.pool.spare_lanes)
+cdef void lanes_destroy(SlowPath* slow) noexcept nogil:
+    destroy_list(slow, slow.pool.lanes)
+    destroy_list(slow, slow.pool.spare_lanes)

@@ -2,12 +2,12 @@
 
 from libc.stdint cimport uint64_t
 
-from gpualloc.engine.state cimport Lane, PoolState, StackState, Visit
+from gpualloc.engine.state cimport Lane, PoolState, StackState, SlowPath
 
 cdef bint users_reserve(StackState* stack, size_t count) noexcept nogil
 cdef void users_add(StackState* stack, size_t start, size_t end, Lane* lane, uint64_t sequence) noexcept nogil
-cdef void users_tidy(Visit* visit, StackState* stack) noexcept nogil
-cdef bint users_admit(Visit* visit, StackState* stack, Lane* lane, size_t end) noexcept nogil
+cdef void users_tidy(SlowPath* slow, StackState* stack) noexcept nogil
+cdef bint users_admit(SlowPath* slow, StackState* stack, Lane* lane, size_t end) noexcept nogil
 cdef bint users_pass_to_region(StackState* stack) noexcept nogil
 
 cdef size_t stack_give_back(StackState* stack) noexcept nogil       # its region, if it is empty; returns the bytes

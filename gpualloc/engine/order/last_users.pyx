@@ -35,7 +35,7 @@ cdef void users_add(StackState* stack, size_t start, size_t end, Lane* lane, uin
     stack.user_count += 1
 
 
-cdef void users_tidy(Visit* visit, StackState* stack) noexcept nogil:
+cdef void users_tidy(SlowPath* slow, StackState* stack) noexcept nogil:
     """Drops what lies below the head or has finished, and decides whether the fast path may run."""
     cdef size_t count = stack.user_count, position
     cdef LastUser user
@@ -43,15 +43,15 @@ cdef void users_tidy(Visit* visit, StackState* stack) noexcept nogil:
     for position in range(count):
         user = stack.users[position]
         if count >= LONGEST_LIST:
-            lane_poll(visit, user.lane)
+            lane_poll(slow, user.lane)
         if user.end > stack.head and user.sequence > user.lane.finished:
             users_add(stack, max(user.start, stack.head), user.end, user.lane, user.sequence)
     stack.sole_lane = stack.users[0].lane if stack.user_count == 1 and stack.users[0].lane.is_lazy else NULL
 
 
-cdef bint users_admit(Visit* visit, StackState* stack, Lane* lane, size_t end) noexcept nogil:
+cdef bint users_admit(SlowPath* slow, StackState* stack, Lane* lane, size_t end) noexcept nogil:
     """Orders `lane` after the last users between the head and `end`. False if a capture, or the host, forbids it."""
-    cdef bint in_stream_order = visit.pool.reuses_in_order
+    cdef bint in_stream_order = slow.pool.reuses_in_order
     cdef LastUser* user
     cdef size_t position
     for position in range(stack.user_count):
@@ -59,13 +59,13 @@ cdef bint users_admit(Visit* visit, StackState* stack, Lane* lane, size_t end) n
         if user.start >= end or user.end <= stack.head or (user.lane == lane and in_stream_order):
             continue
         if user.sequence > user.lane.recorded:
-            lane_publish(visit, user.lane)
-        lane_poll(visit, user.lane)
+            lane_publish(slow, user.lane)
+        lane_poll(slow, user.lane)
         if user.sequence <= user.lane.finished:
             continue
-        if not (in_stream_order and visit.can_wait and user.sequence <= user.lane.recorded):
+        if not (in_stream_order and slow.can_wait and user.sequence <= user.lane.recorded):
             return False
-        if stream_await(visit, lane, user.lane, user.sequence) != OK:
+        if stream_await(slow, lane, user.lane, user.sequence) != OK:
             return False
     return True
 

@@ -18,38 +18,38 @@ cdef int uses_add(PoolState* pool, Block* block, Lane* lane) noexcept nogil:
     return OK
 
 
-cdef void add_uses_since_capture(Visit* visit, Block* block) noexcept nogil:
+cdef void add_uses_since_capture(SlowPath* slow, Block* block) noexcept nogil:
     """A block that outlives its capture may since have been used as an ordinary one of its stream."""
     cdef Lane* born = block.fence.lane
     cdef Lane* lane = NULL
-    if visit.can_call and lane_resolve(visit, born.stream, 0, &lane) == OK:
-        uses_add(visit.pool, block, lane)
+    if slow.can_call and lane_resolve(slow, born.stream, 0, &lane) == OK:
+        uses_add(slow.pool, block, lane)
     if lane == born:
         return
-    uses_add(visit.pool, block, visit.pool.legacy)  # graphs are mostly launched, and their results read, on it
-    if visit.can_call and (lane == NULL or lane.is_graph):
-        lane = lane_before_capture(visit.pool, born.stream)
+    uses_add(slow.pool, block, slow.pool.legacy)  # graphs are mostly launched, and their results read, on it
+    if slow.can_call and (lane == NULL or lane.is_graph):
+        lane = lane_before_capture(slow.pool, born.stream)
         if lane != NULL:
-            uses_add(visit.pool, block, lane)
+            uses_add(slow.pool, block, lane)
 
 
-cdef void seal(Visit* visit, Fence* use) noexcept nogil:
+cdef void seal(SlowPath* slow, Fence* use) noexcept nogil:
     use.lane.users -= 1
-    use.lane = lane_seal(visit, use.lane, &use.sequence)
+    use.lane = lane_seal(slow, use.lane, &use.sequence)
 
 
-cdef void uses_seal(Visit* visit, Block* block) noexcept nogil:
+cdef void uses_seal(SlowPath* slow, Block* block) noexcept nogil:
     """Lists the fences anew, since two uses may end on one lane."""
     if block.fence.lane.is_graph:
-        add_uses_since_capture(visit, block)
+        add_uses_since_capture(slow, block)
     cdef Fence* node = block.fence.next
     cdef Fence fence
     block.fence.next = NULL
-    seal(visit, &block.fence)
+    seal(slow, &block.fence)
     while node != NULL:
         fence = node[0]
-        store_give(&visit.pool.fences, node)
+        store_give(&slow.pool.fences, node)
         if fence.sequence == 0:
-            seal(visit, &fence)
-        fences_add(visit.pool, &block.fence, fence.lane, fence.sequence)
+            seal(slow, &fence)
+        fences_add(slow.pool, &block.fence, fence.lane, fence.sequence)
         node = fence.next

@@ -4,7 +4,7 @@ from gpualloc._driver cimport DEVICE_MEMORY, Context
 from gpualloc.engine.runtime.failure cimport driver_status
 from gpualloc.engine.runtime.platform cimport OK, OUT_OF_MEMORY
 from gpualloc.engine.state cimport MIB, OVER_LIMIT, SMALL_HEAP
-from gpualloc.engine.runtime.slow_path cimport set_detour
+from gpualloc.engine.runtime.slow_path cimport set_flag
 
 # Slack, as a share of the demand. A pool that is still growing gets next to none. Moves that recur earn slack byte for
 # byte, which ends most repeating patterns of moves within a few percent. Beyond that, a pattern is unlikely to end, and
@@ -13,7 +13,7 @@ cdef double LEAST_SLACK = 0.005
 cdef double QUICK_SLACK = 0.05
 cdef double SLOW_SLACK_PER_BYTE = 0.005
 cdef double MOST_SLACK = 0.15
-cdef size_t CHURN_EXCUSED_PER_BYTE = 20         # of new demand: those moves were the price of growing, not a pattern
+cdef size_t MOVES_EXCUSED_PER_BYTE = 20         # of new demand: those moves were the price of growing, not a pattern
 cdef size_t SMALL_HEAP_ALLOWANCE = 16 * MIB     # too little to be worth making one stream wait for another
 
 
@@ -21,8 +21,8 @@ cdef inline size_t surplus(size_t amount, size_t needed) noexcept nogil:
     return amount - needed if amount > needed else 0
 
 
-cdef int device_room(Visit* visit, size_t released, size_t* room) noexcept nogil:
-    cdef PoolState* pool = visit.pool
+cdef int device_room(SlowPath* slow, size_t released, size_t* room) noexcept nogil:
+    cdef PoolState* pool = slow.pool
     cdef Context* context = &pool.context
     cdef size_t free_bytes = 0, total_bytes
     if pool.kind != DEVICE_MEMORY:
@@ -33,19 +33,19 @@ cdef int device_room(Visit* visit, size_t released, size_t* room) noexcept nogil
     return status
 
 
-cdef int budget_room(Visit* visit, size_t released, size_t* room) noexcept nogil:
-    cdef int status = device_room(visit, released, room)
-    room[0] = min(room[0], surplus(visit.pool.limit, visit.pool.counters.reserved_bytes - released))
+cdef int budget_room(SlowPath* slow, size_t released, size_t* room) noexcept nogil:
+    cdef int status = device_room(slow, released, room)
+    room[0] = min(room[0], surplus(slow.pool.limit, slow.pool.counters.reserved_bytes - released))
     return status
 
 
-cdef int budget_allows(Visit* visit, size_t nbytes) noexcept nogil:
+cdef int budget_allows(SlowPath* slow, size_t nbytes) noexcept nogil:
     cdef size_t room = SIZE_MAX
-    if visit.pool.counters.reserved_bytes + nbytes > visit.pool.limit:
+    if slow.pool.counters.reserved_bytes + nbytes > slow.pool.limit:
         return OUT_OF_MEMORY
-    cdef int status = device_room(visit, 0, &room) if nbytes > 0 else OK
+    cdef int status = device_room(slow, 0, &room) if nbytes > 0 else OK
     if status == OK and nbytes > room:
-        visit.device_is_short = True
+        slow.device_is_short = True
         return OUT_OF_MEMORY
     return status
 
@@ -63,21 +63,21 @@ cdef void budget_release(PoolState* pool, Heap* heap, size_t nbytes) noexcept no
 
 
 cdef void budget_watch_limit(PoolState* pool) noexcept nogil:
-    set_detour(pool, OVER_LIMIT, pool.counters.reserved_bytes > pool.limit)
+    set_flag(pool, OVER_LIMIT, pool.counters.reserved_bytes > pool.limit)
 
 
 cdef void budget_note_demand(PoolState* pool, size_t size) noexcept nogil:
     cdef size_t demand = pool.counters.live_bytes + size
     if demand > pool.demand:
-        pool.churn = surplus(pool.churn, (demand - pool.demand) * CHURN_EXCUSED_PER_BYTE)
+        pool.repeated_moves = surplus(pool.repeated_moves, (demand - pool.demand) * MOVES_EXCUSED_PER_BYTE)
         pool.demand = demand
 
 
 cdef size_t budget_slack(PoolState* pool, Heap* heap) noexcept nogil:
     """The bytes by which `heap` may grow rather than wait for another stream or move a page."""
     cdef double slack = min(
-        LEAST_SLACK * pool.demand + pool.churn,
-        QUICK_SLACK * pool.demand + SLOW_SLACK_PER_BYTE * pool.churn,
+        LEAST_SLACK * pool.demand + pool.repeated_moves,
+        QUICK_SLACK * pool.demand + SLOW_SLACK_PER_BYTE * pool.repeated_moves,
         MOST_SLACK * pool.demand,
     )
     cdef size_t room = surplus(pool.demand + <size_t>slack, pool.counters.reserved_bytes)

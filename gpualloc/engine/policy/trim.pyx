@@ -9,34 +9,34 @@ from gpualloc.engine.backing.regions cimport regions_drop_unused
 from gpualloc.engine.runtime.registry cimport pools_compete, registry_next
 from gpualloc.engine.backing.slabs cimport slabs_release
 from gpualloc.engine.state cimport LARGE_HEAP, PAGED, SMALL_HEAP
-from gpualloc.engine.runtime.slow_path cimport visit_begin, visit_end, visit_relock, visit_unlock
+from gpualloc.engine.runtime.slow_path cimport slow_path_begin, slow_path_end, slow_path_relock, slow_path_unlock
 
 
-cdef int trim_heap(Visit* visit, Heap* heap, size_t keep) noexcept nogil:
-    if visit.pool.backing != PAGED:
-        return slabs_release(visit, heap, keep)
-    return pages_release(visit, heap, keep) or regions_drop_unused(visit, heap)
+cdef int trim_heap(SlowPath* slow, Heap* heap, size_t keep) noexcept nogil:
+    if slow.pool.backing != PAGED:
+        return slabs_release(slow, heap, keep)
+    return pages_release(slow, heap, keep) or regions_drop_unused(slow, heap)
 
 
-cdef int trim_finished(Visit* visit, size_t keep) noexcept nogil:
-    cdef Heap* heaps = visit.pool.heaps
-    lanes_gather(visit, NULL)
-    return trim_heap(visit, &heaps[LARGE_HEAP], keep) or trim_heap(visit, &heaps[SMALL_HEAP], keep)
+cdef int trim_finished(SlowPath* slow, size_t keep) noexcept nogil:
+    cdef Heap* heaps = slow.pool.heaps
+    lanes_gather(slow, NULL)
+    return trim_heap(slow, &heaps[LARGE_HEAP], keep) or trim_heap(slow, &heaps[SMALL_HEAP], keep)
 
 
-cdef int trim_to(Visit* visit, size_t keep) noexcept nogil:
-    cdef PoolState* pool = visit.pool
-    debug_drain(visit, 0)           # what it finds is printed, and kept for `check`
-    cdef int status = trim_finished(visit, keep)
+cdef int trim_to(SlowPath* slow, size_t keep) noexcept nogil:
+    cdef PoolState* pool = slow.pool
+    debug_drain(slow, 0)           # what it finds is printed, and kept for `check`
+    cdef int status = trim_finished(slow, keep)
     if status == OK and pool.counters.reserved_bytes > keep:
-        status = lanes_await(visit) or trim_finished(visit, keep)
+        status = lanes_await(slow) or trim_finished(slow, keep)
     pool.demand = pool.counters.live_bytes
-    pool.churn = 0
+    pool.repeated_moves = 0
     return status
 
 
-cdef int trim_to_budget(Visit* visit) noexcept nogil:
-    cdef PoolState* pool = visit.pool
+cdef int trim_to_budget(SlowPath* slow) noexcept nogil:
+    cdef PoolState* pool = slow.pool
     cdef size_t keep = pool.limit, reserved = pool.counters.reserved_bytes, free_bytes = 0, total_bytes
     cdef int status = OK
     if pool.headroom > 0 and pool.kind == DEVICE_MEMORY:
@@ -44,15 +44,15 @@ cdef int trim_to_budget(Visit* visit) noexcept nogil:
                                "cuMemGetInfo")
         keep = min(keep, reserved + free_bytes - min(pool.headroom, reserved + free_bytes))
     if status == OK and reserved > keep:
-        status = trim_to(visit, keep)
+        status = trim_to(slow, keep)
     if status == OK and pool.counters.reserved_bytes > keep and stacks_give_back(pool):
-        status = trim_to(visit, keep)
+        status = trim_to(slow, keep)
     return status
 
 
 cdef int trim_with(PoolState* pool, size_t keep, bint takes_stacks, size_t* released) noexcept nogil:
-    cdef Visit visit
-    cdef int status = visit_begin(&visit, pool)
+    cdef SlowPath slow
+    cdef int status = slow_path_begin(&slow, pool)
     released[0] = 0
     if status == FORKED:
         return OK
@@ -60,9 +60,9 @@ cdef int trim_with(PoolState* pool, size_t keep, bint takes_stacks, size_t* rele
     if takes_stacks:
         stacks_give_back(pool)
     if status == OK or status == CONTEXT_LOST:
-        status = trim_to(&visit, keep)
+        status = trim_to(&slow, keep)
     released[0] = before - min(before, pool.counters.reserved_bytes)
-    visit_end(&visit)
+    slow_path_end(&slow)
     return status
 
 
@@ -70,12 +70,12 @@ cdef int pool_trim(PoolState* pool, size_t keep, size_t* released) noexcept nogi
     return trim_with(pool, keep, False, released)
 
 
-cdef void trim_other_pools(Visit* visit) noexcept nogil:
+cdef void trim_other_pools(SlowPath* slow) noexcept nogil:
     cdef size_t released
-    visit_unlock(visit)
+    slow_path_unlock(slow)
     cdef PoolState* other = registry_next(NULL)
     while other != NULL:
-        if other != visit.pool and pools_compete(other, visit.pool):
+        if other != slow.pool and pools_compete(other, slow.pool):
             trim_with(other, 0, True, &released)
         other = registry_next(other)
-    visit_relock(visit)
+    slow_path_relock(slow)

@@ -10,11 +10,11 @@ from gpualloc.engine.backing.regions cimport regions_grant_peer
 from gpualloc.engine.runtime.registry cimport registry_add, registry_hold, registry_is_abandoned, registry_next, registry_pin
 from gpualloc.engine.runtime.registry cimport registry_remove
 from gpualloc.engine.state cimport ALIGNMENT, CAPS_IDLE, DEBUGGING, EXACT, HEAP_COUNT, LARGE_HEAP, LIVE, PAGED
-from gpualloc.engine.state cimport SMALL_HEAP, SMALL_LIMIT, WANT_SITES, WATCH_CONTEXT, Block, Fence, Visit
+from gpualloc.engine.state cimport SMALL_HEAP, SMALL_LIMIT, WANT_SITES, WATCH_CONTEXT, Block, Fence, SlowPath
 from gpualloc.engine.heap.store cimport store_destroy
 from gpualloc.engine.observe.survey cimport block_stream, first_block, following_block
 from gpualloc.engine.policy.trim cimport pool_trim, trim_to_budget
-from gpualloc.engine.runtime.slow_path cimport is_forked, set_detour, visit_begin, visit_end
+from gpualloc.engine.runtime.slow_path cimport is_forked, set_flag, slow_path_begin, slow_path_end
 
 cdef extern from "<unistd.h>" nogil:
     long sysconf(int name)
@@ -45,7 +45,7 @@ cdef PoolState* pool_create(const Context* context, MemoryKind kind, Backing bac
     pool.kind = kind
     pool.backing = backing
     pool.find_site = find_site
-    pool.detours = 0 if backing == PAGED else WATCH_CONTEXT
+    pool.flags = 0 if backing == PAGED else WATCH_CONTEXT
     pool.reuses_in_order = kind == DEVICE_MEMORY
     pool.rounding = 0 if backing == EXACT else ALIGNMENT - 1
     pool.bin_limit = SMALL_LIMIT if pool.reuses_in_order and backing != EXACT else 0
@@ -74,12 +74,12 @@ cdef bint is_spent(PoolState* pool) noexcept nogil:
 
 cdef void destroy(PoolState* pool) noexcept nogil:
     cdef Context* context = &pool.context
-    cdef Visit visit
-    visit_begin(&visit, pool)
-    lanes_destroy(&visit)
-    if pool.inspection_stream != NULL and visit.can_call:
+    cdef SlowPath slow
+    slow_path_begin(&slow, pool)
+    lanes_destroy(&slow)
+    if pool.inspection_stream != NULL and slow.can_call:
         context.driver.stream_destroy(context, pool.inspection_stream)
-    visit_end(&visit)
+    slow_path_end(&slow)
     context.driver.release(context)
     store_destroy(&pool.blocks)
     store_destroy(&pool.fences)
@@ -105,22 +105,22 @@ cdef void pool_release(PoolState* pool) noexcept nogil:
 
 
 cdef int pool_set_budget(PoolState* pool, size_t* setting, size_t value) noexcept nogil:
-    cdef Visit visit
-    cdef int status = visit_begin(&visit, pool)
+    cdef SlowPath slow
+    cdef int status = slow_path_begin(&slow, pool)
     if status == FORKED:
         return status
     if status == OK:
         setting[0] = value
         budget_watch_limit(pool)
-        status = trim_to_budget(&visit)
-    visit_end(&visit)
+        status = trim_to_budget(&slow)
+    slow_path_end(&slow)
     return status
 
 
 cdef void pool_cap_idle(PoolState* pool, size_t idle_limit) noexcept nogil:
     cdef int* ticket = lock_acquire(&pool.lock)
     pool.idle_limit = idle_limit
-    set_detour(pool, CAPS_IDLE, True)
+    set_flag(pool, CAPS_IDLE, True)
     lock_release(ticket)
 
 
@@ -128,26 +128,26 @@ cdef void pool_start_debugging(PoolState* pool) noexcept nogil:
     if is_forked(pool):
         return
     cdef int* ticket = lock_acquire(&pool.lock)
-    set_detour(pool, DEBUGGING, True)
+    set_flag(pool, DEBUGGING, True)
     lock_release(ticket)
 
 
 cdef int pool_grant_peer(PoolState* pool, int ordinal) noexcept nogil:
     """Peer access that a context enables covers whole allocations, but not mapped pages."""
-    cdef Visit visit
+    cdef SlowPath slow
     cdef int number
     if not 0 <= ordinal < 64:
         return INVALID_ARGUMENT
     cdef uint64_t peer = <uint64_t>1 << ordinal
-    cdef int status = visit_begin(&visit, pool)
+    cdef int status = slow_path_begin(&slow, pool)
     if status == FORKED:
         return status
     if pool.backing == PAGED and ordinal != pool.context.ordinal and not pool.peers & peer:
         for number in range(HEAP_COUNT):
-            status = status or regions_grant_peer(&visit, &pool.heaps[number], ordinal)
+            status = status or regions_grant_peer(&slow, &pool.heaps[number], ordinal)
         if status == OK:
             pool.peers |= peer
-    visit_end(&visit)
+    slow_path_end(&slow)
     return status
 
 
@@ -161,7 +161,7 @@ cdef bint pool_start_recording(PoolState* pool, Recorder* recorder, bint with_si
         block = following_block(pool, block)
     if can_start:
         pool.recorder = recorder
-        set_detour(pool, WANT_SITES, with_sites)
+        set_flag(pool, WANT_SITES, with_sites)
     lock_release(ticket)
     return can_start
 
@@ -172,6 +172,6 @@ cdef Recorder* pool_stop_recording(PoolState* pool) noexcept nogil:
     cdef int* ticket = lock_acquire(&pool.lock)
     cdef Recorder* recorder = pool.recorder
     pool.recorder = NULL
-    set_detour(pool, WANT_SITES, False)
+    set_flag(pool, WANT_SITES, False)
     lock_release(ticket)
     return recorder

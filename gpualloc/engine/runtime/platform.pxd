@@ -32,7 +32,7 @@ cdef extern from * nogil:
     bint unlikely(bint condition)
 
 cdef extern from "gpualloc.h" nogil:
-    ctypedef struct Grant "ga_block":
+    ctypedef struct BlockHandle "ga_block":
         void* ptr
         size_t nbytes
         uint64_t token

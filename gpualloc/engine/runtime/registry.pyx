@@ -24,7 +24,7 @@ cdef void disown_pools() noexcept nogil:
     """A thread that the child does not have may hold a pool's lock, so the child must never take one."""
     global pools
     while pools != NULL:
-        pools.detours |= IN_FORKED_CHILD
+        pools.flags |= IN_FORKED_CHILD
         pools = pools.next
     unlock()
 

@@ -1,30 +1,30 @@
 # The way into and out of every slow path.
 
 from gpualloc.engine.runtime.platform cimport atomic_load, atomic_store, lock_acquire, lock_release
-from gpualloc.engine.state cimport IN_FORKED_CHILD, PoolState, Visit
+from gpualloc.engine.state cimport IN_FORKED_CHILD, PoolState, SlowPath
 
-# Unless it gives FORKED, the lock is held afterwards and `visit_end` is due, even if the driver cannot be called.
-cdef int visit_begin(Visit* visit, PoolState* pool) noexcept nogil
-cdef void visit_end(Visit* visit) noexcept nogil
+# Unless it gives FORKED, the lock is held afterwards and `slow_path_end` is due, even if the driver cannot be called.
+cdef int slow_path_begin(SlowPath* slow, PoolState* pool) noexcept nogil
+cdef void slow_path_end(SlowPath* slow) noexcept nogil
 
 
-cdef inline bint has_detour(PoolState* pool, int detours) noexcept nogil:
-    return atomic_load(&pool.detours) & detours != 0
+cdef inline bint has_flag(PoolState* pool, int flags) noexcept nogil:
+    return atomic_load(&pool.flags) & flags != 0
 
 
 cdef inline bint is_forked(PoolState* pool) noexcept nogil:
-    return has_detour(pool, IN_FORKED_CHILD)
+    return has_flag(pool, IN_FORKED_CHILD)
 
 
-cdef inline void set_detour(PoolState* pool, int detour, bint is_on) noexcept nogil:
+cdef inline void set_flag(PoolState* pool, int flag, bint is_on) noexcept nogil:
     """Under the lock."""
-    atomic_store(&pool.detours, pool.detours | detour if is_on else pool.detours & ~detour)
+    atomic_store(&pool.flags, pool.flags | flag if is_on else pool.flags & ~flag)
 
 
-cdef inline void visit_unlock(Visit* visit) noexcept nogil:
+cdef inline void slow_path_unlock(SlowPath* slow) noexcept nogil:
     """Before anything that blocks. Whatever the caller has not detached or pinned may change."""
-    lock_release(visit.ticket)
+    lock_release(slow.ticket)
 
 
-cdef inline void visit_relock(Visit* visit) noexcept nogil:
-    visit.ticket = lock_acquire(&visit.pool.lock)
+cdef inline void slow_path_relock(SlowPath* slow) noexcept nogil:
+    slow.ticket = lock_acquire(&slow.pool.lock)

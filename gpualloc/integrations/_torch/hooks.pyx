@@ -16,7 +16,7 @@ from gpualloc._core cimport (
 )
 from gpualloc.engine.runtime.failure cimport last_failure
 from gpualloc.engine.runtime.lifecycle cimport pool_grant_peer
-from gpualloc.engine.runtime.platform cimport Grant
+from gpualloc.engine.runtime.platform cimport BlockHandle
 from gpualloc.engine.pool cimport pool_allocate_in_arena
 from gpualloc.engine.state cimport Counters, PoolState
 from gpualloc.engine.observe.survey cimport pool_counters
@@ -196,7 +196,7 @@ cdef inline Source source_of(int device) noexcept nogil:
 
 cdef inline int try_allocate(ga_pool* pool, size_t nbytes, void* stream, uint64_t arena, ga_block* out) noexcept nogil:
     if arena != 0:
-        return pool_allocate_in_arena(<PoolState*>pool, nbytes, stream, arena, <Grant*>out)
+        return pool_allocate_in_arena(<PoolState*>pool, nbytes, stream, arena, <BlockHandle*>out)
     return ga_pool_allocate(pool, nbytes, stream, out)
 
 

@@ -16,7 +16,7 @@ def run_checks(name, *libraries):
         if importlib.util.find_spec(library) is None:
             pytest.skip(f"{library} is not installed")
     options = ["-v", "--tb=short", "--noconftest", "-p", "no:cacheprovider", "--timeout=100"]
-    options += ["-o", f"pythonpath={shlex.quote(str(ISOLATED.parents[1]))}"]  # for kernels.py
+    options += ["-o", f"pythonpath={shlex.quote(str(ISOLATED.parents[2]))}"]  # for kernels.py
     options += ["-W", "error::pytest.PytestUnraisableExceptionWarning"]  # how a failure in a free shows
     child = subprocess.run(
         [sys.executable, "-m", "pytest", *options, ISOLATED / f"check_{name}.py"], capture_output=True, text=True

@@ -2,11 +2,11 @@
 
 cimport cython
 
-from gpualloc._objects.buffer cimport Buffer, Origin
+from gpualloc._objects.buffer cimport Buffer, Internals
 
 
 @cython.final
-cdef class PoolOrigin(Origin):
+cdef class PoolInternals(Internals):
     cdef object on_out_of_memory
     cdef set reclaiming_threads
 
@@ -14,8 +14,8 @@ cdef class PoolOrigin(Origin):
 
 
 @cython.final
-cdef class StackOrigin(Origin):
-    cdef Origin pool_origin
+cdef class StackInternals(Internals):
+    cdef Internals pool_internals
     cdef object holder              # what keeps a caller's region alive
     cdef object frames              # thread-local
     cdef bint has_frames
@@ -23,5 +23,5 @@ cdef class StackOrigin(Origin):
     cdef int add_to_frame(self, Buffer buffer) except -1
 
 
-cdef PoolOrigin open_pool(device, kind, backing)
-cdef StackOrigin open_stack(pool, Origin pool_origin, address, size_t size, holder)
+cdef PoolInternals open_pool(device, kind, backing)
+cdef StackInternals open_stack(pool, Internals pool_internals, address, size_t size, holder)

@@ -10,7 +10,7 @@ from gpualloc._objects.streams cimport StreamCache
 from gpualloc.devices.base cimport BaseDevice
 from gpualloc.engine.runtime.failure cimport Failure, last_failure
 from gpualloc.engine.runtime.lifecycle cimport pool_create, pool_release, pool_set_budget
-from gpualloc.engine.runtime.platform cimport OUT_OF_HOST_MEMORY, Grant
+from gpualloc.engine.runtime.platform cimport OUT_OF_HOST_MEMORY, BlockHandle
 from gpualloc.engine.stack cimport stack_create, stack_destroy
 from gpualloc.engine.state cimport ALIGNMENT, PAGED, SLAB, Backing, PoolState
 from gpualloc.engine.observe.survey cimport Pressure, has_eased, pool_pressure
@@ -34,24 +34,24 @@ cdef int choose(str name, value, tuple choices) except -1:
     return choices.index(value)
 
 
-cdef PoolOrigin open_pool(device, kind, backing):
+cdef PoolInternals open_pool(device, kind, backing):
     cdef MemoryKind memory_kind = <MemoryKind>choose("kind", kind, KINDS)
     cdef int chosen = -1 if backing is None else choose("backing", backing, BACKINGS)
-    cdef PoolOrigin origin = PoolOrigin.__new__(PoolOrigin)
-    origin.device = <BaseDevice?>resolve_device(device)
-    cdef bint can_page = memory_kind == DEVICE_MEMORY and origin.device.context.granularity != 0
+    cdef PoolInternals internals = PoolInternals.__new__(PoolInternals)
+    internals.device = <BaseDevice?>resolve_device(device)
+    cdef bint can_page = memory_kind == DEVICE_MEMORY and internals.device.context.granularity != 0
     if chosen == -1:
         chosen = PAGED if can_page else SLAB
     if chosen == PAGED and not can_page:
         raise ValueError("the paged backing needs device memory and a device with virtual memory management")
     with nogil:
-        origin.engine = pool_create(&origin.device.context, memory_kind, <Backing>chosen, find_site)
-    if origin.engine == NULL:
+        internals.engine = pool_create(&internals.device.context, memory_kind, <Backing>chosen, find_site)
+    if internals.engine == NULL:
         check_status(OUT_OF_HOST_MEMORY)
-    origin.streams = StreamCache()
-    origin.streams.pool = origin.engine
-    origin.reclaiming_threads = set()
-    return origin
+    internals.streams = StreamCache()
+    internals.streams.pool = internals.engine
+    internals.reclaiming_threads = set()
+    return internals
 
 
 cdef Pressure pressure_on(PoolState* pool) noexcept:
@@ -61,7 +61,7 @@ cdef Pressure pressure_on(PoolState* pool) noexcept:
 
 @cython.final
 @cython.no_gc_clear
-cdef class PoolOrigin(Origin):
+cdef class PoolInternals(Internals):
     def __dealloc__(self):
         if self.engine != NULL:
             with nogil:
@@ -95,35 +95,35 @@ cdef class PoolOrigin(Origin):
             last_failure()[0] = failure     # the callback's own allocations may have failed too
 
 
-cdef StackOrigin open_stack(pool, Origin pool_origin, address, size_t size, holder):
+cdef StackInternals open_stack(pool, Internals pool_internals, address, size_t size, holder):
     """With no `address`, the region comes from the pool."""
-    cdef StackOrigin origin = StackOrigin.__new__(StackOrigin)
+    cdef StackInternals internals = StackInternals.__new__(StackInternals)
     cdef uintptr_t base = address or 0
     cdef size_t skipped = min(-base % ALIGNMENT, size)
-    cdef Grant* grant = NULL
+    cdef BlockHandle* block = NULL
     cdef int status
-    if isinstance(holder, Buffer) and size > 0 and (<Buffer>holder).origin.engine == pool_origin.engine:
+    if isinstance(holder, Buffer) and size > 0 and (<Buffer>holder).internals.engine == pool_internals.engine:
         holder = holder.view()
-        grant = &(<Buffer>holder).shared.grant
-    origin.engine = pool_origin.engine
-    origin.device = pool_origin.device
-    origin.streams = pool_origin.streams
-    origin.pool = pool
-    origin.pool_origin = pool_origin
-    origin.holder = holder
-    origin.frames = threading.local()
+        block = &(<Buffer>holder).shared.block
+    internals.engine = pool_internals.engine
+    internals.device = pool_internals.device
+    internals.streams = pool_internals.streams
+    internals.pool = pool
+    internals.pool_internals = pool_internals
+    internals.holder = holder
+    internals.frames = threading.local()
     with nogil:
         status = stack_create(
-            origin.engine, base + skipped, size - skipped, grant if grant != NULL and grant.token else NULL,
-            &origin.stack,
+            internals.engine, base + skipped, size - skipped, block if block != NULL and block.token else NULL,
+            &internals.stack,
         )
     check_status(status)
-    return origin
+    return internals
 
 
 @cython.final
 @cython.no_gc_clear
-cdef class StackOrigin(Origin):
+cdef class StackInternals(Internals):
     def __dealloc__(self):
         cdef bint is_unused = True
         if self.stack != NULL:
@@ -133,7 +133,7 @@ cdef class StackOrigin(Origin):
             Py_INCREF(self.holder)
 
     cdef int reclaim(self, stack, size_t nbytes) except -1:
-        return self.pool_origin.reclaim(self.pool, nbytes)
+        return self.pool_internals.reclaim(self.pool, nbytes)
 
     cdef int add_to_frame(self, Buffer buffer) except -1:
         cdef Frame frame = getattr(self.frames, "innermost", None)
@@ -146,13 +146,13 @@ cdef class StackOrigin(Origin):
 cdef class Frame:
     """Drops, on leaving, the shares that this thread's `allocate` returned inside."""
 
-    cdef StackOrigin origin
+    cdef StackInternals internals
     cdef Frame outer
     cdef list shares                # weak, so that `del` inside a frame still frees
     cdef Py_ssize_t prune_at
 
-    def __init__(self, StackOrigin origin not None):
-        self.origin = origin
+    def __init__(self, StackInternals internals not None):
+        self.internals = internals
 
     cdef int add(self, Buffer buffer) except -1:
         if len(self.shares) >= self.prune_at:
@@ -165,15 +165,15 @@ cdef class Frame:
         if self.shares is not None:
             raise RuntimeError("this frame is already open: call frame() again for another")
         self.shares = []
-        self.outer = getattr(self.origin.frames, "innermost", None)
-        self.origin.frames.innermost = self
-        self.origin.has_frames = True
+        self.outer = getattr(self.internals.frames, "innermost", None)
+        self.internals.frames.innermost = self
+        self.internals.has_frames = True
 
     def __exit__(self, *exception):
         cdef int status, first_status = 0
         cdef Buffer buffer
         shares, self.shares = self.shares, None
-        self.origin.frames.innermost = self.outer
+        self.internals.frames.innermost = self.outer
         for share in reversed(shares):
             buffer = share()
             if buffer is not None:
