@@ -13,22 +13,19 @@ from gpualloc._objects.cpython cimport FastCall, PyCFunction, entry_of, is_fast_
 from gpualloc._objects.internals cimport PoolInternals, StackInternals, open_pool, open_stack
 from gpualloc._objects.sites cimport report_leaks_at_exit
 from gpualloc._objects.status cimport check_status, read_segments, read_stats
-from gpualloc.engine.observe.check cimport pool_check
-from gpualloc.engine.runtime.lifecycle cimport pool_cap_idle, pool_start_debugging, pool_start_recording, pool_stop_recording
-from gpualloc.engine.runtime.lifecycle cimport pools_reap
-from gpualloc.engine.runtime.platform cimport FORKED, BlockHandle, unlikely
-from gpualloc.engine.pool cimport pool_allocate, pool_attach_stream, pool_detach_stream, pool_free, pool_record_stream
-from gpualloc.engine.observe.recorder cimport Recorder, recorder_close, recorder_open
-from gpualloc.engine.stack cimport stack_allocate, stack_copy, stack_free, stack_reset_peaks, stack_trim
-from gpualloc.engine.state cimport IN_FORKED_CHILD, LOST_CONTEXT, PoolState, StackState
-from gpualloc.engine.observe.survey cimport pool_largest_allocatable, pool_reset_peaks
-from gpualloc.engine.policy.trim cimport pool_trim
-from gpualloc.engine.runtime.slow_path cimport has_flag, is_forked
+from gpualloc.engine.api cimport FORKED, IN_FORKED_CHILD, LOST_CONTEXT, BlockHandle, PoolState, Recorder, StackState
+from gpualloc.engine.api cimport has_flag, is_forked, pool_allocate, pool_attach_stream, pool_cap_idle, pool_check
+from gpualloc.engine.api cimport pool_detach_stream, pool_free, pool_largest_allocatable, pool_record_stream
+from gpualloc.engine.api cimport pool_reset_peaks, pool_start_debugging, pool_start_recording, pool_stop_recording
+from gpualloc.engine.api cimport pool_trim, pools_reap, recorder_close, recorder_open, stack_allocate, stack_copy
+from gpualloc.engine.api cimport stack_free, stack_reset_peaks, stack_trim, unlikely
 
 import os
 
-from gpualloc._objects.internals import BACKINGS, KINDS, Frame
+from gpualloc._base import methods
 from gpualloc._base.sizes import format_size, parse_size
+from gpualloc._objects.array import empty
+from gpualloc._objects.internals import BACKINGS, KINDS, Frame
 
 cdef extern from "gpualloc.h":
     ctypedef struct ga_api:
@@ -117,7 +114,6 @@ cdef class Pool:
 
     def empty(self, shape, dtype, stream=None):
         """An uninitialised Array that other libraries take without a copy."""
-        from gpualloc._objects.array import empty
         return empty(self, shape, dtype, stream)
 
     @property
@@ -209,13 +205,11 @@ cdef class Pool:
 
     def record(self, path, sites=False):
         """A context manager that logs every allocation and free to `path`, in RMM's format."""
-        from gpualloc._pools.recording import record
-        return record(self, path, sites)
+        return methods.record(self, path, sites)
 
     def snapshot(self):
         """Every block of the pool, as it is now."""
-        from gpualloc._pools.snapshot import take
-        return take(self)
+        return methods.snapshot(self)
 
     def __repr__(self):
         if self.handle == NULL or is_forked(<PoolState*>self.handle):
@@ -294,11 +288,6 @@ cdef int stop_recording(PoolState* engine) noexcept nogil:
     return recorder_close(recorder) if recorder != NULL else 0
 
 
-cdef Pool pool_or_default(pool):
-    from gpualloc._pools import defaults      # which imports this module
-    return defaults.pool_or_default(pool)
-
-
 cdef int bind_stack(Stack stack, Pool pool, address, size_t size, holder) except -1:
     cdef StackInternals internals = open_stack(pool, internals_of(pool), address, size, holder)
     stack._state = internals
@@ -333,7 +322,7 @@ cdef class Stack:
     def __init__(self, nbytes, pool=None):
         if self.handle != NULL:
             raise RuntimeError("a Stack cannot be initialised twice")
-        cdef Pool source = pool_or_default(pool)
+        cdef Pool source = methods.pool_or_default(pool)
         bind_stack(self, source, None, parse_size(nbytes, "nbytes", internals_of(source).device.context.total_bytes), None)
 
     @classmethod
@@ -355,7 +344,7 @@ cdef class Stack:
             address = PyNumber_Index(ptr)
             if address <= 0 or (address + nbytes).bit_length() > 64:
                 raise ValueError(f"{address:#x} is not the address of {nbytes} bytes")
-        bind_stack(stack, pool_or_default(pool), address, nbytes, owner)
+        bind_stack(stack, methods.pool_or_default(pool), address, nbytes, owner)
         return stack
 
     @cython.binding(False)

@@ -8,7 +8,7 @@ from libc.stdint cimport uintptr_t
 from gpualloc._objects.buffer cimport Allocation, Buffer
 from gpualloc._driver cimport DEVICE_MEMORY, IPC_HANDLE_BYTES, PAGEABLE_MEMORY, MemoryKind, Scope
 from gpualloc.devices.base cimport BaseDevice
-from gpualloc.engine.state cimport EXACT
+from gpualloc.engine.api cimport EXACT
 
 from gpualloc._objects.internals import KINDS
 

@@ -11,7 +11,6 @@ from gpualloc._memory.in_flight import keep_for_graph, keep_until_done, release_
 from gpualloc._memory.operands import Operand, choose_queue, operand, require_reachable
 from gpualloc._memory.page_locks import Claim, claim_locked
 from gpualloc._memory.ranges import HostRange
-from gpualloc._memory.ranges import ipc_handle as ipc_handle
 from gpualloc._objects.buffer import Buffer
 from gpualloc._objects.queue import Queue
 

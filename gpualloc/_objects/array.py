@@ -7,7 +7,6 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, SupportsIndex, final
 
 from gpualloc._base.types import StreamLike
-from gpualloc._core import Pool
 from gpualloc._objects.buffer import Buffer
 from gpualloc._objects.dlpack import export
 from gpualloc._objects.dtypes import BFloat16, dlpack_type, parse_dtype
@@ -15,6 +14,8 @@ from gpualloc._objects.queue import Queue
 
 if TYPE_CHECKING:
     import numpy
+
+    from gpualloc._core import Pool
 
 Shape = SupportsIndex | Iterable[SupportsIndex]
 
@@ -148,7 +149,7 @@ class Array:
         return f"<gpualloc.Array {self._shape} of {self._dtype} over {self._buffer!r}>"
 
 
-def empty(pool: Pool, shape: Shape, dtype: Any, stream: StreamLike | None) -> Array:
+def empty(pool: "Pool", shape: Shape, dtype: Any, stream: StreamLike | None) -> Array:
     extents, item = _parse_shape(shape), parse_dtype(dtype)
     return _new_array(pool.allocate(math.prod(extents) * item.itemsize, stream), extents, item)
 

@@ -5,8 +5,7 @@ from cpython.object cimport PyObject
 
 from gpualloc._objects.streams cimport StreamCache, StreamRef
 from gpualloc.devices.base cimport BaseDevice
-from gpualloc.engine.runtime.platform cimport BlockHandle
-from gpualloc.engine.state cimport PoolState, StackState
+from gpualloc.engine.api cimport BlockHandle, PoolState, StackState
 
 
 cdef class Internals:                  # what a Pool or a Stack keeps behind its opaque field

@@ -7,14 +7,13 @@ from gpualloc._objects.cpython cimport small_int
 from gpualloc._driver cimport LEGACY_STREAM
 from gpualloc._objects.status cimport check_status
 from gpualloc._objects.streams cimport resolve_stream
-from gpualloc.engine.runtime.failure cimport last_failure
-from gpualloc.engine.observe.counters cimport handle_clear
-from gpualloc.engine.runtime.platform cimport OK, OUT_OF_MEMORY, likely, unlikely
-from gpualloc.engine.pool cimport pool_allocate, pool_free, pool_record_stream, pool_try_allocate, pool_try_free
-from gpualloc.engine.stack cimport stack_allocate, stack_free, stack_try_allocate, stack_try_free
+from gpualloc.engine.api cimport OK, OUT_OF_MEMORY, BlockHandle, PoolState, StackState, handle_clear, last_failure
+from gpualloc.engine.api cimport likely, pool_allocate, pool_free, pool_record_stream, pool_try_allocate, pool_try_free
+from gpualloc.engine.api cimport stack_allocate, stack_free, stack_try_allocate, stack_try_free, unlikely
 
 import weakref
 
+from gpualloc._base import methods
 from gpualloc._base.sizes import format_size
 
 
@@ -275,23 +274,19 @@ cdef class Buffer:
 
     def as_array(self, dtype, shape=None):
         """Another share, as an Array; by default of one dimension."""
-        from gpualloc._objects.array import array_over
-        return array_over(self, dtype, shape)
+        return methods.as_array(self, dtype, shape)
 
     def copy_from(self, src, stream=None):
         """Copies a host buffer, a Buffer or a CUDA array to the start of this one, and waits for it."""
-        from gpualloc._memory.transfers import copy_from
-        copy_from(self, src, stream)
+        methods.copy_from(self, src, stream)
 
     def copy_to(self, dst, stream=None):
         """Copies this buffer to the start of `dst`, waits for it, and returns `dst`."""
-        from gpualloc._memory.transfers import copy_to
-        return copy_to(self, dst, stream)
+        return methods.copy_to(self, dst, stream)
 
     def ipc_handle(self):
         """The 64 bytes with which another process opens this allocation. Needs the exact backing."""
-        from gpualloc._memory.transfers import ipc_handle
-        return ipc_handle(self)
+        return methods.ipc_handle(self)
 
 
 # Even from its freelist, Cython's making and ending of an object costs more than the engine's hit. So a Buffer whose

@@ -4,7 +4,7 @@ from cpython.ref cimport Py_INCREF, PyObject
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t, uintptr_t
 from libc.stdlib cimport calloc, free
 
-from gpualloc.engine.runtime.platform cimport is_exiting
+from gpualloc.engine.api cimport is_exiting
 
 cdef extern from "Python.h" nogil:
     bint Py_IsInitialized()

@@ -8,12 +8,9 @@ from gpualloc._objects.sites cimport find_site
 from gpualloc._objects.status cimport check_status
 from gpualloc._objects.streams cimport StreamCache
 from gpualloc.devices.base cimport BaseDevice
-from gpualloc.engine.runtime.failure cimport Failure, last_failure
-from gpualloc.engine.runtime.lifecycle cimport pool_create, pool_release, pool_set_budget
-from gpualloc.engine.runtime.platform cimport OUT_OF_HOST_MEMORY, BlockHandle
-from gpualloc.engine.stack cimport stack_create, stack_destroy
-from gpualloc.engine.state cimport ALIGNMENT, PAGED, SLAB, Backing, PoolState
-from gpualloc.engine.observe.survey cimport Pressure, has_eased, pool_pressure
+from gpualloc.engine.api cimport ALIGNMENT, OUT_OF_HOST_MEMORY, PAGED, SLAB, Backing, BlockHandle, Failure, PoolState
+from gpualloc.engine.api cimport Pressure, has_eased, last_failure, pool_create, pool_pressure, pool_release
+from gpualloc.engine.api cimport pool_set_budget, stack_create, stack_destroy
 
 import gc
 import threading

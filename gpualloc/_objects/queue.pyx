@@ -9,7 +9,7 @@ from gpualloc._driver cimport CAPTURE_BROKEN, CAPTURING, DRIVER_CAPTURE_IMPLICIT
 from gpualloc._driver cimport DRIVER_OK, LEGACY_STREAM, NOT_CAPTURING, CaptureStatus, Context, Scope
 from gpualloc._objects.streams cimport StreamRef, stream_ref
 from gpualloc.devices.base cimport BaseDevice
-from gpualloc.engine.runtime.platform cimport atomic_add, atomic_load, is_exiting
+from gpualloc.engine.api cimport atomic_add, atomic_load, is_exiting
 
 
 @cython.final

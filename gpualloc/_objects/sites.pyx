@@ -1,8 +1,5 @@
 from gpualloc._objects.status cimport read_segments
-from gpualloc.engine.runtime.platform cimport is_exiting
-from gpualloc.engine.runtime.registry cimport registry_next
-from gpualloc.engine.state cimport DEBUGGING, PoolState
-from gpualloc.engine.runtime.slow_path cimport has_flag
+from gpualloc.engine.api cimport DEBUGGING, PoolState, has_flag, is_exiting, registry_next
 
 import atexit
 import os

@@ -1,6 +1,6 @@
 # The engine's statuses and records, as Python errors and values.
 
-from gpualloc.engine.state cimport PoolState
+from gpualloc.engine.api cimport PoolState
 
 cdef int raise_status(int status) except -1
 cdef object read_stats(PoolState* pool)

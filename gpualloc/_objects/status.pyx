@@ -3,14 +3,10 @@ from libc.stdlib cimport free
 
 from gpualloc._driver cimport DEVICE_MEMORY, DRIVER_CONTEXT_DESTROYED
 from gpualloc.devices.base cimport check_driver
-from gpualloc.engine.observe.check cimport pool_check, pool_take_fault
-from gpualloc.engine.runtime.failure cimport Failure, last_failure
-from gpualloc.engine.runtime.lifecycle cimport pools_reap
-from gpualloc.engine.runtime.platform cimport CONTEXT_LOST, CORRUPTED, DRIVER_ERROR, FORKED, INVALID_ARGUMENT, INVALID_STREAM
-from gpualloc.engine.runtime.platform cimport OK, OUT_OF_HOST_MEMORY, OUT_OF_MEMORY
-from gpualloc.engine.runtime.registry cimport registry_next, registry_pin, registry_unpin
-from gpualloc.engine.state cimport FAULT_BYTES
-from gpualloc.engine.observe.survey cimport BlockRecord, Usage, pool_records, pool_shortage, pool_usage
+from gpualloc.engine.api cimport CONTEXT_LOST, CORRUPTED, DRIVER_ERROR, FAULT_BYTES, FORKED, INVALID_ARGUMENT
+from gpualloc.engine.api cimport INVALID_STREAM, OK, OUT_OF_HOST_MEMORY, OUT_OF_MEMORY, BlockRecord, Failure, PoolState
+from gpualloc.engine.api cimport Usage, last_failure, pool_check, pool_records, pool_shortage, pool_take_fault
+from gpualloc.engine.api cimport pool_usage, pools_reap, registry_next, registry_pin, registry_unpin
 
 from gpualloc._base.errors import CorruptionError, DriverError, OutOfMemoryError
 from gpualloc._base.stats import BlockInfo, Stats

@@ -5,7 +5,7 @@ from libc.stdint cimport uintptr_t
 
 from gpualloc._driver cimport Context
 from gpualloc.devices.base cimport NativeStream, Stream
-from gpualloc.engine.state cimport PoolState
+from gpualloc.engine.api cimport PoolState
 
 
 @cython.final

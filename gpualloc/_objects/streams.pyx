@@ -5,12 +5,8 @@ from libc.stdint cimport uintptr_t
 from gpualloc._driver cimport PER_THREAD_STREAM
 from gpualloc._objects.status cimport check_status
 from gpualloc.devices.base cimport check_plausible, parse_handle
-from gpualloc.engine.order.lanes cimport may_be_capturing
-from gpualloc.engine.runtime.lifecycle cimport pool_release
-from gpualloc.engine.runtime.platform cimport CONTEXT_LOST, OK
-from gpualloc.engine.pool cimport pool_attach_stream, pool_detach_stream
-from gpualloc.engine.runtime.registry cimport registry_hold
-from gpualloc.engine.runtime.slow_path cimport is_forked
+from gpualloc.engine.api cimport CONTEXT_LOST, OK, is_forked, may_be_capturing, pool_attach_stream, pool_detach_stream
+from gpualloc.engine.api cimport pool_release, registry_hold
 
 import sys
 

@@ -4,7 +4,7 @@ cimport cython
 
 from gpualloc.devices.base cimport BaseDevice
 from gpualloc.devices.current cimport resolve_device
-from gpualloc.engine.runtime.platform cimport is_exiting
+from gpualloc.engine.api cimport is_exiting
 
 from gpualloc._core import Pool
 from gpualloc._base.errors import DriverError

@@ -7,11 +7,12 @@ import stat
 import sys
 import warnings
 from collections.abc import Callable
-from pathlib import Path
 from typing import TYPE_CHECKING
 
+from gpualloc._core import Pool
+
 if TYPE_CHECKING:
-    from gpualloc._core import Pool
+    from pathlib import Path
 
 _RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID", "LOCAL_RANK")
 _PACKED_SUFFIXES = (".gz", ".xz", ".bz2")
@@ -20,7 +21,7 @@ _PACKED_SUFFIXES = (".gz", ".xz", ".bz2")
 class Recording:
     """A recording under way, in the file `path`. It ends with `close`, the `with` block or the process."""
 
-    def __init__(self, pool: "Pool", path: Path) -> None:
+    def __init__(self, pool: Pool, path: "Path") -> None:
         self.path = path
         self._pool: Pool | None = pool
         self._process = os.getpid()
@@ -62,8 +63,10 @@ def _warn(message: str) -> None:
     warnings.warn(message, RuntimeWarning, stacklevel=3)
 
 
-def record(pool: "Pool", path: str | os.PathLike[str], sites: bool, tell: Callable[[str], None] = _warn) -> Recording:
+def record(pool: Pool, path: str | os.PathLike[str], sites: bool, tell: Callable[[str], None] = _warn) -> Recording:
     """`tell` is given a sentence if the recording goes to another file than the one that was asked for."""
+    from pathlib import Path  # slow to import
+
     template = check_path(path)
     rank = next((os.environ[name] for name in _RANK_VARIABLES if os.environ.get(name, "").isdecimal()), "0")
     name = template.replace("{rank}", rank).replace("{pid}", str(os.getpid()))
@@ -93,7 +96,7 @@ def check_path(path: str | os.PathLike[str]) -> str:
     return name
 
 
-def _claim(path: Path, is_new: bool) -> int | None:
+def _claim(path: "Path", is_new: bool) -> int | None:
     """A descriptor to write to, or None if the file holds something or another recording has it."""
     if path.is_file() and path.stat().st_size:
         return None

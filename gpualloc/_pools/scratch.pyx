@@ -7,8 +7,7 @@ from gpualloc._objects.buffer cimport Buffer, Internals
 from gpualloc._core cimport Pool
 from gpualloc._driver cimport CAPTURING, DRIVER_OK, NOT_CAPTURING, CaptureStatus, Context, Scope
 from gpualloc._objects.streams cimport StreamRef, resolve_stream
-from gpualloc.engine.order.lanes cimport is_legacy
-from gpualloc.engine.runtime.slow_path cimport is_forked
+from gpualloc.engine.api cimport is_forked, is_legacy
 
 import threading
 

@@ -1,14 +1,11 @@
 """A pool's blocks at one moment, and their form for PyTorch's memory viewer."""
 
 import os
-import pickle
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from gpualloc._base.sizes import format_size
 from gpualloc._base.stats import BlockInfo
-
-if TYPE_CHECKING:
-    from gpualloc._core import Pool
+from gpualloc._core import Pool
 
 _VIEWER_PROTOCOL = 4  # the highest that the viewer's own unpickler reads
 
@@ -25,6 +22,8 @@ class Snapshot(NamedTuple):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a pickle of plain data that PyTorch's memory viewer and `gpualloc report` open."""
+        import pickle  # slow to import
+
         segments = [_viewer_segment(self.device, blocks) for blocks in self.segments]
         marker = {"action": "snapshot", "addr": 0, "size": 0, "stream": 0, "frames": []}  # the viewer draws at events
         histories = [[marker] if device == self.device else [] for device in range(self.device + 1)]
@@ -40,7 +39,7 @@ class Snapshot(NamedTuple):
         )
 
 
-def take(pool: "Pool") -> Snapshot:
+def take(pool: Pool) -> Snapshot:
     return Snapshot(pool.device.ordinal, tuple(tuple(blocks) for blocks in pool._blocks() if blocks))
 
 

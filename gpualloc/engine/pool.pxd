@@ -3,14 +3,17 @@
 from libc.stdint cimport uint64_t
 
 from gpualloc.engine.heap.bins cimport bins_pop, bins_push
-from gpualloc.engine.order.fences cimport lane_stamp
-from gpualloc.engine.heap.ranges cimport heap_release, heap_take
 from gpualloc.engine.heap.index cimport QUICK_LOOK, index_find, tighter
+from gpualloc.engine.heap.ranges cimport heap_release, heap_take
+from gpualloc.engine.observe.counters cimport block_hand_out, block_of, handle_clear, is_held_by, ledger_close
+from gpualloc.engine.observe.counters cimport ledger_open
+from gpualloc.engine.order.fences cimport lane_stamp
 from gpualloc.engine.order.lanes cimport lane_find, may_be_capturing
-from gpualloc.engine.observe.counters cimport block_hand_out, block_of, handle_clear, is_held_by, ledger_close, ledger_open
 from gpualloc.engine.runtime.platform cimport OK, BlockHandle, atomic_load, likely, lock_release, lock_try, unlikely
 from gpualloc.engine.state cimport CAPS_IDLE, EXACT, SIZE_BITS, SMALL_LIMIT, WATCH_CONTEXT, Block, Lane, PoolState
 from gpualloc.engine.state cimport SlowPath
+
+
 
 # Graphs that are captured with the same `arena_key`, if it is not 0, reuse each other's freed blocks.
 cdef int pool_allocate_in_arena(PoolState* pool, size_t nbytes, void* stream, uint64_t arena_key,

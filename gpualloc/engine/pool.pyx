@@ -1,17 +1,18 @@
 from gpualloc._driver cimport DRIVER_CAPTURE_INVALIDATED, PER_THREAD_STREAM
-from gpualloc.engine.observe.debug cimport GUARD_BYTES, debug_guard, debug_quarantine, debug_refuse
-from gpualloc.engine.runtime.failure cimport Failure, last_failure
 from gpualloc.engine.heap.ranges cimport heap_empty_bins, heap_insert
+from gpualloc.engine.heap.store cimport store_contains
+from gpualloc.engine.observe.debug cimport GUARD_BYTES, debug_guard, debug_quarantine, debug_refuse
+from gpualloc.engine.observe.recorder cimport ACTION_FAILURE, recorder_write
 from gpualloc.engine.order.lanes cimport is_legacy, lane_attach, lane_attached_to, lane_resolve, lane_seal
 from gpualloc.engine.order.lanes cimport lanes_are_capturing
-from gpualloc.engine.policy.miss cimport miss_refill
-from gpualloc.engine.runtime.platform cimport DRIVER_ERROR, FORKED, INVALID_ARGUMENT, INVALID_STREAM, OUT_OF_MEMORY, is_exiting
-from gpualloc.engine.observe.recorder cimport ACTION_FAILURE, recorder_write
-from gpualloc.engine.state cimport DEBUGGING, OVER_LIMIT, WANT_SITES
-from gpualloc.engine.heap.store cimport store_contains
-from gpualloc.engine.policy.trim cimport trim_finished, trim_to, trim_to_budget
 from gpualloc.engine.order.uses cimport uses_add, uses_seal
+from gpualloc.engine.policy.miss cimport miss_refill
+from gpualloc.engine.policy.trim cimport trim_finished, trim_to, trim_to_budget
+from gpualloc.engine.runtime.failure cimport Failure, last_failure
+from gpualloc.engine.runtime.platform cimport DRIVER_ERROR, FORKED, INVALID_ARGUMENT, INVALID_STREAM, OUT_OF_MEMORY
+from gpualloc.engine.runtime.platform cimport is_exiting
 from gpualloc.engine.runtime.slow_path cimport has_flag, is_forked, slow_path_begin, slow_path_end
+from gpualloc.engine.state cimport DEBUGGING, OVER_LIMIT, WANT_SITES
 
 
 cdef bint could_ever_fit(PoolState* pool, size_t size) noexcept nogil:

@@ -4,12 +4,14 @@
 
 from libc.stdint cimport uintptr_t
 
+from gpualloc.engine.observe.counters cimport block_hand_out, block_of, handle_clear, is_held_by
 from gpualloc.engine.order.fences cimport lane_stamp
 from gpualloc.engine.order.lanes cimport lane_find
-from gpualloc.engine.observe.counters cimport block_hand_out, block_of, handle_clear, is_held_by
-from gpualloc.engine.runtime.platform cimport OK, BlockHandle, likely, lock_release, unlikely
 from gpualloc.engine.pool cimport enter_to_allocate, enter_to_free
+from gpualloc.engine.runtime.platform cimport OK, BlockHandle, likely, lock_release, unlikely
 from gpualloc.engine.state cimport ALIGNMENT, BURIED, SPARE, Block, Lane, LastUser, PoolState, StackState
+
+
 
 # With `base` 0 the region comes from the pool. Otherwise it is the caller's, and `holder` its handle, if it has one.
 cdef int stack_create(PoolState* pool, uintptr_t base, size_t size, BlockHandle* holder, StackState** out) noexcept nogil

@@ -1,10 +1,12 @@
 # Every struct of the engine. All of it is on the host, and guarded by the pool's lock unless a comment says otherwise.
 
-from libc.stdint cimport uint8_t, uint16_t, uint64_t, uintptr_t
+from libc.stdint cimport uint16_t, uint64_t, uint8_t, uintptr_t
 
 from gpualloc._driver cimport Context, MemoryKind, Scope
-from gpualloc.engine.runtime.platform cimport Lock
 from gpualloc.engine.observe.recorder cimport Recorder
+from gpualloc.engine.runtime.platform cimport Lock
+
+
 
 cdef enum:
     MIB = 1048576

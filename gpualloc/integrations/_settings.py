@@ -9,6 +9,7 @@ from typing import NamedTuple
 from gpualloc._base.sizes import Size, parse_size
 from gpualloc._core import Pool
 from gpualloc._pools import defaults
+from gpualloc._pools.recording import record
 
 _VARIABLE = "GPUALLOC_SETTINGS"  # also spelt out in _startup/sitecustomize.py
 _STARTUP_FOLDER = os.path.join(os.path.dirname(__file__), "_startup")
@@ -50,8 +51,6 @@ def apply(given: Settings) -> None:
     global _current
 
     def start_recording(pool: Pool) -> None:
-        from gpualloc._pools.recording import record  # its imports would slow the start of every child
-
         # It ends with the process. A warning could be an error under the program's filters, and fail its allocation.
         record(pool, str(given.record), given.sites, tell=lambda message: print(message, file=sys.stderr))
 

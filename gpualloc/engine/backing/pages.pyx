@@ -2,16 +2,18 @@ from libc.stdint cimport SIZE_MAX, uint64_t, uintptr_t
 from libc.stdlib cimport free, malloc
 
 from gpualloc._driver cimport Context
-from gpualloc.engine.policy.budget cimport budget_allows, budget_release, budget_reserve
-from gpualloc.engine.runtime.failure cimport driver_status, memory_status
-from gpualloc.engine.order.fences cimport fences_clear, lane_mark, lane_poll, stream_await_all
-from gpualloc.engine.heap.ranges cimport Cursor, cursor_advance, cursor_start, heap_merge_into, heap_reserve_splits
-from gpualloc.engine.heap.index cimport class_of, index_first, index_following
-from gpualloc.engine.runtime.platform cimport OK, OUT_OF_HOST_MEMORY, OUT_OF_MEMORY, lowest_bit
 from gpualloc.engine.backing.regions cimport regions_add, regions_carve, regions_page, regions_page_size, regions_retire
 from gpualloc.engine.backing.regions cimport regions_unmap_retired, round_up, whole_page_bytes
+from gpualloc.engine.heap.index cimport class_of, index_first, index_following
+from gpualloc.engine.heap.ranges cimport Cursor, cursor_advance, cursor_start, heap_merge_into, heap_reserve_splits
 from gpualloc.engine.heap.runs cimport range_suits, run_size, run_start, runs_join_split_pages
+from gpualloc.engine.order.fences cimport fences_clear, lane_mark, lane_poll, stream_await_all
+from gpualloc.engine.policy.budget cimport budget_allows, budget_release, budget_reserve
+from gpualloc.engine.runtime.failure cimport driver_status, memory_status
+from gpualloc.engine.runtime.platform cimport OK, OUT_OF_HOST_MEMORY, OUT_OF_MEMORY, lowest_bit
 from gpualloc.engine.state cimport FREE, PoolState
+
+
 
 cdef struct Source:                 # idle pages inside one free range
     Block* block

@@ -2,13 +2,15 @@ from libc.stdint cimport UINT64_MAX
 from libc.stdlib cimport calloc, free
 
 from gpualloc._driver cimport Context
-from gpualloc.engine.runtime.failure cimport driver_status, memory_status
-from gpualloc.engine.order.fences cimport fence_has_finished
-from gpualloc.engine.heap.ranges cimport heap_add_region, heap_merge_into, heap_remove_region
-from gpualloc.engine.heap.ranges cimport heap_reserve_splits, heap_split
 from gpualloc.engine.heap.index cimport index_insert, index_remove
+from gpualloc.engine.heap.ranges cimport heap_add_region, heap_merge_into, heap_remove_region, heap_reserve_splits
+from gpualloc.engine.heap.ranges cimport heap_split
+from gpualloc.engine.order.fences cimport fence_has_finished
+from gpualloc.engine.runtime.failure cimport driver_status, memory_status
 from gpualloc.engine.runtime.platform cimport OK, OUT_OF_HOST_MEMORY, OUT_OF_MEMORY
 from gpualloc.engine.state cimport EDGE, HOLE, LARGE_HEAP, MIB, RETIRING, Index, Region
+
+
 
 cdef size_t LARGE_PAGE = 8 * MIB                    # mapping costs the same for a page of any size
 cdef size_t ROOM_FOR_LARGE_PAGES = 1024 * MIB       # with less, the part-used pages would matter more

@@ -1,14 +1,16 @@
 from libc.stdlib cimport calloc, free
 
 from gpualloc._driver cimport DEVICE_MEMORY, PINNED_MEMORY, Context
+from gpualloc.engine.backing.regions cimport round_up
+from gpualloc.engine.heap.index cimport index_first, index_following, index_remove
+from gpualloc.engine.heap.ranges cimport heap_add_region, heap_insert, heap_remove_region, heap_reserve_splits
 from gpualloc.engine.policy.budget cimport budget_allows, budget_release, budget_reserve
 from gpualloc.engine.runtime.failure cimport driver_status, memory_status
-from gpualloc.engine.heap.ranges cimport heap_add_region, heap_insert, heap_remove_region, heap_reserve_splits
-from gpualloc.engine.heap.index cimport index_first, index_following, index_remove
 from gpualloc.engine.runtime.platform cimport OK, OUT_OF_HOST_MEMORY, OUT_OF_MEMORY
-from gpualloc.engine.backing.regions cimport round_up
-from gpualloc.engine.state cimport EXACT, LOST_CONTEXT, RETIRING, PoolState, Region
 from gpualloc.engine.runtime.slow_path cimport has_flag, slow_path_relock, slow_path_unlock
+from gpualloc.engine.state cimport EXACT, LOST_CONTEXT, RETIRING, PoolState, Region
+
+
 
 
 cdef size_t slab_size(SlowPath* slow, size_t size) noexcept nogil:

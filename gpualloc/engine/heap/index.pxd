@@ -5,6 +5,8 @@ from libc.stdint cimport uint64_t
 from gpualloc.engine.runtime.platform cimport highest_bit, lowest_bit
 from gpualloc.engine.state cimport ALIGNMENT_BITS, Block, Index
 
+
+
 cdef enum:
     QUICK_LOOK = 4                  # ranges of the request's own class that a hit examines
     FULL_LOOK = 0x7fffffff

@@ -2,8 +2,8 @@
 # Neighbours in one index are always merged, except multi-lane ones; others are joined only when a request needs both.
 
 from gpualloc.engine.heap.index cimport index_insert, index_remove
-from gpualloc.engine.state cimport FREE, SPARE, Block, Heap, Index, Lane, PoolState, Region
 from gpualloc.engine.heap.store cimport store_give, store_take
+from gpualloc.engine.state cimport FREE, SPARE, Block, Heap, Index, Lane, PoolState, Region
 
 cdef struct Cursor:                 # a walk over a heap's free ranges: ready ones, each lane's, then multi-lane ones
     Heap* heap

@@ -1,10 +1,12 @@
 from libc.stdlib cimport free
 
 from gpualloc.engine.heap.bins cimport bins_pop_any
-from gpualloc.engine.order.fences cimport fence_has_finished, fences_copy, fences_prune
 from gpualloc.engine.heap.index cimport class_of, index_first, index_following
-from gpualloc.engine.state cimport EDGE, Fence
 from gpualloc.engine.heap.store cimport store_reserve
+from gpualloc.engine.order.fences cimport fence_has_finished, fences_copy, fences_prune
+from gpualloc.engine.state cimport EDGE, Fence
+
+
 
 
 cdef Block* cursor_start(Cursor* cursor, PoolState* pool, Heap* heap, size_t smallest) noexcept nogil:

@@ -1,13 +1,15 @@
 from libc.stdint cimport SIZE_MAX
 
-from gpualloc.engine.order.fences cimport fence_has_finished, fences_add, fences_clear, fences_prune, stream_await_all
-from gpualloc.engine.heap.ranges cimport Cursor, block_join_next, cursor_advance, cursor_start
-from gpualloc.engine.heap.ranges cimport heap_insert, heap_reserve_splits, heap_split
+from gpualloc.engine.backing.regions cimport whole_page_bytes
 from gpualloc.engine.heap.index cimport FULL_LOOK, class_of, index_find, index_first, index_following, index_insert
 from gpualloc.engine.heap.index cimport index_remove, tighter
+from gpualloc.engine.heap.ranges cimport Cursor, block_join_next, cursor_advance, cursor_start, heap_insert
+from gpualloc.engine.heap.ranges cimport heap_reserve_splits, heap_split
+from gpualloc.engine.order.fences cimport fence_has_finished, fences_add, fences_clear, fences_prune, stream_await_all
 from gpualloc.engine.runtime.platform cimport OK, OUT_OF_HOST_MEMORY
-from gpualloc.engine.backing.regions cimport whole_page_bytes
 from gpualloc.engine.state cimport EXACT, FREE, Fence, Index
+
+
 
 # No index lists runs, so they are found by a sweep. Stopping it keeps a miss's time flat, and loses no memory: before a
 # request fails the host waits, and ranges that have finished merge.

@@ -2,15 +2,17 @@ from libc.stdint cimport uint64_t, uintptr_t
 from libc.stdio cimport snprintf
 from libc.string cimport memcpy, memset
 
+from gpualloc.engine.heap.index cimport bit, class_of
+from gpualloc.engine.heap.store cimport store_taken
 from gpualloc.engine.observe.debug cimport debug_drain
 from gpualloc.engine.runtime.failure cimport last_failure
-from gpualloc.engine.heap.index cimport bit, class_of
 from gpualloc.engine.runtime.platform cimport CORRUPTED, FORKED, OK, lock_acquire, lock_release
+from gpualloc.engine.runtime.slow_path cimport slow_path_begin, slow_path_end
 from gpualloc.engine.state cimport ALIGNMENT, BIN_COUNT, BINNED, BURIED, CLASS_COUNT, CLASS_WORDS, EDGE, FAULT_BYTES
 from gpualloc.engine.state cimport FREE, HEAP_COUNT, HOLE, LIVE, MARK_COUNT, PAGED, QUARANTINED, RETIRING, Block, Fence
-from gpualloc.engine.state cimport Heap, Index, Lane, Region, StackState, SlowPath
-from gpualloc.engine.heap.store cimport store_taken
-from gpualloc.engine.runtime.slow_path cimport slow_path_begin, slow_path_end
+from gpualloc.engine.state cimport Heap, Index, Lane, Region, SlowPath, StackState
+
+
 
 cdef struct Audit:                  # the walk by address adds to these, and the walk by list takes it off again
     const char* broken

@@ -2,9 +2,11 @@
 
 from libc.stdint cimport uint64_t, uintptr_t
 
-from gpualloc.engine.runtime.platform cimport BlockHandle, unlikely
 from gpualloc.engine.observe.recorder cimport ACTION_ALLOCATE, ACTION_FREE, recorder_write
+from gpualloc.engine.runtime.platform cimport BlockHandle, unlikely
 from gpualloc.engine.state cimport LIVE, Block, Lane, PoolState
+
+
 
 cdef enum:
     GENERATION_SHIFT = 48           # a token is the node's address, below its generation

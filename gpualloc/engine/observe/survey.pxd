@@ -4,6 +4,8 @@ from libc.stdint cimport uintptr_t
 
 from gpualloc.engine.state cimport Block, Counters, PoolState
 
+
+
 cdef enum Use:
     USE_LIVE
     USE_IDLE

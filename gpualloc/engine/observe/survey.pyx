@@ -2,21 +2,23 @@ from libc.stdlib cimport malloc
 from libc.string cimport memset
 
 from gpualloc._driver cimport DEVICE_MEMORY
-from gpualloc.engine.policy.budget cimport budget_room
+from gpualloc.engine.backing.regions cimport regions_page_size, whole_page_bytes
+from gpualloc.engine.backing.slabs cimport SLAB_STEP, is_whole_slab
+from gpualloc.engine.heap.index cimport index_first, index_following
+from gpualloc.engine.heap.ranges cimport Cursor, cursor_advance, cursor_start
+from gpualloc.engine.heap.runs cimport Requester, range_suits
 from gpualloc.engine.observe.debug cimport GUARD_BYTES
 from gpualloc.engine.order.fences cimport fence_has_finished, lane_has_caught_up
-from gpualloc.engine.heap.ranges cimport Cursor, cursor_advance, cursor_start
-from gpualloc.engine.heap.index cimport index_first, index_following
 from gpualloc.engine.order.lanes cimport lanes_gather, lanes_poll
-from gpualloc.engine.runtime.platform cimport FORKED, OK, OUT_OF_HOST_MEMORY, lock_acquire, lock_release
-from gpualloc.engine.backing.regions cimport regions_page_size, whole_page_bytes
-from gpualloc.engine.runtime.registry cimport pools_compete, registry_next
-from gpualloc.engine.heap.runs cimport Requester, range_suits
-from gpualloc.engine.backing.slabs cimport SLAB_STEP, is_whole_slab
-from gpualloc.engine.state cimport BIN_COUNT, DEBUGGING, EDGE, HEAP_COUNT, HOLE, LARGE_HEAP, LIVE, OVER_LIMIT, PAGED
-from gpualloc.engine.state cimport RETIRING, SMALL_HEAP, Fence, Index, Lane, Region, StackState, SlowPath
+from gpualloc.engine.policy.budget cimport budget_room
 from gpualloc.engine.policy.trim cimport trim_to_budget
+from gpualloc.engine.runtime.platform cimport FORKED, OK, OUT_OF_HOST_MEMORY, lock_acquire, lock_release
+from gpualloc.engine.runtime.registry cimport pools_compete, registry_next
 from gpualloc.engine.runtime.slow_path cimport has_flag, is_forked, slow_path_begin, slow_path_end
+from gpualloc.engine.state cimport BIN_COUNT, DEBUGGING, EDGE, HEAP_COUNT, HOLE, LARGE_HEAP, LIVE, OVER_LIMIT, PAGED
+from gpualloc.engine.state cimport RETIRING, SMALL_HEAP, Fence, Index, Lane, Region, SlowPath, StackState
+
+
 
 
 cdef Block* first_from(PoolState* pool, int number, Region* region) noexcept nogil:

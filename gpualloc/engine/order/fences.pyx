@@ -1,9 +1,9 @@
 from gpualloc._driver cimport DRIVER_OK, NOT_CAPTURING, CaptureStatus, Context
+from gpualloc.engine.heap.store cimport store_give, store_take
 from gpualloc.engine.runtime.failure cimport driver_status
 from gpualloc.engine.runtime.platform cimport OK
-from gpualloc.engine.state cimport MARK_COUNT, Mark
-from gpualloc.engine.heap.store cimport store_give, store_take
 from gpualloc.engine.runtime.slow_path cimport slow_path_relock, slow_path_unlock
+from gpualloc.engine.state cimport MARK_COUNT, Mark
 
 
 cdef void fences_add(PoolState* pool, Fence* fences, Lane* lane, uint64_t sequence) noexcept nogil:

@@ -2,10 +2,12 @@ from libc.stdint cimport UINT64_MAX
 from libc.stdlib cimport calloc, free
 
 from gpualloc._driver cimport Context
-from gpualloc.engine.runtime.failure cimport driver_status
 from gpualloc.engine.order.fences cimport lane_finish
+from gpualloc.engine.runtime.failure cimport driver_status
 from gpualloc.engine.runtime.platform cimport OK, OUT_OF_HOST_MEMORY, atomic_add, atomic_load
 from gpualloc.engine.state cimport Lane
+
+
 
 cdef int graphs_in_process = 0
 

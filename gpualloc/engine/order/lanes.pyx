@@ -2,14 +2,16 @@ from libc.stdint cimport UINT64_MAX
 from libc.stdlib cimport calloc, free
 
 from gpualloc._driver cimport CAPTURING, DRIVER_CAPTURE_INVALIDATED, DRIVER_INVALID_CONTEXT, DRIVER_INVALID_HANDLE
-from gpualloc.engine.runtime.failure cimport driver_status
-from gpualloc.engine.order.fences cimport host_await, lane_finish, lane_has_caught_up, lane_is_parked, lane_mark, lane_poll
-from gpualloc.engine.order.fences cimport lane_publish, lane_stamp, stream_is_outside_capture
-from gpualloc.engine.order.graphs cimport any_graph_exists, arena_of_capture, arenas_reap
 from gpualloc.engine.heap.ranges cimport heap_empty_bins, heap_settle, heap_settle_bins
+from gpualloc.engine.order.fences cimport host_await, lane_finish, lane_has_caught_up, lane_is_parked, lane_mark
+from gpualloc.engine.order.fences cimport lane_poll, lane_publish, lane_stamp, stream_is_outside_capture
+from gpualloc.engine.order.graphs cimport any_graph_exists, arena_of_capture, arenas_reap
+from gpualloc.engine.runtime.failure cimport driver_status
 from gpualloc.engine.runtime.platform cimport INVALID_STREAM, OK, OUT_OF_HOST_MEMORY
-from gpualloc.engine.state cimport HEAP_COUNT, MARK_COUNT, Arena, Heap
 from gpualloc.engine.runtime.slow_path cimport slow_path_relock, slow_path_unlock
+from gpualloc.engine.state cimport HEAP_COUNT, MARK_COUNT, Arena, Heap
+
+
 
 cdef enum:
     LANES_BETWEEN_SWEEPS = 8

@@ -2,7 +2,9 @@
 
 from libc.stdint cimport uint64_t
 
-from gpualloc.engine.state cimport Lane, PoolState, StackState, SlowPath
+from gpualloc.engine.state cimport Lane, PoolState, SlowPath, StackState
+
+
 
 cdef bint users_reserve(StackState* stack, size_t count) noexcept nogil
 cdef void users_add(StackState* stack, size_t start, size_t end, Lane* lane, uint64_t sequence) noexcept nogil

@@ -1,11 +1,13 @@
 from libc.stdlib cimport realloc
 
-from gpualloc.engine.order.fences cimport fences_add, lane_poll, lane_publish, stream_await
 from gpualloc.engine.heap.ranges cimport heap_insert
+from gpualloc.engine.heap.store cimport store_reserve
 from gpualloc.engine.observe.counters cimport ledger_close
+from gpualloc.engine.order.fences cimport fences_add, lane_poll, lane_publish, stream_await
 from gpualloc.engine.runtime.platform cimport OK
 from gpualloc.engine.state cimport LastUser
-from gpualloc.engine.heap.store cimport store_reserve
+
+
 
 cdef enum:
     LONGEST_LIST = 32               # past this, a lane's entries are joined across the gaps between them

@@ -1,8 +1,8 @@
+from gpualloc.engine.heap.store cimport store_give, store_reserve
 from gpualloc.engine.order.fences cimport fences_add
 from gpualloc.engine.order.lanes cimport lane_before_capture, lane_resolve, lane_seal
 from gpualloc.engine.runtime.platform cimport OK, OUT_OF_HOST_MEMORY
 from gpualloc.engine.state cimport Fence
-from gpualloc.engine.heap.store cimport store_give, store_reserve
 
 
 cdef int uses_add(PoolState* pool, Block* block, Lane* lane) noexcept nogil:

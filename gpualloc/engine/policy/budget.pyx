@@ -3,8 +3,10 @@ from libc.stdint cimport SIZE_MAX
 from gpualloc._driver cimport DEVICE_MEMORY, Context
 from gpualloc.engine.runtime.failure cimport driver_status
 from gpualloc.engine.runtime.platform cimport OK, OUT_OF_MEMORY
-from gpualloc.engine.state cimport MIB, OVER_LIMIT, SMALL_HEAP
 from gpualloc.engine.runtime.slow_path cimport set_flag
+from gpualloc.engine.state cimport MIB, OVER_LIMIT, SMALL_HEAP
+
+
 
 # Slack, as a share of the demand. A pool that is still growing gets next to none. Moves that recur earn slack byte for
 # byte, which ends most repeating patterns of moves within a few percent. Beyond that, a pattern is unlikely to end, and

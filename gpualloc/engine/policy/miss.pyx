@@ -1,20 +1,20 @@
 from posix.unistd cimport usleep
 
-from gpualloc.engine.policy.budget cimport budget_note_demand, budget_slack
+from gpualloc.engine.backing.pages cimport pages_assemble, pages_grow, pages_idle_bytes
+from gpualloc.engine.backing.regions cimport regions_drop_unused, regions_unmap_retired
+from gpualloc.engine.backing.slabs cimport slab_size, slabs_grow
+from gpualloc.engine.heap.ranges cimport heap_settle
+from gpualloc.engine.heap.runs cimport Requester, run_find, run_take
 from gpualloc.engine.observe.debug cimport debug_drain
 from gpualloc.engine.order.fences cimport host_await, lane_poll, lane_publish
-from gpualloc.engine.heap.ranges cimport heap_settle
 from gpualloc.engine.order.lanes cimport lanes_await, lanes_gather
 from gpualloc.engine.order.last_users cimport stacks_give_back
-from gpualloc.engine.backing.pages cimport pages_assemble, pages_grow, pages_idle_bytes
+from gpualloc.engine.policy.budget cimport budget_note_demand, budget_slack
+from gpualloc.engine.policy.trim cimport trim_heap, trim_other_pools, trim_to
 from gpualloc.engine.runtime.platform cimport OK, OUT_OF_MEMORY
-from gpualloc.engine.backing.regions cimport regions_drop_unused, regions_unmap_retired
-from gpualloc.engine.heap.runs cimport Requester, run_find, run_take
-from gpualloc.engine.backing.slabs cimport slab_size, slabs_grow
+from gpualloc.engine.runtime.slow_path cimport slow_path_relock, slow_path_unlock
 from gpualloc.engine.state cimport EXACT, HEAP_COUNT, LARGE_HEAP, MIB, PAGED, SLAB, SMALL_HEAP, SMALL_LIMIT, Heap
 from gpualloc.engine.state cimport PoolState
-from gpualloc.engine.policy.trim cimport trim_heap, trim_other_pools, trim_to
-from gpualloc.engine.runtime.slow_path cimport slow_path_relock, slow_path_unlock
 
 cdef size_t LEAST_CACHE = 64 * MIB      # pending host memory and idle slabs are let grow to this, or to the demand
 cdef size_t WORTH_PASSING = 16 * MIB    # fewer idle bytes would only go back and forth between the heaps

@@ -1,15 +1,15 @@
 from gpualloc._driver cimport DEVICE_MEMORY
+from gpualloc.engine.backing.pages cimport pages_release
+from gpualloc.engine.backing.regions cimport regions_drop_unused
+from gpualloc.engine.backing.slabs cimport slabs_release
 from gpualloc.engine.observe.debug cimport debug_drain
-from gpualloc.engine.runtime.failure cimport driver_status
 from gpualloc.engine.order.lanes cimport lanes_await, lanes_gather
 from gpualloc.engine.order.last_users cimport stacks_give_back
-from gpualloc.engine.backing.pages cimport pages_release
+from gpualloc.engine.runtime.failure cimport driver_status
 from gpualloc.engine.runtime.platform cimport CONTEXT_LOST, FORKED, OK
-from gpualloc.engine.backing.regions cimport regions_drop_unused
 from gpualloc.engine.runtime.registry cimport pools_compete, registry_next
-from gpualloc.engine.backing.slabs cimport slabs_release
-from gpualloc.engine.state cimport LARGE_HEAP, PAGED, SMALL_HEAP
 from gpualloc.engine.runtime.slow_path cimport slow_path_begin, slow_path_end, slow_path_relock, slow_path_unlock
+from gpualloc.engine.state cimport LARGE_HEAP, PAGED, SMALL_HEAP
 
 
 cdef int trim_heap(SlowPath* slow, Heap* heap, size_t keep) noexcept nogil:

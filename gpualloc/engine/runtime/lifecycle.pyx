@@ -2,19 +2,22 @@ from libc.stdint cimport SIZE_MAX, uint64_t
 from libc.stdlib cimport calloc, free
 
 from gpualloc._driver cimport DEVICE_MEMORY, MANAGED_MEMORY
-from gpualloc.engine.policy.budget cimport budget_watch_limit
-from gpualloc.engine.order.lanes cimport lane_attach, lane_open, lanes_destroy
-from gpualloc.engine.runtime.platform cimport FORKED, INVALID_ARGUMENT, OK, is_exiting, lock_acquire, lock_init, lock_release
-from gpualloc.engine.observe.recorder cimport ACTION_ALLOCATE, recorder_write
 from gpualloc.engine.backing.regions cimport regions_grant_peer
-from gpualloc.engine.runtime.registry cimport registry_add, registry_hold, registry_is_abandoned, registry_next, registry_pin
-from gpualloc.engine.runtime.registry cimport registry_remove
+from gpualloc.engine.heap.store cimport store_destroy
+from gpualloc.engine.observe.recorder cimport ACTION_ALLOCATE, recorder_write
+from gpualloc.engine.observe.survey cimport block_stream, first_block, following_block
+from gpualloc.engine.order.lanes cimport lane_attach, lane_open, lanes_destroy
+from gpualloc.engine.policy.budget cimport budget_watch_limit
+from gpualloc.engine.policy.trim cimport pool_trim, trim_to_budget
+from gpualloc.engine.runtime.platform cimport FORKED, INVALID_ARGUMENT, OK, is_exiting, lock_acquire, lock_init
+from gpualloc.engine.runtime.platform cimport lock_release
+from gpualloc.engine.runtime.registry cimport registry_add, registry_hold, registry_is_abandoned, registry_next
+from gpualloc.engine.runtime.registry cimport registry_pin, registry_remove
+from gpualloc.engine.runtime.slow_path cimport is_forked, set_flag, slow_path_begin, slow_path_end
 from gpualloc.engine.state cimport ALIGNMENT, CAPS_IDLE, DEBUGGING, EXACT, HEAP_COUNT, LARGE_HEAP, LIVE, PAGED
 from gpualloc.engine.state cimport SMALL_HEAP, SMALL_LIMIT, WANT_SITES, WATCH_CONTEXT, Block, Fence, SlowPath
-from gpualloc.engine.heap.store cimport store_destroy
-from gpualloc.engine.observe.survey cimport block_stream, first_block, following_block
-from gpualloc.engine.policy.trim cimport pool_trim, trim_to_budget
-from gpualloc.engine.runtime.slow_path cimport is_forked, set_flag, slow_path_begin, slow_path_end
+
+
 
 cdef extern from "<unistd.h>" nogil:
     long sysconf(int name)

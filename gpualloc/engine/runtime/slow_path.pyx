@@ -6,6 +6,8 @@ from gpualloc.engine.runtime.platform cimport CONTEXT_LOST, FORKED, OK
 from gpualloc.engine.state cimport LOST_CONTEXT, Lane
 
 
+
+
 cdef int slow_path_begin(SlowPath* slow, PoolState* pool) noexcept nogil:
     if is_forked(pool):
         return FORKED

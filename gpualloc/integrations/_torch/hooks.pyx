@@ -14,12 +14,8 @@ from gpualloc._core cimport (
     GA_CORRUPTED, GA_OK, GA_OUT_OF_MEMORY, Pool, ga_block, ga_check, ga_pool, ga_pool_allocate, ga_pool_attach_stream,
     ga_pool_free, ga_pool_reclaim, ga_pool_record_stream,
 )
-from gpualloc.engine.runtime.failure cimport last_failure
-from gpualloc.engine.runtime.lifecycle cimport pool_grant_peer
-from gpualloc.engine.runtime.platform cimport BlockHandle
-from gpualloc.engine.pool cimport pool_allocate_in_arena
-from gpualloc.engine.state cimport Counters, PoolState
-from gpualloc.engine.observe.survey cimport pool_counters
+from gpualloc.engine.api cimport BlockHandle, Counters, PoolState, last_failure, pool_allocate_in_arena, pool_counters
+from gpualloc.engine.api cimport pool_grant_peer
 
 from gpualloc._pools.defaults import default_pool, on_replacement
 from gpualloc._base.errors import OutOfMemoryError

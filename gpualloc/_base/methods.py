@@ -1,0 +1,16 @@
+"""Methods of Pool, Stack and Buffer whose code lies in a higher layer.
+
+A compiled class cannot be given methods later, and importing upwards would make a cycle. So each such method calls
+through a name here, which `gpualloc/__init__.py` binds once every layer has loaded.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+as_array: Callable[..., Any]
+copy_from: Callable[..., Any]
+copy_to: Callable[..., Any]
+ipc_handle: Callable[..., Any]
+record: Callable[..., Any]
+snapshot: Callable[..., Any]
+pool_or_default: Callable[..., Any]

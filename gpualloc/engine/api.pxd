@@ -1,0 +1,34 @@
+# The engine's only door: code outside the engine cimports these names from here, and nothing else of it.
+
+# Allocating and freeing
+from gpualloc.engine.pool cimport pool_allocate, pool_allocate_in_arena, pool_attach_stream, pool_detach_stream
+from gpualloc.engine.pool cimport pool_free, pool_record_stream, pool_try_allocate, pool_try_free
+from gpualloc.engine.stack cimport stack_allocate, stack_copy, stack_create, stack_destroy, stack_free
+from gpualloc.engine.stack cimport stack_reset_peaks, stack_trim, stack_try_allocate, stack_try_free
+from gpualloc.engine.state cimport ALIGNMENT, DEBUGGING, EXACT, FAULT_BYTES, IN_FORKED_CHILD, LOST_CONTEXT, PAGED, SLAB
+from gpualloc.engine.state cimport Backing, Counters, PoolState, StackState
+
+# Stream order
+from gpualloc.engine.order.lanes cimport is_legacy, may_be_capturing
+
+# Policy and backing
+from gpualloc.engine.policy.trim cimport pool_trim
+
+# Counting, checking and recording
+from gpualloc.engine.observe.check cimport pool_check, pool_take_fault
+from gpualloc.engine.observe.counters cimport handle_clear
+from gpualloc.engine.observe.recorder cimport Recorder, recorder_close, recorder_open
+from gpualloc.engine.observe.survey cimport BlockRecord, Pressure, Usage, has_eased, pool_counters
+from gpualloc.engine.observe.survey cimport pool_largest_allocatable, pool_pressure, pool_records, pool_reset_peaks
+from gpualloc.engine.observe.survey cimport pool_shortage, pool_usage
+
+# Lifetime, settings and failures
+from gpualloc.engine.runtime.failure cimport Failure, last_failure
+from gpualloc.engine.runtime.lifecycle cimport pool_cap_idle, pool_create, pool_grant_peer, pool_release
+from gpualloc.engine.runtime.lifecycle cimport pool_set_budget, pool_start_debugging, pool_start_recording
+from gpualloc.engine.runtime.lifecycle cimport pool_stop_recording, pools_reap
+from gpualloc.engine.runtime.platform cimport CONTEXT_LOST, CORRUPTED, DRIVER_ERROR, FORKED, INVALID_ARGUMENT
+from gpualloc.engine.runtime.platform cimport INVALID_STREAM, OK, OUT_OF_HOST_MEMORY, OUT_OF_MEMORY, BlockHandle
+from gpualloc.engine.runtime.platform cimport atomic_add, atomic_load, is_exiting, likely, unlikely
+from gpualloc.engine.runtime.registry cimport registry_hold, registry_next, registry_pin, registry_unpin
+from gpualloc.engine.runtime.slow_path cimport has_flag, is_forked
