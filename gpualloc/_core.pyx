@@ -13,12 +13,14 @@ from gpualloc._objects.cpython cimport FastCall, PyCFunction, entry_of, is_fast_
 from gpualloc._objects.internals cimport PoolInternals, StackInternals, open_pool, open_stack
 from gpualloc._objects.sites cimport report_leaks_at_exit
 from gpualloc._objects.status cimport check_status, read_segments, read_stats
+from gpualloc.devices.base cimport BaseDevice
+from gpualloc.devices.current cimport resolve_device
 from gpualloc.engine.api cimport FORKED, IN_FORKED_CHILD, LOST_CONTEXT, BlockHandle, PoolState, Recorder, StackState
 from gpualloc.engine.api cimport has_flag, is_forked, pool_allocate, pool_attach_stream, pool_cap_idle, pool_check
-from gpualloc.engine.api cimport pool_detach_stream, pool_free, pool_largest_allocatable, pool_record_stream
-from gpualloc.engine.api cimport pool_reset_peaks, pool_start_debugging, pool_start_recording, pool_stop_recording
-from gpualloc.engine.api cimport pool_trim, pools_reap, recorder_close, recorder_open, stack_allocate, stack_copy
-from gpualloc.engine.api cimport stack_free, stack_reset_peaks, stack_trim, unlikely
+from gpualloc.engine.api cimport pool_detach_stream, pool_free, pool_grant_peer, pool_largest_allocatable
+from gpualloc.engine.api cimport pool_record_stream, pool_reset_peaks, pool_start_debugging, pool_start_recording
+from gpualloc.engine.api cimport pool_stop_recording, pool_trim, pools_reap, recorder_close, recorder_open
+from gpualloc.engine.api cimport stack_allocate, stack_copy, stack_free, stack_reset_peaks, stack_trim, unlikely
 
 import os
 
@@ -202,6 +204,19 @@ cdef class Pool:
             status = pool_largest_allocatable(engine, &largest)
         check_status(status)
         return largest
+
+    def grant_access(self, device):
+        """Lets another GPU's kernels and copies use this pool's memory, present and future."""
+        if device is None:
+            raise TypeError("device must be an ordinal, a Device or a SimulatedDevice, not None")
+        cdef PoolState* engine = internals_of(self).engine
+        cdef BaseDevice peer = resolve_device(device)
+        cdef int status
+        if peer.context.driver != engine.context.driver:
+            raise ValueError(f"memory of {self.device!r} cannot be reached from {peer!r}")
+        with nogil:
+            status = pool_grant_peer(engine, peer.context.ordinal)
+        check_status(status)
 
     def record(self, path, sites=False):
         """A context manager that logs every allocation and free to `path`, in RMM's format."""

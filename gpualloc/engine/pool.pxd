@@ -15,6 +15,7 @@ from gpualloc.engine.state cimport SlowPath
 
 
 
+
 # Graphs that are captured with the same `arena_key`, if it is not 0, reuse each other's freed blocks.
 cdef int pool_allocate_in_arena(PoolState* pool, size_t nbytes, void* stream, uint64_t arena_key,
                                 BlockHandle* out) noexcept nogil

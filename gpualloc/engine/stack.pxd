@@ -13,6 +13,7 @@ from gpualloc.engine.state cimport ALIGNMENT, BURIED, SPARE, Block, Lane, LastUs
 
 
 
+
 # With `base` 0 the region comes from the pool. Otherwise it is the caller's, and `holder` its handle, if it has one.
 cdef int stack_create(PoolState* pool, uintptr_t base, size_t size, BlockHandle* holder, StackState** out) noexcept nogil
 cdef bint stack_destroy(StackState* stack) noexcept nogil   # False if work that cannot be waited for still uses it

@@ -22,6 +22,7 @@ from gpualloc.engine.state cimport DEBUGGING, Fence, SlowPath
 
 
 
+
 cdef size_t fence_count(Fence* fence) noexcept nogil:
     return 0 if fence == NULL else 1 + fence_count(fence.next)
 

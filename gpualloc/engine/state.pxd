@@ -8,6 +8,7 @@ from gpualloc.engine.runtime.platform cimport Lock
 
 
 
+
 cdef enum:
     MIB = 1048576
     ALIGNMENT_BITS = 8

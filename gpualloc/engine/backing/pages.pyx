@@ -15,6 +15,7 @@ from gpualloc.engine.state cimport FREE, PoolState
 
 
 
+
 cdef struct Source:                 # idle pages inside one free range
     Block* block
     uintptr_t address

@@ -6,6 +6,7 @@ from gpualloc.engine.state cimport Block, Heap, PoolState, SlowPath
 
 
 
+
 cdef size_t regions_page_size(PoolState* pool, Heap* heap) noexcept nogil
 cdef int regions_add(SlowPath* slow, Heap* heap, size_t size) noexcept nogil      # lists a hole of at least `size`
 cdef int regions_drop_unused(SlowPath* slow, Heap* heap) noexcept nogil

@@ -12,6 +12,7 @@ from gpualloc.engine.state cimport EDGE, HOLE, LARGE_HEAP, MIB, RETIRING, Index,
 
 
 
+
 cdef size_t LARGE_PAGE = 8 * MIB                    # mapping costs the same for a page of any size
 cdef size_t ROOM_FOR_LARGE_PAGES = 1024 * MIB       # with less, the part-used pages would matter more
 cdef size_t ADDRESSES_PER_BYTE = 4                  # moving pages leaves holes that only some later requests fit

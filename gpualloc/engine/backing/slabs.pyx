@@ -13,6 +13,7 @@ from gpualloc.engine.state cimport EXACT, LOST_CONTEXT, RETIRING, PoolState, Reg
 
 
 
+
 cdef size_t slab_size(SlowPath* slow, size_t size) noexcept nogil:
     return size if slow.pool.backing == EXACT else round_up(size, SLAB_STEP)
 

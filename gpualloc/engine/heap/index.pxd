@@ -7,6 +7,7 @@ from gpualloc.engine.state cimport ALIGNMENT_BITS, Block, Index
 
 
 
+
 cdef enum:
     QUICK_LOOK = 4                  # ranges of the request's own class that a hit examines
     FULL_LOOK = 0x7fffffff

@@ -9,6 +9,7 @@ from gpualloc.engine.state cimport EDGE, Fence
 
 
 
+
 cdef Block* cursor_start(Cursor* cursor, PoolState* pool, Heap* heap, size_t smallest) noexcept nogil:
     """Leaves out most, not all, ranges below `smallest`. No range may be listed or unlisted during the walk."""
     cursor.heap = heap

@@ -11,6 +11,7 @@ from gpualloc.engine.state cimport EXACT, FREE, Fence, Index
 
 
 
+
 # No index lists runs, so they are found by a sweep. Stopping it keeps a miss's time flat, and loses no memory: before a
 # request fails the host waits, and ranges that have finished merge.
 cdef enum:

@@ -14,6 +14,7 @@ from gpualloc.engine.state cimport Heap, Index, Lane, Region, SlowPath, StackSta
 
 
 
+
 cdef struct Audit:                  # the walk by address adds to these, and the walk by list takes it off again
     const char* broken
     size_t nodes

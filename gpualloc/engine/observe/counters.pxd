@@ -8,6 +8,7 @@ from gpualloc.engine.state cimport LIVE, Block, Lane, PoolState
 
 
 
+
 cdef enum:
     GENERATION_SHIFT = 48           # a token is the node's address, below its generation
 

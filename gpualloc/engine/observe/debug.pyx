@@ -15,6 +15,7 @@ from gpualloc.engine.state cimport DEBUGGING, FAULT_BYTES, LIVE, MIB, QUARANTINE
 
 
 
+
 cdef enum:
     GUARD = 0xFD
     POISON = 0xFF                   # a NaN in every floating-point format

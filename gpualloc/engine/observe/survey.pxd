@@ -6,6 +6,7 @@ from gpualloc.engine.state cimport Block, Counters, PoolState
 
 
 
+
 cdef enum Use:
     USE_LIVE
     USE_IDLE

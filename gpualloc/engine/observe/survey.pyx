@@ -21,6 +21,7 @@ from gpualloc.engine.state cimport RETIRING, SMALL_HEAP, Fence, Index, Lane, Reg
 
 
 
+
 cdef Block* first_from(PoolState* pool, int number, Region* region) noexcept nogil:
     if region == NULL and number == SMALL_HEAP:
         region = pool.heaps[LARGE_HEAP].regions

@@ -6,6 +6,7 @@ from gpualloc.engine.state cimport Fence, Lane, PoolState, SlowPath
 
 
 
+
 # A list starts with a Fence that is part of its block. Adding and copying need reserved nodes.
 cdef void fences_add(PoolState* pool, Fence* fences, Lane* lane, uint64_t sequence) noexcept nogil
 cdef void fences_copy(PoolState* pool, Fence* target, Fence* source) noexcept nogil

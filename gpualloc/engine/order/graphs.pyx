@@ -9,6 +9,7 @@ from gpualloc.engine.state cimport Lane
 
 
 
+
 cdef int graphs_in_process = 0
 
 

@@ -7,6 +7,7 @@ from gpualloc.engine.state cimport LANE_BUCKETS, Lane, PoolState, SlowPath
 
 
 
+
 cdef Lane* lane_open(PoolState* pool, void* stream) noexcept nogil
 cdef Lane* lane_lookup(PoolState* pool, void* stream) noexcept nogil    # for a stream that is not capturing
 cdef int lane_resolve(SlowPath* slow, void* stream, uint64_t arena_key, Lane** found) noexcept nogil

@@ -13,6 +13,7 @@ from gpualloc.engine.state cimport HEAP_COUNT, MARK_COUNT, Arena, Heap
 
 
 
+
 cdef enum:
     LANES_BETWEEN_SWEEPS = 8
 

@@ -9,6 +9,7 @@ from gpualloc.engine.state cimport LastUser
 
 
 
+
 cdef enum:
     LONGEST_LIST = 32               # past this, a lane's entries are joined across the gaps between them
 

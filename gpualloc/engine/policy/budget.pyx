@@ -8,6 +8,7 @@ from gpualloc.engine.state cimport MIB, OVER_LIMIT, SMALL_HEAP
 
 
 
+
 # Slack, as a share of the demand. A pool that is still growing gets next to none. Moves that recur earn slack byte for
 # byte, which ends most repeating patterns of moves within a few percent. Beyond that, a pattern is unlikely to end, and
 # slack only makes its moves fewer, so it is earned slowly.

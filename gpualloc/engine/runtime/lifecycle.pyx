@@ -19,6 +19,7 @@ from gpualloc.engine.state cimport SMALL_HEAP, SMALL_LIMIT, WANT_SITES, WATCH_CO
 
 
 
+
 cdef extern from "<unistd.h>" nogil:
     long sysconf(int name)
     enum:

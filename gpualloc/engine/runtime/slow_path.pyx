@@ -8,6 +8,7 @@ from gpualloc.engine.state cimport LOST_CONTEXT, Lane
 
 
 
+
 cdef int slow_path_begin(SlowPath* slow, PoolState* pool) noexcept nogil:
     if is_forked(pool):
         return FORKED
