@@ -11,8 +11,9 @@ from libc.stdlib cimport free
 from gpualloc._objects.buffer cimport Buffer, allocate_buffer
 from gpualloc._objects.cpython cimport FastCall, PyCFunction, entry_of, is_fast_call
 from gpualloc._objects.internals cimport PoolInternals, StackInternals, open_pool, open_stack
+from gpualloc._objects.readers cimport read_segments, read_stats
 from gpualloc._objects.sites cimport report_leaks_at_exit
-from gpualloc._objects.status cimport check_status, read_segments, read_stats
+from gpualloc._objects.status cimport check_status
 from gpualloc.devices.base cimport BaseDevice
 from gpualloc.devices.current cimport resolve_device
 from gpualloc.engine.api cimport FORKED, IN_FORKED_CHILD, LOST_CONTEXT, BlockHandle, PoolState, Recorder, StackState

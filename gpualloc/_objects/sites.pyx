@@ -1,4 +1,4 @@
-from gpualloc._objects.status cimport read_segments
+from gpualloc._objects.readers cimport read_segments
 from gpualloc.engine.api cimport DEBUGGING, PoolState, has_flag, is_exiting, registry_next
 
 import atexit

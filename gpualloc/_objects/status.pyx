@@ -1,20 +1,18 @@
-from libc.stdint cimport SIZE_MAX, uintptr_t
-from libc.stdlib cimport free
+"""The engine's statuses, as Python errors."""
+
+from libc.stdint cimport SIZE_MAX
 
 from gpualloc._driver cimport DEVICE_MEMORY, DRIVER_CONTEXT_DESTROYED
+from gpualloc._objects.records cimport info_of, stats_of
 from gpualloc.devices.base cimport check_driver
 from gpualloc.engine.api cimport CONTEXT_LOST, CORRUPTED, DRIVER_ERROR, FAULT_BYTES, FORKED, INVALID_ARGUMENT
-from gpualloc.engine.api cimport INVALID_STREAM, OK, OUT_OF_HOST_MEMORY, OUT_OF_MEMORY, BlockRecord, Failure, PoolState
-from gpualloc.engine.api cimport Usage, last_failure, pool_check, pool_records, pool_shortage, pool_take_fault
-from gpualloc.engine.api cimport pool_usage, pools_reap, registry_next, registry_pin, registry_unpin
+from gpualloc.engine.api cimport INVALID_STREAM, OUT_OF_HOST_MEMORY, OUT_OF_MEMORY, BlockRecord, Failure, PoolState
+from gpualloc.engine.api cimport Usage, last_failure, pool_shortage, pool_take_fault, registry_pin, registry_unpin
 
 from gpualloc._base.errors import CorruptionError, DriverError, OutOfMemoryError
-from gpualloc._base.stats import BlockInfo, Stats
 
 cdef enum:
     LARGEST_LISTED = 5
-
-cdef tuple USE_NAMES = ("live", "idle", "pending", "graph")
 
 
 cdef int raise_status(int status) except -1:
@@ -72,64 +70,3 @@ cdef object shortage_error(PoolState* pool, size_t nbytes, bint lacks_addresses)
         [info_of(&largest[position]) for position in range(LARGEST_LISTED) if largest[position].requested],
         lacks_addresses,
     )
-
-
-cdef object stats_of(Usage* usage):
-    return Stats(
-        usage.counters.live_bytes,
-        usage.counters.reserved_bytes,
-        usage.counters.peak_live_bytes,
-        usage.counters.peak_reserved_bytes,
-        usage.counters.live_blocks,
-        usage.idle_bytes,
-        usage.pending_bytes,
-        usage.graph_bytes,
-        usage.counters.pages_moved,
-    )
-
-
-cdef object info_of(BlockRecord* record):
-    site = record.site.decode(errors="replace") if record.site != NULL else None
-    return BlockInfo(
-        record.address, record.requested, record.size, USE_NAMES[<int>record.use], <uintptr_t>record.stream, site
-    )
-
-
-cdef object read_stats(PoolState* pool):
-    cdef Usage usage
-    cdef int status
-    with nogil:
-        status = pool_usage(pool, &usage)
-    check_status(status)
-    return stats_of(&usage)
-
-
-cdef list read_segments(PoolState* pool):
-    cdef BlockRecord* records = NULL
-    cdef size_t count = 0, position
-    cdef int status
-    cdef list segments = []
-    with nogil:
-        status = pool_records(pool, &records, &count)
-    check_status(status)
-    try:
-        for position in range(count):
-            if records[position].starts_segment:
-                segments.append([])
-            segments[-1].append(info_of(&records[position]))
-    finally:
-        free(records)
-    return segments
-
-
-def check_every_pool():
-    """For tests: ends the pools that nothing needs any more, and checks the others."""
-    cdef PoolState* pool
-    cdef int status = OK
-    with nogil:
-        pools_reap()
-        pool = registry_next(NULL)
-        while pool != NULL:
-            status = status or pool_check(pool)
-            pool = registry_next(pool)
-    check_status(status)

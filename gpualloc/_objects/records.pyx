@@ -1,0 +1,30 @@
+"""The engine's records, as the Python values of _base/stats.py."""
+
+from libc.stdint cimport uintptr_t
+
+from gpualloc.engine.api cimport BlockRecord, Usage
+
+from gpualloc._base.stats import BlockInfo, Stats
+
+cdef tuple USE_NAMES = ("live", "idle", "pending", "graph")
+
+
+cdef object stats_of(Usage* usage):
+    return Stats(
+        usage.counters.live_bytes,
+        usage.counters.reserved_bytes,
+        usage.counters.peak_live_bytes,
+        usage.counters.peak_reserved_bytes,
+        usage.counters.live_blocks,
+        usage.idle_bytes,
+        usage.pending_bytes,
+        usage.graph_bytes,
+        usage.counters.pages_moved,
+    )
+
+
+cdef object info_of(BlockRecord* record):
+    site = record.site.decode(errors="replace") if record.site != NULL else None
+    return BlockInfo(
+        record.address, record.requested, record.size, USE_NAMES[<int>record.use], <uintptr_t>record.stream, site
+    )
