@@ -6,7 +6,7 @@ from pathlib import Path
 from gpualloc import SimulatedDevice, traces
 from gpualloc._base.sizes import format_size, parse_size
 from gpualloc.cli._terminal import progress_bar
-from gpualloc.traces._replay import LARGEST_CARD, roomy_card
+from gpualloc.traces._replay.run import LARGEST_CARD, roomy_card
 
 _BUNDLED_TRACE = Path(traces.__file__).with_name("cupy_analytics.csv.xz")
 

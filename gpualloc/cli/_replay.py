@@ -8,8 +8,8 @@ from gpualloc._base.sizes import format_size
 from gpualloc.cli._inputs import load_trace, simulated_device
 from gpualloc.cli._terminal import print_remark, print_table, progress_bar
 from gpualloc.traces import Replay, Trace, replay
-from gpualloc.traces._smallest import card_for_search, misfit_above, smallest_limit
-from gpualloc.traces._wording import describe_failed_request, describe_misfit, notes_on, summary
+from gpualloc.traces._replay.smallest import card_for_search, misfit_above, smallest_limit
+from gpualloc.traces._report.wording import describe_failed_request, describe_misfit, notes_on, summary
 
 _DOES_NOT_FIT = 1
 

@@ -7,13 +7,13 @@ from pathlib import Path
 from gpualloc import Pool
 from gpualloc.cli._inputs import load_trace, simulated_device
 from gpualloc.cli._terminal import print_remark, print_table, progress_bar
-from gpualloc.traces._wording import notes_on
+from gpualloc.traces._report.wording import notes_on
 
 
 def main(args: argparse.Namespace) -> int:
     if importlib.util.find_spec("matplotlib") is None:
         raise ImportError("the page is drawn with matplotlib: `pip install matplotlib`, or gpualloc's extra 'report'")
-    from gpualloc.traces._page import render_page
+    from gpualloc.traces._report.page import render_page
 
     output = None if args.output == "-" else Path(args.output)
     if output and (output.is_dir() or not output.parent.is_dir()):

@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 if TYPE_CHECKING:
-    from gpualloc.traces._source import Progress
+    from gpualloc.traces._read.source import Progress
 
 _UNWRAPPED = 1 << 16
 

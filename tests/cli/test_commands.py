@@ -11,7 +11,9 @@ import pytest
 
 from gpualloc import DriverError, Pool, traces
 from gpualloc.cli import _info, _replay, main
-from gpualloc.traces import _analysis, _smallest, _trace
+from gpualloc.traces import _trace
+from gpualloc.traces._replay import smallest as _smallest
+from gpualloc.traces._report import analysis as _analysis
 
 MIB = 1 << 20
 GIB = 1 << 30
@@ -108,7 +110,7 @@ def test_a_larger_limit_that_fails_is_named(command, monkeypatch):
 
 
 def test_the_smallest_limit_can_be_given_back_whatever_card_it_takes(command, no_gpu, monkeypatch):
-    monkeypatch.setattr("gpualloc.traces._replay._USUAL_CARD", 3 * MIB)
+    monkeypatch.setattr("gpualloc.traces._replay.run._USUAL_CARD", 3 * MIB)
     rows = f"{HEADER}1,0,allocate,0x10,1,0\n1,0,allocate,0x20,{2 * MIB},0\n"  # fits 3 MiB, but takes two pages
     smallest = json.loads(command("replay trace.csv --smallest --json", rows)[1])["smallest_limit_bytes"]
     assert smallest == 4 * MIB

@@ -9,7 +9,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpualloc.traces import ALLOCATE, FREE, TraceError, _log, _source, load
+from gpualloc.traces import ALLOCATE, FREE, TraceError, load
+from gpualloc.traces._read import log as _log
+from gpualloc.traces._read import source as _source
 
 HEADER = "Thread,Time,Action,Pointer,Size,Stream\n"
 ROWS = """\

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpualloc.traces import ALLOCATE, FREE, TraceError, load
-from gpualloc.traces._unpickle import unpickle
+from gpualloc.traces._read.unpickle import unpickle
 
 
 def frame(filename, line=0, name="f"):

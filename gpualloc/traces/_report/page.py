@@ -9,11 +9,11 @@ import numpy as np
 
 from gpualloc import Pool, mem_info
 from gpualloc._base.sizes import format_size
-from gpualloc.traces import _charts
-from gpualloc.traces._analysis import Census, follow_replay, total_by
-from gpualloc.traces._source import Progress
+from gpualloc.traces._read.source import Progress
+from gpualloc.traces._report import charts
+from gpualloc.traces._report.analysis import Census, follow_replay, total_by
+from gpualloc.traces._report.wording import describe_failed_request, describe_misfit, notes_on, summary
 from gpualloc.traces._trace import Events, Trace
-from gpualloc.traces._wording import describe_failed_request, describe_misfit, notes_on, summary
 
 _ROWS_SHOWN = 12
 _ROWS_LISTED = 500
@@ -75,7 +75,7 @@ def render_page(trace: Trace, pool: Pool, progress: Progress | None = None) -> s
             "Live is what the program had asked for. Reserved is what gpualloc takes to serve it, "
             f"replayed on a simulated {format_size(card_bytes)} card.",
         ),
-        _image(_charts.draw_timeline(timeline, timed, peak, failure), "Live and reserved bytes over time"),
+        _image(charts.draw_timeline(timeline, timed, peak, failure), "Live and reserved bytes over time"),
     ]
     place = f", {trace._place(int(at_peak['line'].max()))}" if len(at_peak) else ""
     parts += _holders(trace, f"Live at the peak{place}", at_peak)
@@ -86,8 +86,8 @@ def render_page(trace: Trace, pool: Pool, progress: Progress | None = None) -> s
         _tag("p", f"Lifetimes leave out what is never freed: {_amount(never_freed)}."),
         _tag(
             "div",
-            _image(_charts.draw_sizes(census.sizes), "Blocks and bytes by size"),
-            _image(_charts.draw_lifetimes(census.lifetimes, timed), "Blocks and bytes by lifetime"),
+            _image(charts.draw_sizes(census.sizes), "Blocks and bytes by size"),
+            _image(charts.draw_lifetimes(census.lifetimes, timed), "Blocks and bytes by lifetime"),
             style_class="pair",
         ),
     ]

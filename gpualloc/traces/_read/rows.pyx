@@ -1,14 +1,14 @@
 # cython: auto_pickle=False
-"""Parses the rows of a log. The usual spellings of a cell are read in C; the rest go to _cells.py."""
+"""Parses the rows of a log. The usual spellings of a cell are read in C; the rest go to cells.py."""
 
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from libc.stdint cimport int64_t, uint64_t
 from libc.string cimport strlen
 from posix.strings cimport strncasecmp
 
-from gpualloc.traces._events cimport Builder
+from gpualloc.traces._read.events cimport Builder
 
-from gpualloc.traces._cells import normalize_action, parse_handle, parse_size
+from gpualloc.traces._read.cells import normalize_action, parse_handle, parse_size
 from gpualloc.traces._errors import TraceError, quote
 
 cdef int64_t DAY = 86400 * <int64_t>1000000

@@ -7,8 +7,8 @@ from contextlib import ExitStack, closing, contextmanager
 from typing import NamedTuple
 
 from gpualloc import Pool
-from gpualloc.traces._player import Player
-from gpualloc.traces._source import Progress
+from gpualloc.traces._read.source import Progress
+from gpualloc.traces._replay.player import Player
 from gpualloc.traces._trace import Events, Trace
 
 _USUAL_CARD = 80 << 30

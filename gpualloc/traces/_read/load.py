@@ -5,10 +5,10 @@ import tempfile
 from contextlib import ExitStack
 
 from gpualloc.traces._errors import TraceError
-from gpualloc.traces._events import Builder
-from gpualloc.traces._log import read_log
-from gpualloc.traces._source import Progress, Source
-from gpualloc.traces._torch_snapshot import read_snapshot
+from gpualloc.traces._read.events import Builder
+from gpualloc.traces._read.log import read_log
+from gpualloc.traces._read.source import Progress, Source
+from gpualloc.traces._read.torch_snapshot import read_snapshot
 from gpualloc.traces._trace import Trace
 
 _IN_MEMORY_BYTES = 8 << 20

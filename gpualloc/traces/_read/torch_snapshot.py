@@ -8,9 +8,9 @@ from typing import Any
 
 from gpualloc._base.sizes import LARGEST_SIZE
 from gpualloc.traces._errors import TraceError, quote
-from gpualloc.traces._events import Builder
-from gpualloc.traces._source import Source
-from gpualloc.traces._unpickle import unpickle
+from gpualloc.traces._read.events import Builder
+from gpualloc.traces._read.source import Source
+from gpualloc.traces._read.unpickle import unpickle
 
 LARGEST_SNAPSHOT = 2 << 30
 

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from gpualloc._base.sizes import format_size
-from gpualloc.traces._analysis import Histogram, Timeline
+from gpualloc.traces._report.analysis import Histogram, Timeline
 
 _BLUE = "#2f6db5"
 _ORANGE = "#e08a2e"

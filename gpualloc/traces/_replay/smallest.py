@@ -3,8 +3,8 @@
 import numpy as np
 
 from gpualloc import Device, Pool, SimulatedDevice, mem_info
-from gpualloc.traces._replay import playing, roomy_card
-from gpualloc.traces._source import Progress
+from gpualloc.traces._read.source import Progress
+from gpualloc.traces._replay.run import playing, roomy_card
 from gpualloc.traces._trace import ALLOCATE, EVENT, Trace
 
 STEP = 2 << 20  # memory is reserved in multiples of the driver's granularity

@@ -1,6 +1,6 @@
 from typing_extensions import Self, disjoint_base
 
-from gpualloc.traces._events import Builder
+from gpualloc.traces._read.events import Builder
 
 @disjoint_base
 class RowParser:

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpualloc import Pool
-from gpualloc.traces._replay import Replay, replay_parts
-from gpualloc.traces._source import Progress
+from gpualloc.traces._read.source import Progress
+from gpualloc.traces._replay.run import Replay, replay_parts
 from gpualloc.traces._trace import ALLOCATE, EVENT, FREE, Events, Trace
 
 SIZE_CLASSES = 32  # class n holds the sizes from 4**n

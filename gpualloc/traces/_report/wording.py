@@ -1,7 +1,7 @@
 """What the command line and the report both say about a replay."""
 
 from gpualloc._base.sizes import format_size
-from gpualloc.traces._replay import MOST_STREAMS, Replay
+from gpualloc.traces._replay.run import MOST_STREAMS, Replay
 from gpualloc.traces._trace import FailedRequest, Trace
 
 

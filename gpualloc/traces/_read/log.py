@@ -7,9 +7,9 @@ import re
 from collections.abc import Iterator
 
 from gpualloc.traces._errors import TraceError, quote
-from gpualloc.traces._events import Builder
-from gpualloc.traces._rows import RowParser
-from gpualloc.traces._source import Source
+from gpualloc.traces._read.events import Builder
+from gpualloc.traces._read.rows import RowParser
+from gpualloc.traces._read.source import Source
 
 LARGEST_LOG = 16 << 30
 LONGEST_LINE = 1 << 16

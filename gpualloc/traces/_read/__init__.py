@@ -1,0 +1,1 @@
+"""Turns a file of either format into a Trace."""

@@ -1,0 +1,1 @@
+"""Runs a Trace through a pool."""

@@ -1,0 +1,1 @@
+"""Says where a Trace's memory went."""
