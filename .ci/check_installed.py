@@ -15,7 +15,7 @@ import gpualloc
 CHECKOUT = Path(__file__).resolve().parents[1]
 INSTALLED = Path(gpualloc.__file__).parent
 # Besides modules and stubs: what users compile against, what is compiled against their PyTorch, and the demo's trace.
-DATA = ["py.typed", "_core.pxd", "include/*.h", "traces/*.xz", "integrations/_torch/**/*.h", "integrations/**/*.cpp"]
+DATA = ["py.typed", "_core.pxd", "include/*.h", "traces/*.xz", "integrations/torch/**/*.h", "integrations/**/*.cpp"]
 
 
 def check_files():

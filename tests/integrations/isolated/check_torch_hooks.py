@@ -10,7 +10,7 @@ import pytest
 
 import gpualloc
 from gpualloc.integrations import _settings
-from gpualloc.integrations._torch import hooks as module
+from gpualloc.integrations.torch import _hooks as module
 
 MIB = 1 << 20
 DONE, OUT_OF_MEMORY, FAILED = range(3)

@@ -6,7 +6,7 @@ import warnings
 
 import torch
 
-from gpualloc.integrations._torch import compiler, hooks
+from gpualloc.integrations.torch import _compiler, _hooks
 
 __all__ = ["install"]
 
@@ -40,8 +40,8 @@ def _has_cuda() -> bool:
 def _replace_allocator() -> bool:
     """False if PyTorch's present allocator is already in use."""
     try:
-        library = compiler.load_allocator()
-    except compiler.CompileError as error:
+        library = _compiler.load_allocator()
+    except _compiler.CompileError as error:
         warnings.warn(
             f"gpualloc cannot build its PyTorch allocator ({error}) and is using PyTorch's plain hooks instead. "
             "Tensors still come from the pool, but torch.cuda's memory statistics and cudnn.benchmark will raise, "
@@ -51,11 +51,11 @@ def _replace_allocator() -> bool:
         )
         return _install_plain_hooks()
     library.gpualloc_install.restype = ctypes.c_bool
-    return bool(library.gpualloc_install(ctypes.c_void_p(hooks.table_address())))
+    return bool(library.gpualloc_install(ctypes.c_void_p(_hooks.table_address())))
 
 
 def _install_plain_hooks() -> bool:
-    allocate, free, setters = hooks.plain_addresses()
+    allocate, free, setters = _hooks.plain_addresses()
     allocator = torch._C._cuda_customAllocator(allocate, free)
     for setter, address in setters.items():
         getattr(allocator, setter)(address)

@@ -24,7 +24,7 @@ from gpualloc.devices import mem_info
 from gpualloc.integrations import _settings
 
 
-cdef extern from "integrations/_torch/hooks.h" namespace "gpualloc" nogil:
+cdef extern from "integrations/torch/hooks.h" namespace "gpualloc" nogil:
     enum Outcome:
         DONE
         OUT_OF_MEMORY
@@ -63,7 +63,7 @@ cdef extern from "integrations/_torch/hooks.h" namespace "gpualloc" nogil:
         const char* (*message)() noexcept nogil
 
 
-cdef extern from "integrations/_torch/plain.h" namespace "gpualloc::plain" nogil:
+cdef extern from "integrations/torch/plain.h" namespace "gpualloc::plain" nogil:
     const Hooks* plain_hooks "gpualloc::plain::hooks"
     # Only their addresses are taken, so their parameters are left out.
     void plain_allocate "gpualloc::plain::allocate"()
