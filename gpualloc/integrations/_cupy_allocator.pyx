@@ -96,7 +96,7 @@ cdef class Allocator:
         return allocate
 
     cdef object wrap(self, Buffer buffer, size_t size, int ordinal):
-        cdef intptr_t ptr = <intptr_t>buffer.grant.ptr + padding(<size_t>buffer.grant.ptr)
+        cdef intptr_t ptr = <intptr_t>buffer.block.ptr + padding(<size_t>buffer.block.ptr)
         if not self.fills_fields:
             return self.pointer_type(self.memory_type(ptr, size, buffer, ordinal), 0)
         memory = blank(self.memory_type)
@@ -123,7 +123,7 @@ cdef class Allocator:
         allocate = self.allocator_of(ordinal)
         try:
             buffer = allocate(size, stream)
-            if padding(<size_t>buffer.grant.ptr):   # it lies behind another library's block
+            if padding(<size_t>buffer.block.ptr):   # it lies behind another library's block
                 buffer.free()
                 buffer = allocate(size + ALIGNMENT, stream)
         except OutOfMemoryError as error:
