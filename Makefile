@@ -5,6 +5,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 SOURCES := $(shell find gpualloc -name '*.pyx' -o -name '*.pxd' -o -name '*.h') setup.py
 BUILD_REQUIRES := $(shell sed -n '/^requires = /{s/.*\[//; s/\]//; s/", "/" "/g; p}' pyproject.toml)
+# Compiled modules without a stub. mypy fails if Python imports one.
+ONLY_CIMPORTED = $(foreach module,$(basename $(filter %.pyx,$(SOURCES))),$(if $(wildcard $(module).pyi),,$(module)))
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
 .PHONY: build demo test lint benchmark check-packages clean
@@ -40,7 +42,9 @@ lint: build $(VENV)/extra-test $(VENV)/extra-lint
 	$(BIN)/ruff format --check .
 	PATH="$(BIN):$$PATH" cython-lint $$(find gpualloc benchmarks examples tests -name '*.pyx' -o -name '*.pxd')
 	$(BIN)/mypy
-	$(BIN)/python -m mypy.stubtest gpualloc --mypy-config-file pyproject.toml --allowlist .ci/stubtest-allowlist.txt
+	printf '%s\n' $(subst /,.,$(ONLY_CIMPORTED)) > build/only-cimported.txt
+	$(BIN)/python -m mypy.stubtest gpualloc --mypy-config-file pyproject.toml --allowlist .ci/stubtest-allowlist.txt \
+		--allowlist build/only-cimported.txt --ignore-unused-allowlist
 
 check-packages:
 	.ci/check-packages $(PYTHON)
