@@ -14,8 +14,9 @@ import gpualloc
 
 CHECKOUT = Path(__file__).resolve().parents[1]
 INSTALLED = Path(gpualloc.__file__).parent
-# Besides modules and stubs: what users compile against, what is compiled against their PyTorch, and the demo's trace.
-DATA = ["py.typed", "_core.pxd", "include/*.h", "traces/*.xz", "integrations/torch/**/*.h", "integrations/**/*.cpp"]
+# Besides modules and stubs: what users compile against, what is compiled against their PyTorch, traces and page assets.
+DATA = ["py.typed", "_core.pxd", "include/*.h", "integrations/torch/**/*.h", "integrations/torch/*.cpp"]
+DATA += ["**/*.csv.xz", "**/*.css", "**/*.html", "**/*.js"]
 
 
 def check_files():

@@ -1,5 +1,5 @@
-// PyTorch's allocator class over gpualloc. Its virtual table changes between releases, so compiler.py builds this file
-// on first use, against the PyTorch that is installed. Whatever needs none of PyTorch's headers belongs in hooks.pyx.
+// PyTorch's allocator class over gpualloc. Its virtual table changes between releases, so _compiler.py builds this file
+// on first use, against the PyTorch that is installed. Whatever needs none of PyTorch's headers belongs in _hooks.pyx.
 
 #include <torch/csrc/cuda/CUDAPluggableAllocator.h>
 

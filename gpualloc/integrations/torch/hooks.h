@@ -1,4 +1,4 @@
-// What hooks.pyx offers to its two callers: allocator.cpp, and plain.h where that cannot be compiled.
+// What _hooks.pyx offers to its two callers: allocator.cpp, and plain.h where that cannot be compiled.
 #pragma once
 
 #include <cstddef>

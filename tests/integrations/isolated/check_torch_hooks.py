@@ -10,7 +10,7 @@ import pytest
 
 import gpualloc
 from gpualloc.integrations import _settings
-from gpualloc.integrations.torch import _hooks as module
+from gpualloc.integrations.torch import _hooks, _pools
 
 MIB = 1 << 20
 DONE, OUT_OF_MEMORY, FAILED = range(3)
@@ -39,7 +39,7 @@ hooks = structure(
     set_fraction=CFUNCTYPE(c_int, c_int, c_double),
     grant_peer=CFUNCTYPE(c_int, c_int, c_int),
     message=CFUNCTYPE(c_char_p),
-).from_address(module.table_address())
+).from_address(_hooks.table_address())
 
 immortal_streams = []
 
@@ -75,7 +75,7 @@ def usage():
 @pytest.fixture(autouse=True)
 def pool(monkeypatch):
     with gpualloc.SimulatedDevice("1GiB") as device:
-        monkeypatch.setattr(module, "default_pool", lambda ordinal: gpualloc.default_pool({0: device}[ordinal]))
+        monkeypatch.setattr(_pools, "default_pool", lambda ordinal: gpualloc.default_pool({0: device}[ordinal]))
         pool = gpualloc.Pool(device)
         gpualloc.set_default_pool(pool)
         assert hooks.reset_peaks(0) == hooks.reset_totals(0) == DONE
@@ -135,6 +135,14 @@ def test_out_of_memory_asks_the_callback_and_then_gives_the_pools_message(pool):
     pool.on_out_of_memory = lambda pool, nbytes: free(cache.pop()) > 0
     free(allocate(60 * MIB))
     assert (cache, usage().failures) == ([], 1)
+
+
+def test_a_callback_that_declines_is_obeyed_even_if_it_made_room(pool):
+    pool.limit = 64 * MIB
+    cache = [allocate(48 * MIB)]
+    pool.on_out_of_memory = lambda pool, nbytes: free(cache.pop()) < 0
+    allocate(48 * MIB, expect=OUT_OF_MEMORY)
+    assert (cache, usage().retries, usage().failures) == ([], 0, 1)
 
 
 def test_an_error_in_the_callback_is_passed_on(pool):

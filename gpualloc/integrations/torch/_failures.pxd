@@ -1,0 +1,8 @@
+# An exception cannot pass through PyTorch, so a hook returns an Outcome and leaves the error's text for this thread.
+
+from gpualloc.integrations.torch._types cimport Outcome
+
+cdef Outcome fail(BaseException error) noexcept
+cdef Outcome fail_with_status(int status) noexcept with gil
+cdef Outcome refuse_device() noexcept nogil
+cdef const char* message() noexcept nogil

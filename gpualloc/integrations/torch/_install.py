@@ -1,0 +1,37 @@
+"""Hands PyTorch the allocator class, or where that cannot be compiled, the plain hooks."""
+
+import ctypes
+import warnings
+
+import torch
+
+from gpualloc.integrations.torch import _compiler, _hooks
+
+
+def replace_allocator() -> bool:
+    """False if PyTorch's present allocator is already in use."""
+    try:
+        library = _compiler.load_allocator()
+    except _compiler.CompileError as error:
+        warnings.warn(
+            f"gpualloc cannot build its PyTorch allocator ({error}) and is using PyTorch's plain hooks instead. "
+            "Tensors still come from the pool, but torch.cuda's memory statistics and cudnn.benchmark will raise, "
+            "running out of memory is a plain RuntimeError, and other GPUs get no peer access.",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+        return _install_plain_hooks()
+    library.gpualloc_install.restype = ctypes.c_bool
+    return bool(library.gpualloc_install(ctypes.c_void_p(_hooks.table_address())))
+
+
+def _install_plain_hooks() -> bool:
+    allocate, free, setters = _hooks.plain_addresses()
+    allocator = torch._C._cuda_customAllocator(allocate, free)
+    for setter, address in setters.items():
+        getattr(allocator, setter)(address)
+    try:
+        torch._C._cuda_changeCurrentAllocator(allocator)
+    except RuntimeError:
+        return False
+    return True
