@@ -9,9 +9,9 @@ from libc.stdint cimport SIZE_MAX, uintptr_t
 from libc.stdlib cimport free
 
 from gpualloc._objects.buffer cimport Buffer, allocate_buffer
-from gpualloc._objects.cpython cimport FastCall, PyCFunction, entry_of, is_fast_call
 from gpualloc._objects.internals cimport PoolInternals, StackInternals, open_pool, open_stack
 from gpualloc._objects.readers cimport read_segments, read_stats
+from gpualloc._objects.shortcuts cimport FastCall, install_call
 from gpualloc._objects.sites cimport report_leaks_at_exit
 from gpualloc._objects.status cimport check_status
 from gpualloc.devices.base cimport BaseDevice
@@ -20,7 +20,7 @@ from gpualloc.engine.api cimport FORKED, IN_FORKED_CHILD, LOST_CONTEXT, BlockHan
 from gpualloc.engine.api cimport has_flag, is_forked, pool_allocate, pool_attach_stream, pool_cap_idle, pool_check
 from gpualloc.engine.api cimport pool_detach_stream, pool_free, pool_grant_peer, pool_largest_allocatable
 from gpualloc.engine.api cimport pool_record_stream, pool_reset_peaks, pool_start_debugging, pool_start_recording
-from gpualloc.engine.api cimport pool_stop_recording, pool_trim, pools_reap, recorder_close, recorder_open
+from gpualloc.engine.api cimport pool_stop_recording, recorder_close, recorder_open
 from gpualloc.engine.api cimport stack_allocate, stack_copy, stack_free, stack_reset_peaks, stack_trim, unlikely
 
 import os
@@ -28,7 +28,7 @@ import os
 from gpualloc._base import methods
 from gpualloc._base.sizes import format_size, parse_size
 from gpualloc._objects.array import empty
-from gpualloc._objects.internals import BACKINGS, KINDS, Frame
+from gpualloc._objects.internals import BACKINGS, KINDS
 
 cdef extern from "gpualloc.h":
     ctypedef struct ga_api:
@@ -183,14 +183,7 @@ cdef class Pool:
         Waits for the work on freed blocks if it must.
         """
         cdef PoolInternals internals = internals_of(self)
-        cdef size_t target = parse_size(keep, "keep", internals.device.context.total_bytes), released
-        cdef int status
-        internals.streams.clear()
-        with nogil:
-            pools_reap()
-            status = pool_trim(internals.engine, target, &released)
-        check_status(status)
-        return released
+        return internals.trim(parse_size(keep, "keep", internals.device.context.total_bytes))
 
     def free_all(self):
         """PyCUDA's name for `trim()`."""
@@ -277,11 +270,11 @@ cdef class Pool:
             raise OSError(error, os.strerror(error))
 
 
-cdef FastCall parse_and_allocate = NULL
+cdef FastCall parse_and_allocate = NULL     # Cython's own
 
 
 cdef object allocate_by_position(pool, PyObject** arguments, Py_ssize_t count, PyObject* keywords):
-    """`Pool.allocate`, without Cython's parsing for the calls that need none."""
+    """The "call" shortcut (see shortcuts.pyx): `Pool.allocate`, without parsing for the calls that need none."""
     if unlikely(keywords != NULL or not 1 <= count <= 2 or (<Pool>pool).handle == NULL):
         return parse_and_allocate(pool, arguments, count, keywords)
     cdef PyObject* nbytes = arguments[0]
@@ -289,9 +282,7 @@ cdef object allocate_by_position(pool, PyObject** arguments, Py_ssize_t count, P
     return allocate_buffer(pool, <PyObject*>(<Pool>pool)._state, <object>nbytes, <object>stream)
 
 
-if is_fast_call(Pool.allocate):
-    parse_and_allocate = <FastCall>entry_of(Pool.allocate)[0]
-    entry_of(Pool.allocate)[0] = <PyCFunction><void*>allocate_by_position
+install_call(Pool.allocate, allocate_by_position, &parse_and_allocate)
 
 
 cdef int call_without_gil(int (*function)(PoolState*) noexcept nogil, PoolState* engine) noexcept:
@@ -339,7 +330,8 @@ cdef class Stack:
         if self.handle != NULL:
             raise RuntimeError("a Stack cannot be initialised twice")
         cdef Pool source = methods.pool_or_default(pool)
-        bind_stack(self, source, None, parse_size(nbytes, "nbytes", internals_of(source).device.context.total_bytes), None)
+        cdef size_t size = parse_size(nbytes, "nbytes", internals_of(source).device.context.total_bytes)
+        bind_stack(self, source, None, size, None)
 
     @classmethod
     def over(cls, ptr=None, nbytes=None, pool=None, owner=None, *, buffer=None):
@@ -369,12 +361,14 @@ cdef class Stack:
         cdef StackInternals internals = internals_of_stack(self)
         cdef Buffer buffer = allocate_buffer(self, <PyObject*>internals, nbytes, stream)
         if unlikely(internals.has_frames):
-            internals.add_to_frame(buffer)
+            internals.frames.add(buffer)
         return buffer
 
     def frame(self):
-        """A context manager that drops the shares which this thread's `allocate` returned inside it."""
-        return Frame(internals_of_stack(self))
+        """A context manager that drops the shares which `allocate` returned inside it, to this thread or task."""
+        cdef StackInternals internals = internals_of_stack(self)
+        internals.has_frames = True
+        return internals.frames.new_frame()
 
     @property
     def pool(self):

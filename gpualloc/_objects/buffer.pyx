@@ -2,9 +2,9 @@ cimport cython
 from cpython.number cimport PyIndex_Check, PyNumber_Index
 from libc.stdint cimport uintptr_t
 
-from gpualloc._objects.cpython cimport CAN_REVIVE, Destructor, destructor_of, gc_track, gc_untrack, has_weak_references, revive
-from gpualloc._objects.cpython cimport small_int
 from gpualloc._driver cimport LEGACY_STREAM
+from gpualloc._objects.cpython cimport gc_track, gc_untrack, has_weak_references, revive, small_int
+from gpualloc._objects.shortcuts cimport Destructor, install_dealloc
 from gpualloc._objects.status cimport check_status
 from gpualloc._objects.streams cimport resolve_stream
 from gpualloc.engine.api cimport OK, OUT_OF_MEMORY, BlockHandle, PoolState, StackState, handle_clear, last_failure
@@ -289,8 +289,9 @@ cdef class Buffer:
         return methods.ipc_handle(self)
 
 
-# Even from its freelist, Cython's making and ending of an object costs more than the engine's hit. So a Buffer whose
-# free is a hit is kept as a blank for the next allocation: with no references, its fields None, and untracked.
+# The "dealloc" shortcut (see shortcuts.pyx). Even from its freelist, Cython's making and ending of an object costs more
+# than the engine's hit. So a Buffer whose free is a hit is kept as a blank for the next allocation: with no references,
+# its fields None, and hidden from the collector.
 cdef enum:
     MOST_BLANKS = 64
 
@@ -302,7 +303,7 @@ cdef extern from *:
 
 cdef PyObject* blanks = NULL        # linked through `block.ptr`
 cdef int blank_count = 0
-cdef Destructor end_buffer = destructor_of(Buffer)[0]
+cdef Destructor end_buffer = NULL   # Cython's own
 
 
 cdef inline Buffer blank_buffer():
@@ -323,7 +324,10 @@ cdef void blank_or_end_buffer(PyObject* dying) noexcept:
     cdef BlockHandle* block = &(<Buffer>dying).block
     if unlikely(
         blank_count >= MOST_BLANKS or (<Buffer>dying).shared is not None or has_weak_references(dying)
-        or (block.token != 0 and not try_give_back((<Buffer>dying).internals.engine, (<Buffer>dying).internals.stack, block))
+        or (
+            block.token != 0
+            and not try_give_back((<Buffer>dying).internals.engine, (<Buffer>dying).internals.stack, block)
+        )
     ):
         end_buffer(dying)
         return
@@ -336,8 +340,13 @@ cdef void blank_or_end_buffer(PyObject* dying) noexcept:
     blank_count += 1
 
 
-if CAN_REVIVE:
-    destructor_of(Buffer)[0] = blank_or_end_buffer
+def count_blanks():
+    return blank_count
+
+
+# The six pointers are Cython's table of methods, `internals`, `allocator`, `own_stream`, `shared` and `__weakref__`.
+# Before you count a new field here, reset it in `blank_or_end_buffer`.
+install_dealloc(Buffer, sizeof(BlockHandle) + 6 * sizeof(void*), blank_or_end_buffer, &end_buffer)
 
 
 @cython.final

@@ -2,7 +2,8 @@
 
 cimport cython
 
-from gpualloc._objects.buffer cimport Buffer, Internals
+from gpualloc._objects.buffer cimport Internals
+from gpualloc._objects.frames cimport OpenFrames
 
 
 @cython.final
@@ -11,16 +12,15 @@ cdef class PoolInternals(Internals):
     cdef set reclaiming_threads
 
     cdef int set_budget(self, size_t* setting, str name, value, size_t absent) except -1
+    cdef object trim(self, size_t keep)
 
 
 @cython.final
 cdef class StackInternals(Internals):
     cdef Internals pool_internals
     cdef object holder              # what keeps a caller's region alive
-    cdef object frames              # thread-local
-    cdef bint has_frames
-
-    cdef int add_to_frame(self, Buffer buffer) except -1
+    cdef OpenFrames frames
+    cdef bint has_frames            # false until `frame()` is first called, which spares a hit the search
 
 
 cdef PoolInternals open_pool(device, kind, backing)

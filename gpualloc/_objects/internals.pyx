@@ -4,17 +4,16 @@ from cpython.ref cimport Py_INCREF
 from libc.stdint cimport uintptr_t
 
 from gpualloc._driver cimport DEVICE_MEMORY, MemoryKind
+from gpualloc._objects.buffer cimport Buffer
 from gpualloc._objects.sites cimport find_site
 from gpualloc._objects.status cimport check_status
 from gpualloc._objects.streams cimport StreamCache
 from gpualloc.devices.base cimport BaseDevice
 from gpualloc.engine.api cimport ALIGNMENT, OUT_OF_HOST_MEMORY, PAGED, SLAB, Backing, BlockHandle, Failure, PoolState
 from gpualloc.engine.api cimport Pressure, has_eased, last_failure, pool_create, pool_pressure, pool_release
-from gpualloc.engine.api cimport pool_set_budget, stack_create, stack_destroy
+from gpualloc.engine.api cimport pool_set_budget, pool_trim, pools_reap, stack_create, stack_destroy
 
 import gc
-import threading
-import weakref
 
 from gpualloc._base.sizes import parse_size
 from gpualloc.devices import resolve_device
@@ -71,6 +70,16 @@ cdef class PoolInternals(Internals):
             status = pool_set_budget(self.engine, setting, nbytes)
         return check_status(status)
 
+    cdef object trim(self, size_t keep):
+        cdef size_t released
+        cdef int status
+        self.streams.clear()
+        with nogil:
+            pools_reap()
+            status = pool_trim(self.engine, keep, &released)
+        check_status(status)
+        return released
+
     cdef int reclaim(self, pool, size_t nbytes) except -1:
         """Runs the collector, then the callback, stopping at the first that makes room."""
         cdef Failure failure = last_failure()[0]
@@ -108,7 +117,7 @@ cdef StackInternals open_stack(pool, Internals pool_internals, address, size_t s
     internals.pool = pool
     internals.pool_internals = pool_internals
     internals.holder = holder
-    internals.frames = threading.local()
+    internals.frames = OpenFrames()
     with nogil:
         status = stack_create(
             internals.engine, base + skipped, size - skipped, block if block != NULL and block.token else NULL,
@@ -131,49 +140,3 @@ cdef class StackInternals(Internals):
 
     cdef int reclaim(self, stack, size_t nbytes) except -1:
         return self.pool_internals.reclaim(self.pool, nbytes)
-
-    cdef int add_to_frame(self, Buffer buffer) except -1:
-        cdef Frame frame = getattr(self.frames, "innermost", None)
-        if frame is not None:
-            frame.add(buffer)
-        return 0
-
-
-@cython.final
-cdef class Frame:
-    """Drops, on leaving, the shares that this thread's `allocate` returned inside."""
-
-    cdef StackInternals internals
-    cdef Frame outer
-    cdef list shares                # weak, so that `del` inside a frame still frees
-    cdef Py_ssize_t prune_at
-
-    def __init__(self, StackInternals internals not None):
-        self.internals = internals
-
-    cdef int add(self, Buffer buffer) except -1:
-        if len(self.shares) >= self.prune_at:
-            self.shares = [share for share in self.shares if share() is not None]
-            self.prune_at = 2 * len(self.shares) + 64
-        self.shares.append(weakref.ref(buffer))
-        return 0
-
-    def __enter__(self):
-        if self.shares is not None:
-            raise RuntimeError("this frame is already open: call frame() again for another")
-        self.shares = []
-        self.outer = getattr(self.internals.frames, "innermost", None)
-        self.internals.frames.innermost = self
-        self.internals.has_frames = True
-
-    def __exit__(self, *exception):
-        cdef int status, first_status = 0
-        cdef Buffer buffer
-        shares, self.shares = self.shares, None
-        self.internals.frames.innermost = self.outer
-        for share in reversed(shares):
-            buffer = share()
-            if buffer is not None:
-                buffer.drop(&status)
-                first_status = first_status or status
-        check_status(first_status)

@@ -2,11 +2,12 @@
 
 cimport cython
 
+from gpualloc._core cimport Pool
+from gpualloc._objects.internals cimport PoolInternals
 from gpualloc.devices.base cimport BaseDevice
 from gpualloc.devices.current cimport resolve_device
 from gpualloc.engine.api cimport is_exiting
 
-from gpualloc._core import Pool
 from gpualloc._base.errors import DriverError
 from gpualloc._base.sizes import format_size, parse_size
 
@@ -55,7 +56,8 @@ cdef class Nursery:
         released, first_error = 0, None
         for pool in self.usable_pools():
             try:
-                released += pool.trim()
+                # Not `pool.trim()`: that runs Python code, where a Ctrl-C would be raised, and lost inside `__del__`.
+                released += (<PoolInternals>(<Pool>pool)._state).trim(0)
             except DriverError as error:    # one failing context must not keep the others' memory
                 first_error = first_error or error
         if first_error is not None:

@@ -17,6 +17,7 @@ from gpualloc._pools.defaults import pool_or_default
 class _ThreadState(threading.local):
     def __init__(self):
         self.workspaces = {}        # (id of the pool, queue) -> WeakBuffer; a live workspace keeps that id taken
+        self.prune_at = 0
 
 
 cdef object this_thread = _ThreadState()
@@ -68,9 +69,10 @@ def scratch(nbytes, stream=None, pool=None):
     if workspace is not None and size <= workspace.block.nbytes:
         return workspace.view(0, size)
     workspace = pool.allocate(size, stream)
-    if known is None:
+    if len(workspaces) >= this_thread.prune_at:     # only when they have doubled, so that the cost for each is constant
         for other, reference in list(workspaces.items()):
             if reference.lock() is None:
                 workspaces.pop(other, None)
+        this_thread.prune_at = 2 * len(workspaces) + 16
     workspaces[key] = workspace.weak()
     return workspace
