@@ -1,23 +1,69 @@
+cimport cython
+from cpython.bytes cimport PyBytes_FromStringAndSize
+from cpython.ref cimport Py_XDECREF, PyObject
+from libc.stdint cimport uintptr_t
+
 from gpualloc._objects.readers cimport read_segments
-from gpualloc.engine.api cimport DEBUGGING, PoolState, has_flag, is_exiting, registry_next
+from gpualloc.engine.api cimport DEBUGGING, LONGEST_CELLS, PoolState, Site, has_flag, is_exiting, registry_next
 
 import atexit
+import itertools
 import os
 import sys
 
 from gpualloc._base.sizes import format_size
+from gpualloc._base.stacks import cells_of, python_frame
 
-cdef extern from "Python.h":
+cdef extern from "<frameobject.h>":
+    """
+    #if PY_VERSION_HEX < 0x030B0000
+    #define PyFrame_GetLasti(frame) ((frame)->f_lasti)
+    #endif
+    """
+    ctypedef struct PyFrameObject
     void* PyGILState_GetThisThreadState() nogil
+    PyFrameObject* PyEval_GetFrame()                # borrowed, unlike the next two
+    PyFrameObject* PyFrame_GetBack(PyFrameObject*)
+    void* PyFrame_GetCode(PyFrameObject*)
+    int PyFrame_GetLasti(PyFrameObject*)
 
-cdef dict sites = {}                # never emptied: blocks point into these bytes
+cdef enum:
+    WORDS_AT_ONCE = 256
+    MOST_CACHED = 65536             # code that is compiled in a loop would otherwise be kept for ever
+
+ctypedef const char* (*OperatorSource)() noexcept nogil
+
+cdef dict cache = {}                # `position()` -> a StoredSite, and the code objects whose addresses are in the key
+cdef dict sites = {}                # by their stacks. Never emptied: blocks point into them
+cdef dict stacks = {}               # by the address that a block has
+cdef object numbers = itertools.count()
+cdef OperatorSource running_operators = NULL
 cdef str OWN_FOLDER = os.path.dirname(os.path.dirname(__file__))
 cdef tuple LIBRARY_FOLDERS = (OWN_FOLDER + os.sep, os.path.dirname(os.__file__) + os.sep, "<frozen ")
 cdef Py_ssize_t MOST_LISTED = 20
 
 
-cdef bint is_library(str filename):
-    return filename.startswith(LIBRARY_FOLDERS) or "/site-packages/" in filename or "/dist-packages/" in filename
+@cython.final
+@cython.internal
+cdef class StoredSite:
+    cdef bytes cells
+    cdef bytearray memory           # a Site, and then `line`
+    cdef const char* line
+
+    def __cinit__(self, str line, tuple stack):
+        cdef size_t number = next(numbers)
+        brief, frames = cells_of(line, number, stack)
+        self.cells = brief + frames
+        assert len(self.cells) <= LONGEST_CELLS
+        self.memory = bytearray(sizeof(Site)) + line.encode(errors="backslashreplace") + b"\0"
+        (<Site*><char*>self.memory)[0] = Site(number, self.cells, len(self.cells), len(brief))
+        self.line = <char*>self.memory + sizeof(Site)
+
+
+def set_operator_source(uintptr_t function):
+    """`function` gives what a library is running on this thread, a name a line and the outermost first. 0 for none."""
+    global running_operators
+    running_operators = <OperatorSource>function
 
 
 cdef const char* find_site() noexcept nogil:
@@ -27,21 +73,62 @@ cdef const char* find_site() noexcept nogil:
         return site_of_caller()
 
 
+cdef tuple stack_of(const char* site):
+    return stacks.get(<uintptr_t>site, ())
+
+
 cdef const char* site_of_caller() noexcept:
-    """The innermost line outside installed libraries, or the innermost of all if there is none."""
-    try:
-        innermost = frame = sys._getframe()
-    except ValueError:              # a C thread that has once held the GIL
+    cdef OperatorSource source = running_operators
+    cdef bytes operators = source() if source != NULL else b""
+    cdef bytes key = position()
+    if not key and not operators:   # a C thread that has once held the GIL
         return NULL
-    while frame is not None and is_library(frame.f_code.co_filename):
+    key = PyBytes_FromStringAndSize(operators, len(operators) + 1) + key    # the null keeps the two apart
+    cdef tuple known = cache.get(key)
+    if known is None:
+        if len(cache) >= MOST_CACHED:
+            cache.clear()
+        known = cache[key] = describe_caller(operators.decode(errors="replace").splitlines())
+    return (<StoredSite>known[0]).line
+
+
+cdef bytes position():
+    """Each frame's code and instruction. This runs for every allocation, so it looks up no line and makes no text."""
+    cdef uintptr_t words[WORDS_AT_ONCE]
+    cdef size_t count = 0
+    cdef bytes earlier = b""
+    cdef PyFrameObject* frame = PyEval_GetFrame()
+    while frame != NULL:
+        if count == WORDS_AT_ONCE:
+            earlier += (<char*>words)[:sizeof(words)]
+            count = 0
+        words[count], words[count + 1] = <uintptr_t>PyFrame_GetCode(frame), PyFrame_GetLasti(frame)
+        Py_XDECREF(<PyObject*>words[count])
+        count += 2
+        frame = PyFrame_GetBack(frame)
+        Py_XDECREF(<PyObject*>frame)    # a frame that is running keeps its object and its code alive
+    return earlier + (<char*>words)[:count * sizeof(uintptr_t)]
+
+
+cdef tuple describe_caller(list operators):
+    """The site is the innermost line outside installed libraries, or else the innermost line, or else the operator."""
+    cdef list lines = []
+    frame = <object>PyEval_GetFrame() if PyEval_GetFrame() != NULL else None
+    while frame is not None:
+        lines.append((frame.f_code, frame.f_lineno or 0))
         frame = frame.f_back
-    if frame is None:
-        frame = innermost
-    key = frame.f_code.co_filename, frame.f_lineno
-    site = sites.get(key)
+    stack = (*[python_frame(code.co_filename, line, code.co_name) for code, line in reversed(lines)], *operators)
+    cdef StoredSite site = sites.get(stack)
     if site is None:
-        site = sites.setdefault(key, f"{key[0]}:{key[1]}".encode(errors="backslashreplace"))
-    return <bytes>site
+        chosen = [(code, line) for code, line in lines if not is_library(code.co_filename)] or lines
+        name = f"{chosen[0][0].co_filename}:{chosen[0][1]}" if chosen else operators[0]
+        site = sites.setdefault(stack, StoredSite(name, stack))
+        stacks[<uintptr_t>site.line] = stack
+    return site, lines
+
+
+cdef bint is_library(str filename):
+    return filename.startswith(LIBRARY_FOLDERS) or "/site-packages/" in filename or "/dist-packages/" in filename
 
 
 cdef list leaks_by_site():

@@ -1,15 +1,14 @@
-"""Chooses the file that a pool records to, and sees that the recording ends."""
+"""Chooses the file that a pool records to."""
 
-import atexit
 import fcntl
 import os
 import stat
-import sys
 import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from gpualloc._core import Pool
+from gpualloc._pools.open_recordings import Recording
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -18,53 +17,15 @@ _RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID", "
 _PACKED_SUFFIXES = (".gz", ".xz", ".bz2")
 
 
-class Recording:
-    """A recording under way, in the file `path`. It ends with `close`, the `with` block or the process."""
-
-    def __init__(self, pool: Pool, path: "Path") -> None:
-        self.path = path
-        self._pool: Pool | None = pool
-        self._process = os.getpid()
-        atexit.register(self._close_at_exit)
-        # A child that multiprocessing forked leaves without running atexit's functions.
-        util = sys.modules.get("multiprocessing.util")
-        self._finalizer = util.Finalize(None, self._close_at_exit, exitpriority=-1000) if util else None
-
-    def close(self) -> None:
-        """Writes what is buffered and closes the file. Raises OSError if any write failed."""
-        pool, self._pool = self._pool, None
-        if pool is None or os.getpid() != self._process:
-            return
-        atexit.unregister(self._close_at_exit)
-        if self._finalizer:
-            self._finalizer.cancel()
-        try:
-            pool._stop_recording()
-        except OSError as error:
-            raise OSError(error.errno, f"the recording is incomplete: {error.strerror}", str(self.path)) from None
-
-    def _close_at_exit(self) -> None:
-        try:
-            self.close()
-        except OSError as error:
-            print(f"gpualloc: {error}", file=sys.stderr)
-
-    def __enter__(self) -> "Recording":
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def __repr__(self) -> str:
-        return f"<gpualloc recording to {str(self.path)!r}{', closed' if self._pool is None else ''}>"
-
-
 def _warn(message: str) -> None:
     warnings.warn(message, RuntimeWarning, stacklevel=3)
 
 
 def record(pool: Pool, path: str | os.PathLike[str], sites: bool, tell: Callable[[str], None] = _warn) -> Recording:
-    """`tell` is given a sentence if the recording goes to another file than the one that was asked for."""
+    """`tell` is given a sentence if the recording goes to another file than the one that was asked for.
+
+    Only `gpualloc run` gives its own. It keeps no Recording, yet its recording must last until the process ends.
+    """
     from pathlib import Path  # slow to import
 
     template = check_path(path)
@@ -78,15 +39,15 @@ def record(pool: Pool, path: str | os.PathLike[str], sites: bool, tell: Callable
         number += 1
         chosen = wanted.with_stem(f"{wanted.stem}-{number}")
     try:
-        pool._start_recording(descriptor, bool(sites))
+        if chosen != wanted:
+            tell(f"{wanted} is taken, so gpualloc records to {chosen}")
+        return Recording(pool, descriptor, chosen, bool(sites), is_held=tell is not _warn)
     except BaseException:
         if is_new:
             chosen.unlink()
         raise
-    recording = Recording(pool, chosen)
-    if chosen != wanted:
-        tell(f"{wanted} is taken, so gpualloc records to {chosen}")
-    return recording
+    finally:
+        os.close(descriptor)
 
 
 def check_path(path: str | os.PathLike[str]) -> str:

@@ -17,7 +17,7 @@ from gpualloc.engine.policy.trim cimport pool_trim
 # Counting, checking and recording
 from gpualloc.engine.observe.check cimport pool_check, pool_take_fault
 from gpualloc.engine.observe.counters cimport handle_clear
-from gpualloc.engine.observe.recorder cimport Recorder, recorder_close, recorder_open
+from gpualloc.engine.observe.recorder cimport LONGEST_CELLS, Recorder, Site, recorder_close, recorder_open
 from gpualloc.engine.observe.survey cimport BlockRecord, Pressure, Usage, has_eased, pool_counters
 from gpualloc.engine.observe.survey cimport pool_largest_allocatable, pool_pressure, pool_records, pool_reset_peaks
 from gpualloc.engine.observe.survey cimport pool_shortage, pool_usage

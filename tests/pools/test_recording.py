@@ -190,3 +190,73 @@ def test_run_records_a_program(tmp_path):
     subprocess.run([sys.executable, "-m", "gpualloc", "run", "--record", "t.csv", "--sites", "job.py"], check=True)
     trace = load("t.csv")
     assert trace.peak_live_bytes == 123 and trace.sites[1].endswith("job.py:3")
+
+
+@pytest.mark.parametrize("filename", ["=1+1", "+1", "-1", "@SUM(1)", "'=1+1", "\t=1", '=a,"b"'])
+def test_a_site_is_never_a_formula_and_reads_back(pool, filename):
+    with pool.record("trace.csv", sites=True):
+        exec(compile("pool.allocate(5).free()", filename, "exec"))
+    assert rows("trace.csv")[0]["Site"] == f"'{filename}:1"
+    assert load("trace.csv").sites == ("", f"{filename}:1")
+
+
+@pytest.mark.parametrize("padding", range(3))
+def test_a_long_site_is_cut_between_characters(pool, padding):
+    filename = "€" * 5000 + "x" * padding
+    with pool.record("trace.csv", sites=True):
+        exec(compile("pool.allocate(5).free()", filename, "exec"))
+    site = rows("trace.csv")[0]["Site"]
+    assert 4093 < len(site.encode()) <= 4096 and f"{filename}:1".endswith(site)
+
+
+def test_a_slow_reader_in_the_same_process_gets_every_row():
+    result = run_program(
+        "import threading, time\nos.mkfifo('pipe')\nrows = []\n"
+        "def drain():\n"
+        "    with open('pipe') as pipe:\n"
+        "        time.sleep(0.3)\n"
+        "        rows.extend(pipe)\n"
+        "reader = threading.Thread(target=drain)\nreader.start()\n"
+        "with pool.record('pipe'):\n"
+        "    for size in range(1, 100_001): pool.allocate(size)\n"  # 10 MB: more than the backlog may hold
+        "reader.join()\n"
+        "print([int(row.split(',')[4]) for row in rows[1::2]] == list(range(1, 100_001)))"
+    )
+    assert (result.stdout, result.stderr) == ("True\n", "")
+
+
+def test_a_reader_that_leaves_ends_only_the_recording(pool):
+    os.mkfifo("pipe")
+    reader = os.open("pipe", os.O_RDONLY | os.O_NONBLOCK)
+    with pytest.raises(BrokenPipeError, match="incomplete"), pool.record("pipe"):
+        os.close(reader)
+        for _ in range(100_000):
+            pool.allocate(1).free()
+    pool.record("trace.csv").close()
+
+
+def test_ctrl_c_never_leaves_a_pool_recording():
+    result = run_program(
+        "import random, signal\nrandom.seed(1)\nsignal.signal(signal.SIGALRM, signal.default_int_handler)\n"
+        "kept = []\n"  # a notebook keeps the traceback, and with it every frame's variables
+        "pool.record(os.devnull).close()\n"
+        "for _ in range(500):\n"
+        "    try:\n"
+        "        signal.setitimer(signal.ITIMER_REAL, random.uniform(0.0002, 0.001), 0.05)\n"
+        "        while True:\n"
+        "            with pool.record(os.devnull): pool.allocate(1)\n"
+        "    except KeyboardInterrupt as error:\n"
+        "        signal.setitimer(signal.ITIMER_REAL, 0)\n"
+        "        kept.append(error)\n"
+        "with pool.record('trace.csv'): pool.allocate(7)"
+    )
+    assert result.returncode == 0, result.stderr
+    assert actions("trace.csv") == [("allocate", 7), ("free", 7)]
+
+
+def test_a_recording_that_nobody_can_close_gives_way_to_the_next(pool):
+    pool.record("first.csv")
+    pool.allocate(1).free()
+    with pool.record("second.csv"):
+        pool.allocate(2).free()
+    assert [load(name).peak_live_bytes for name in ("first.csv", "second.csv")] == [1, 2]

@@ -1,12 +1,16 @@
 # A row is formatted by hand: snprintf alone would cost more than the rest of an allocation.
 
-from libc.errno cimport EINTR, errno
 from libc.stdint cimport int64_t, uint64_t, uintptr_t
-from libc.stdlib cimport calloc, free
-from libc.string cimport memcpy, strcspn, strlen
+from libc.stdlib cimport calloc, free, realloc
+from libc.string cimport memcpy, memset, strlen
 from libc.time cimport localtime_r, time_t, tm
+from posix.stat cimport S_IFMT, S_IFREG, fstat, struct_stat
 from posix.time cimport CLOCK_REALTIME, clock_gettime, timespec
-from posix.unistd cimport close, getpid, write
+from posix.unistd cimport close, getpid
+
+from gpualloc._driver cimport DRIVER_OK, Scope
+from gpualloc.engine.observe.writer cimport Writer, writer_backlog, writer_close, writer_open, writer_send
+from gpualloc.engine.observe.writer cimport writer_wait_briefly
 
 cdef extern from *:
     """
@@ -27,24 +31,33 @@ cdef extern from *:
     int __builtin_clzll(unsigned long long) noexcept nogil
 
 cdef enum:
-    FLUSH_BYTES = 131072
+    FLUSH_BYTES = 65536
     FLUSH_AGE_NS = 50000000
-    LONGEST_SITE = 4096
-    LONGEST_ROW = 256 + 2 * LONGEST_SITE    # every character of a site may be a quote, which is doubled
+    MEASURE_AGE_NS = 200000000
+    LONGEST_BACKLOG = 4 << 20
+    LONGEST_ROW = 256 + LONGEST_CELLS
     PREFIX_BYTES = 32                       # a thread id has at most 10 digits
     NS_PER_SECOND = 1000000000
 
 cdef struct Recorder:
-    int descriptor
-    int error                       # of the first write that failed; nothing is written after it
+    Writer* writer
+    bint is_regular_file            # unlike a pipe, it cannot be waiting for a thread of this process
     bint with_sites
+    char* is_described              # by a stack's number: whether its frames are in the file
+    size_t described_capacity
+    const Context* context          # NULL if there is no Outside column
+    const size_t* reserved_bytes
+    size_t last_outside             # as last measured
+    size_t most_outside             # as written so far
     long process
     long thread                     # `prefix` is "thread,HH:MM:SS." for this thread and second
     time_t second
     tm clock                        # `second` in local time, as RMM writes it
     char prefix[PREFIX_BYTES]
     size_t prefix_length
-    int64_t flushed_at              # in nanoseconds
+    int64_t written_at              # these three in nanoseconds
+    int64_t flushed_at
+    int64_t measured_at
     size_t length
     char text[FLUSH_BYTES + LONGEST_ROW]    # whole rows only
 
@@ -107,24 +120,45 @@ cdef inline char* put_hex(char* out, uint64_t value, const char* zero) noexcept 
     return end
 
 
-cdef char* put_site(char* out, const char* site) noexcept nogil:
-    cdef size_t length = strlen(site)
-    if length > LONGEST_SITE:   # the end names the file and the line
-        site += length - LONGEST_SITE
-        length = LONGEST_SITE
-    if strcspn(site, ",\"\r\n") == length:
-        memcpy(out, site, length)
-        return out + length
-    cdef char letter
-    cdef size_t index
-    out = put_text(out, "\"")
-    for index in range(length):
-        letter = site[index]
-        if letter == c'"':
-            out = put_text(out, "\"")
-        out[0] = c" " if letter == c"\r" or letter == c"\n" else letter     # a row is always one line
-        out += 1
-    return put_text(out, "\"")
+cdef bint is_new_stack(Recorder* recorder, size_t number) noexcept nogil:
+    cdef size_t capacity = recorder.described_capacity
+    cdef char* grown
+    if number >= capacity:
+        grown = <char*>realloc(recorder.is_described, 2 * number + 1)
+        if grown == NULL:           # frames that are written twice do no harm
+            return True
+        memset(grown + capacity, 0, 2 * number + 1 - capacity)
+        recorder.is_described, recorder.described_capacity = grown, 2 * number + 1
+    cdef bint is_new = not recorder.is_described[number]
+    recorder.is_described[number] = True
+    return is_new
+
+
+cdef char* put_site(Recorder* recorder, char* out, const Site* site) noexcept nogil:
+    cdef size_t length = site.length if is_new_stack(recorder, site.number) else site.length_without_frames
+    memcpy(out, site.cells, length)
+    return out + length
+
+
+cdef size_t measure_outside(const Context* context, size_t reserved_bytes) noexcept nogil:
+    cdef Scope scope
+    cdef size_t available = 0, total = 0
+    if not context.driver.is_alive(context) or context.driver.enter(context, &scope) != DRIVER_OK:
+        return 0
+    cdef int code = context.driver.memory_info(context, &available, &total)
+    context.driver.leave(context, &scope)
+    return total - available - reserved_bytes if code == DRIVER_OK and total - available > reserved_bytes else 0
+
+
+cdef char* put_outside(Recorder* recorder, char* out) noexcept nogil:
+    """Only a new high is written, once two measurements agree on it: one may count pages that are on their way back."""
+    cdef size_t measured = measure_outside(recorder.context, recorder.reserved_bytes[0])
+    cdef size_t outside = min(measured, recorder.last_outside)
+    recorder.last_outside = measured
+    if outside <= recorder.most_outside:
+        return out
+    recorder.most_outside = outside
+    return put_decimal(out, outside)
 
 
 cdef void refresh_prefix(Recorder* recorder, long thread, time_t second) noexcept nogil:
@@ -140,37 +174,42 @@ cdef void refresh_prefix(Recorder* recorder, long thread, time_t second) noexcep
 
 
 cdef void flush(Recorder* recorder) noexcept nogil:
-    cdef size_t done = 0
-    cdef ssize_t written
-    while done < recorder.length and not recorder.error:
-        written = write(recorder.descriptor, recorder.text + done, recorder.length - done)
-        if written >= 0:
-            done += written
-        elif errno != EINTR:
-            recorder.error = errno
+    writer_send(recorder.writer, recorder.text, recorder.length)
     recorder.length = 0
 
 
-cdef Recorder* recorder_open(int descriptor, bint with_sites) noexcept nogil:
+cdef Recorder* recorder_open(int descriptor, bint with_sites, const Context* context=NULL,
+                             const size_t* reserved_bytes=NULL) noexcept nogil:
+    cdef struct_stat status
     cdef Recorder* recorder = <Recorder*>calloc(1, sizeof(Recorder))
-    if recorder == NULL:
+    cdef Writer* writer = writer_open(descriptor) if recorder != NULL else NULL
+    if writer == NULL:
+        free(recorder)
+        close(descriptor)
         return NULL
-    recorder.descriptor = descriptor
+    recorder.writer = writer
+    recorder.is_regular_file = fstat(descriptor, &status) == 0 and status.st_mode & S_IFMT == S_IFREG
     recorder.with_sites = with_sites
     recorder.process = getpid()
     cdef char* out = put_text(recorder.text, "Thread,Time,Action,Pointer,Size,Stream")
     if with_sites:
-        out = put_text(out, ",Site")
+        out = put_text(out, ",Site,Stack,Frames")
+    recorder.last_outside = measure_outside(context, reserved_bytes[0]) if context != NULL else 0
+    if recorder.last_outside:       # a GPU always holds a context; a simulated card may hold nothing
+        recorder.context, recorder.reserved_bytes = context, reserved_bytes
+        out = put_text(out, ",Outside")
     recorder.length = put_text(out, "\n") - recorder.text
     flush(recorder)
+    writer_wait_briefly(writer)
     return recorder
 
 
-cdef void recorder_write(Recorder* recorder, Action action, uintptr_t address, size_t nbytes, void* stream,
+cdef bint recorder_write(Recorder* recorder, Action action, uintptr_t address, size_t nbytes, void* stream,
                          const char* site) noexcept nogil:
     cdef long thread = cached_thread_id(recorder.process)
     cdef timespec now
     clock_gettime(CLOCK_REALTIME, &now)
+    cdef int64_t moment = <int64_t>now.tv_sec * NS_PER_SECOND + now.tv_nsec
     if thread != recorder.thread or now.tv_sec != recorder.second:
         refresh_prefix(recorder, thread, now.tv_sec)
 
@@ -190,22 +229,42 @@ cdef void recorder_write(Recorder* recorder, Action action, uintptr_t address, s
     out = put_text(put_decimal(out, nbytes), ",")
     out = put_hex(out, <uintptr_t>stream, "0")
     if recorder.with_sites:
+        out = put_text(out, ",,,") if site == NULL else put_site(recorder, put_text(out, ","), <const Site*>site - 1)
+    if recorder.context != NULL:
         out = put_text(out, ",")
-        if site != NULL:
-            out = put_site(out, site)
+        if is_older(recorder.measured_at, moment, MEASURE_AGE_NS):
+            out = put_outside(recorder, out)
+            recorder.measured_at = moment
     recorder.length = put_text(out, "\n") - recorder.text
 
-    cdef int64_t moment = <int64_t>now.tv_sec * NS_PER_SECOND + now.tv_nsec
-    cdef uint64_t age = moment - recorder.flushed_at    # unsigned: a clock that was set back also flushes
-    if recorder.length >= FLUSH_BYTES or age >= FLUSH_AGE_NS or action == ACTION_FAILURE:
-        flush(recorder)
-        recorder.flushed_at = moment
+    cdef bint is_due = action == ACTION_FAILURE or is_older(recorder.flushed_at, moment, FLUSH_AGE_NS)
+    if is_due or recorder.length >= FLUSH_BYTES:
+        flush_in_time(recorder, action, moment)
+    recorder.written_at = moment
+    return recorder_is_behind(recorder)
+
+
+cdef inline bint is_older(int64_t then, int64_t moment, uint64_t age) noexcept nogil:
+    return <uint64_t>(moment - then) >= age     # unsigned, so also true after the clock was set back
+
+
+cdef void flush_in_time(Recorder* recorder, Action action, int64_t moment) noexcept nogil:
+    """The short waits bound what a crash can lose. A file that keeps up with the rows makes nobody wait for long."""
+    if recorder.is_regular_file:
+        writer_wait_briefly(recorder.writer)
+    flush(recorder)
+    recorder.flushed_at = moment
+    if action == ACTION_FAILURE or recorder.is_regular_file and is_older(recorder.written_at, moment, FLUSH_AGE_NS):
+        writer_wait_briefly(recorder.writer)
+
+
+cdef bint recorder_is_behind(Recorder* recorder) noexcept nogil:
+    return writer_backlog(recorder.writer) > LONGEST_BACKLOG
 
 
 cdef int recorder_close(Recorder* recorder) noexcept nogil:
     flush(recorder)
-    cdef int error = recorder.error
-    if close(recorder.descriptor) != 0 and errno != EINTR and not error:
-        error = errno
+    cdef int error = writer_close(recorder.writer)
+    free(recorder.is_described)
     free(recorder)
     return error

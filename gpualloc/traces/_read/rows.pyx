@@ -8,13 +8,14 @@ from posix.strings cimport strncasecmp
 
 from gpualloc.traces._read.events cimport Builder
 
+from gpualloc._base.stacks import read_cell
 from gpualloc.traces._read.cells import normalize_action, parse_handle, parse_size
 from gpualloc.traces._errors import TraceError, quote
 
 cdef int64_t DAY = 86400 * <int64_t>1000000
 cdef int64_t LATEST_SECOND = 100000000000   # above any Unix time, and far from overflow
 cdef Py_ssize_t MOST_BLANK_ROWS = 2000000   # a spreadsheet may export all of its million rows
-cdef tuple WORDS = (b"0", b"0x0", b"(nil)", b"free", b"allocate", b"allocate failure")
+cdef tuple WORDS = (b"0", b"0x0", b"(nil)", b"free", b"allocate", b"deallocate", b"allocate failure")
 
 cdef enum Kind:
     ALLOCATE
@@ -41,7 +42,7 @@ cdef inline bint cell_is(Cell cell, const char* word) noexcept:
 cdef Kind kind_of(Cell cell) noexcept:
     if cell_is(cell, "allocate"):
         return ALLOCATE
-    if cell_is(cell, "free"):
+    if cell_is(cell, "free") or cell_is(cell, "deallocate"):
         return FREE
     if cell_is(cell, "allocate failure"):
         return FAILURE
@@ -315,5 +316,5 @@ cdef class RowParser:
         cdef bytes text = cell_bytes(self.cells[self.site])
         index = self.sites.get(text)
         if index is None:
-            index = self.sites[text] = self.builder.site_index(text.decode(errors="replace"))
+            index = self.sites[text] = self.builder.site_index(read_cell(text.decode(errors="replace")))
         return index

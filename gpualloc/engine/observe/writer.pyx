@@ -1,0 +1,145 @@
+from libc.errno cimport EINTR, ENOMEM, errno
+from libc.stdlib cimport calloc, free, malloc
+from libc.string cimport memcpy
+from posix.signal cimport SIG_SETMASK, sigfillset, sigset_t
+from posix.time cimport CLOCK_REALTIME, clock_gettime, timespec
+from posix.unistd cimport close, write
+
+cdef extern from "<pthread.h>" nogil:
+    ctypedef struct pthread_mutex_t:
+        pass
+    ctypedef unsigned long pthread_t
+    int pthread_mutex_init(pthread_mutex_t*, void*)
+    int pthread_mutex_lock(pthread_mutex_t*)
+    int pthread_mutex_unlock(pthread_mutex_t*)
+    int pthread_create(pthread_t*, void*, void* (*)(void*) noexcept nogil, void*)
+    int pthread_join(pthread_t, void**)
+    int pthread_timedjoin_np(pthread_t, void**, const timespec*)
+    int pthread_sigmask(int, const sigset_t*, sigset_t*)
+
+cdef extern from * nogil:
+    """
+    #define ga_load_relaxed(place) __atomic_load_n(place, __ATOMIC_RELAXED)
+    #define ga_add_relaxed(place, amount) __atomic_add_fetch(place, amount, __ATOMIC_RELAXED)
+    """
+    size_t load_size "ga_load_relaxed"(size_t* place)
+    size_t add_size "ga_add_relaxed"(size_t* place, size_t amount)
+
+cdef enum:
+    PATIENCE_NS = 100000000
+    NS_PER_SECOND = 1000000000
+
+cdef struct Chunk:                  # its text follows it
+    Chunk* next
+    size_t length
+
+cdef struct Writer:
+    int descriptor
+    pthread_t thread
+    bint must_join
+    bint is_stuck                   # this thread has been waited for in vain
+    size_t backlog                  # atomic
+    pthread_mutex_t mutex           # guards the rest, and is never held during a write
+    Chunk* first
+    Chunk* last
+    bint is_running                 # the thread will still see a new chunk
+    int error                       # nothing is written after it
+
+
+cdef Writer* writer_open(int descriptor) noexcept nogil:
+    cdef Writer* writer = <Writer*>calloc(1, sizeof(Writer))
+    if writer != NULL:
+        writer.descriptor = descriptor
+        pthread_mutex_init(&writer.mutex, NULL)
+    return writer
+
+
+cdef int write_all(int descriptor, const char* text, size_t length) noexcept nogil:
+    cdef ssize_t written
+    while length:
+        written = write(descriptor, text, length)
+        if written >= 0:
+            text += written
+            length -= written
+        elif errno != EINTR:
+            return errno
+    return 0
+
+
+cdef void* drain(void* argument) noexcept nogil:
+    cdef Writer* writer = <Writer*>argument
+    cdef Chunk* chunk
+    cdef int error = 0
+    while True:
+        pthread_mutex_lock(&writer.mutex)
+        error = writer.error = writer.error or error
+        chunk = writer.first
+        writer.is_running = chunk != NULL
+        if chunk != NULL:
+            writer.first = chunk.next
+        pthread_mutex_unlock(&writer.mutex)
+        if chunk == NULL:
+            return NULL
+        error = error or write_all(writer.descriptor, <char*>(chunk + 1), chunk.length)
+        add_size(&writer.backlog, -chunk.length)
+        free(chunk)
+
+
+cdef void start_thread(Writer* writer) noexcept nogil:
+    cdef sigset_t every_signal, usual
+    if writer.must_join:            # it has left its loop, so this is quick
+        pthread_join(writer.thread, NULL)
+    sigfillset(&every_signal)
+    pthread_sigmask(SIG_SETMASK, &every_signal, &usual)     # the program's signals stay with the program's threads
+    cdef int error = pthread_create(&writer.thread, NULL, drain, writer)
+    pthread_sigmask(SIG_SETMASK, &usual, NULL)
+    writer.must_join, writer.is_stuck = error == 0, False
+    if error:
+        writer.error = error
+        drain(writer)               # after an error it only discards
+
+
+cdef void writer_send(Writer* writer, const char* text, size_t length) noexcept nogil:
+    cdef Chunk* chunk = <Chunk*>malloc(sizeof(Chunk) + length)
+    cdef bint must_start = False
+    if chunk != NULL:
+        chunk[0] = Chunk(NULL, length)
+        memcpy(chunk + 1, text, length)
+    pthread_mutex_lock(&writer.mutex)
+    if chunk == NULL or writer.error:
+        writer.error = writer.error or ENOMEM
+        free(chunk)
+    else:
+        if writer.first == NULL:
+            writer.first = chunk
+        else:
+            writer.last.next = chunk
+        writer.last = chunk
+        add_size(&writer.backlog, length)
+        must_start, writer.is_running = not writer.is_running, True
+    pthread_mutex_unlock(&writer.mutex)
+    if must_start:
+        start_thread(writer)
+
+
+cdef void writer_wait_briefly(Writer* writer) noexcept nogil:
+    cdef timespec deadline
+    if writer.must_join and not writer.is_stuck:
+        clock_gettime(CLOCK_REALTIME, &deadline)
+        deadline.tv_sec += (deadline.tv_nsec + PATIENCE_NS) // NS_PER_SECOND
+        deadline.tv_nsec = (deadline.tv_nsec + PATIENCE_NS) % NS_PER_SECOND
+        writer.must_join = writer.is_stuck = pthread_timedjoin_np(writer.thread, NULL, &deadline) != 0
+
+
+cdef size_t writer_backlog(Writer* writer) noexcept nogil:
+    return load_size(&writer.backlog)
+
+
+cdef int writer_close(Writer* writer) noexcept nogil:
+    if writer.must_join:
+        pthread_join(writer.thread, NULL)
+    cdef int error = writer.error
+    if close(writer.descriptor) != 0 and errno != EINTR and not error:
+        error = errno
+    free(writer)
+    return error
