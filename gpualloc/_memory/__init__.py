@@ -1,1 +1,6 @@
-"""Copies, page locks and managed memory."""
+"""Copies, page locks and managed memory.
+
+Python raises KeyboardInterrupt between any two lines of Python code, but never inside compiled code. So the .py files
+here check and plan, and change nothing that would have to be undone. Each change is one call into a .pyx file, which
+must run no Python code until it is complete.
+"""

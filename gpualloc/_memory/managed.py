@@ -4,9 +4,9 @@ import operator
 from typing import Literal, SupportsIndex
 
 from gpualloc._base.types import StreamLike
-from gpualloc._memory import ranges
-from gpualloc._memory.operands import Operand, address_space, choose_queue, operand, require_reachable
-from gpualloc._memory.transfers import queued_use
+from gpualloc._memory import in_flight, ranges
+from gpualloc._memory.operands import Operand, choose_queue, operand, require_reachable
+from gpualloc._memory.transfers import order_operands
 from gpualloc.devices import BaseDevice
 
 Location = BaseDevice | SupportsIndex | Literal["cpu"]
@@ -29,8 +29,8 @@ def prefetch(buf: object, to: Location, stream: StreamLike | None = None) -> Non
     _require_managed(memory, queue.device, "prefetch")
     location = _location(to, queue.device)
     if memory.nbytes:
-        with queued_use(queue, stream, memory):
-            queue.prefetch(memory.address, memory.nbytes, location)
+        kept, followers = order_operands(queue, stream, memory)
+        in_flight.run(queue, queue.prefetch, [(memory.address, memory.nbytes, location)], kept, followers)
 
 
 def advise(buf: object, advice: str, device: Location | None = None) -> None:
@@ -54,7 +54,7 @@ def _require_managed(memory: Operand, device: BaseDevice, call: str) -> None:
 
 def _location(place: object, owner: BaseDevice) -> int:
     if isinstance(place, BaseDevice):
-        if address_space(place) != address_space(owner):
+        if ranges.address_space(place) != ranges.address_space(owner):
             raise ValueError(f"memory of {owner!r} cannot be reached from {place!r}")
         return place.ordinal
     if isinstance(place, str) and place == "cpu":

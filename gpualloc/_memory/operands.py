@@ -4,11 +4,11 @@ import math
 from typing import Any, NamedTuple
 
 from gpualloc._base.types import StreamLike
-from gpualloc._memory.ranges import HostRange, card_of
+from gpualloc._memory.ranges import HostRange, address_space
 from gpualloc._objects.array import Array
 from gpualloc._objects.buffer import Buffer
 from gpualloc._objects.queue import Queue
-from gpualloc.devices import BaseDevice, SimulatedDevice, Stream, current_device
+from gpualloc.devices import BaseDevice, Stream, current_device
 
 _LEGACY_STREAM = 1
 
@@ -76,11 +76,6 @@ def _from_interface(value: object, interface: dict[str, Any], role: str) -> tupl
     # Before version 3 an array could not name its stream, and the legacy one is the likeliest.
     producer = interface.get("stream") if interface.get("version", 0) >= 3 else _LEGACY_STREAM
     return Operand(address, nbytes, value, producer), is_contiguous, read_only
-
-
-def address_space(device: BaseDevice) -> int | None:
-    """Equal for devices that can reach each other's memory: all real ones, or the contexts of one simulated card."""
-    return card_of(device) if isinstance(device, SimulatedDevice) else None
 
 
 def require_reachable(queue: Queue, *operands: Operand) -> None:

@@ -5,12 +5,13 @@ from cpython.buffer cimport PyBUF_STRIDES, PyBuffer_IsContiguous, PyBuffer_Relea
 from cpython.buffer cimport PyObject_GetBuffer
 from libc.stdint cimport uintptr_t
 
-from gpualloc._objects.buffer cimport Allocation, Buffer
 from gpualloc._driver cimport DEVICE_MEMORY, IPC_HANDLE_BYTES, PAGEABLE_MEMORY, MemoryKind, Scope
+from gpualloc._objects.buffer cimport Allocation, Buffer
 from gpualloc.devices.base cimport BaseDevice
 from gpualloc.engine.api cimport EXACT
 
 from gpualloc._objects.internals import KINDS
+from gpualloc.devices import SimulatedDevice
 
 
 @cython.final
@@ -52,8 +53,9 @@ cdef class HostRange:
         return PyBuffer_IsContiguous(&self.view, b"A")
 
 
-def card_of(BaseDevice device not None):
-    return device.context.card
+def address_space(BaseDevice device not None):
+    """Equal for devices that can reach each other's memory: all real ones, or the contexts of one simulated card."""
+    return device.context.card + 1 if isinstance(device, SimulatedDevice) else 0
 
 
 def is_callable(BaseDevice device not None):

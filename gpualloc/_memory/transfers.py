@@ -1,13 +1,11 @@
 """Copies and fills."""
 
-import contextlib
 import operator
-from collections.abc import Iterator
 from itertools import pairwise
 from typing import SupportsIndex, TypeVar
 
 from gpualloc._base.types import StreamLike
-from gpualloc._memory.in_flight import keep_for_graph, keep_until_done, release_finished
+from gpualloc._memory import in_flight
 from gpualloc._memory.operands import Operand, choose_queue, operand, require_reachable
 from gpualloc._memory.page_locks import Claim, claim_locked
 from gpualloc._memory.ranges import HostRange
@@ -36,8 +34,9 @@ def copy_async(dst: object, src: object, stream: StreamLike | None = None) -> No
         )
     queue = choose_queue(stream, target, source)
     if _moves_bytes(queue, target, source):
-        with queued_use(queue, stream, target, source) as kept:
-            kept += _queue_copy(queue, target, source)
+        kept, followers = order_operands(queue, stream, target, source)
+        pieces, claims = _plan_copy(queue, target, source)
+        in_flight.run(queue, queue.copy, pieces, [*kept, *claims], followers)
 
 
 def memset_async(
@@ -57,14 +56,14 @@ def memset_async(
     queue = choose_queue(stream, target)
     require_reachable(queue, target)
     if target.nbytes:
-        with queued_use(queue, stream, target):
-            queue.fill(target.address, value % values, itemsize, target.nbytes // itemsize)
+        kept, followers = order_operands(queue, stream, target)
+        fill = target.address, value % values, itemsize, target.nbytes // itemsize
+        in_flight.run(queue, queue.fill, [fill], kept, followers)
 
 
-@contextlib.contextmanager
-def queued_use(queue: Queue, stream: StreamLike | None, *operands: Operand) -> Iterator[list[object]]:
-    """Orders and protects the operands of the work queued inside. What is added to the list is kept as long."""
-    release_finished()
+def order_operands(queue: Queue, stream: StreamLike | None, *operands: Operand) -> tuple[list[object], list[Queue]]:
+    """Readies `queue` for work on the operands. Returns what to keep until it ends, and which queues must follow it."""
+    in_flight.release_finished(queue)
     capture_id = queue.capture_id()
     kept: list[object] = []
     followers = []
@@ -81,15 +80,7 @@ def queued_use(queue: Queue, stream: StreamLike | None, *operands: Operand) -> I
             side.buffer.record_stream(stream)
         else:  # not a recorded use, since the other side's stream need not outlive this one
             followers.append(own)
-    if capture_id is not None:
-        keep_for_graph(queue, capture_id, kept)
-    try:
-        yield kept
-    finally:
-        if capture_id is None and kept:
-            keep_until_done(queue, kept)
-        for follower in followers:
-            follower.follow(queue)
+    return kept, followers
 
 
 def _copy_and_wait(target: Operand, source: Operand, queue: Queue) -> None:
@@ -100,11 +91,9 @@ def _copy_and_wait(target: Operand, source: Operand, queue: Queue) -> None:
     own_queues = filter(None, (side.own_queue(queue.device) for side in (target, source)))
     if queue.is_tied_to_capture() or not all(map(queue.follow, own_queues)):
         raise RuntimeError("a copy cannot be waited for while its stream captures a graph: use copy_async")
-    try:
-        _claims = _queue_copy(queue, target, source)
-    finally:
-        queue.synchronize()
-    release_finished()
+    pieces, _claims = _plan_copy(queue, target, source)
+    in_flight.run_and_wait(queue, queue.copy, pieces)
+    in_flight.release_finished(queue)
 
 
 def _moves_bytes(queue: Queue, target: Operand, source: Operand) -> bool:
@@ -114,13 +103,12 @@ def _moves_bytes(queue: Queue, target: Operand, source: Operand) -> bool:
     return source.nbytes > 0
 
 
-def _queue_copy(queue: Queue, target: Operand, source: Operand) -> list[Claim]:
-    """Returns the claims on the page locks that the copy relies on."""
+def _plan_copy(queue: Queue, target: Operand, source: Operand) -> tuple[list[tuple[int, ...]], list[Claim]]:
+    """The arguments of `queue.copy` for each piece, and the claims on the page locks that the pieces rely on."""
     claims, cuts = [], {0, source.nbytes}
     for side in (target, source):
         if isinstance(side.owner, HostRange):
             claims.append(claim_locked(queue.device, side.address, source.nbytes))
             cuts.update(edge - side.address for edge in claims[-1].edges() if 0 < edge - side.address < source.nbytes)
-    for start, end in pairwise(sorted(cuts)):
-        queue.copy(target.address + start, source.address + start, end - start)
-    return claims
+    spans = pairwise(sorted(cuts))
+    return [(target.address + start, source.address + start, end - start) for start, end in spans], claims

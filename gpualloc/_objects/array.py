@@ -21,6 +21,7 @@ Shape = SupportsIndex | Iterable[SupportsIndex]
 
 _DLPACK_CPU = 1, 0
 _DLPACK_DEVICE_TYPES = {"device": 2, "pinned": 3, "managed": 13}
+_DLPACK_ALIGNMENT = 256
 _NO_WAIT = -1
 _LEGACY_STREAM = 1
 
@@ -71,8 +72,8 @@ class Array:
 
         if self._buffer.pool.kind == "device":
             raise TypeError(
-                "NumPy cannot view device memory: copy it with array.buffer.copy_to(numpy.empty(shape, dtype)), "
-                "or allocate from a pool of kind 'pinned' or 'managed'"
+                "NumPy cannot view device memory: copy it with numpy.from_dlpack(array, device='cpu') or "
+                "array.buffer.copy_to, or allocate from a pool of kind 'pinned' or 'managed'"
             )
         if isinstance(self._dtype, BFloat16):
             raise TypeError("NumPy has no bfloat16: use DLPack, or array.buffer.as_array('uint16') for the bits")
@@ -97,11 +98,20 @@ class Array:
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> object:
-        """A capsule. `stream`, the consumer's, is made to wait for the array's own; -1 asks for no wait."""
+        """A capsule. `stream`, the consumer's, is made to wait for the array's own; -1 asks for no wait.
+
+        If `dl_device` is the CPU, the host waits instead, and device memory is copied.
+        """
         item_type, pool = dlpack_type(self._dtype), self._buffer.pool
-        device = self._capsule_device(dl_device)
+        versioned = max_version is not None and max_version[0] >= 1
+        asked = None if dl_device is None else (int(dl_device[0]), int(dl_device[1]))
+        # Only a versioned capsule can tell a consumer who left the choice to us that it has a copy.
+        if asked == _DLPACK_CPU and pool.kind == "device" and (copy or (copy is None and versioned)):
+            host = self._copy_to_host()
+            return export(host, host.ctypes.data, self._shape, item_type, asked, versioned=versioned, copied=True)
+        device = self._capsule_device(asked)
         array = self._copy() if copy else self
-        if stream is None and pool.kind != "device":
+        if asked == _DLPACK_CPU or (stream is None and pool.kind != "device"):
             array._wait_on_host()
         elif stream != _NO_WAIT:
             consumer, own = Queue.on(pool.device, stream), Queue.of(array._buffer)
@@ -109,7 +119,6 @@ class Array:
             if not consumer.follow(own) and own.is_tied_to_capture() and not consumer.is_tied_to_capture():
                 raise BufferError("the array's stream is capturing a graph, and the consumer's stream is not")
         array._expect_consumer()
-        versioned = max_version is not None and max_version[0] >= 1
         share = array._buffer.view()
         return export(share, share.ptr, self._shape, item_type, device, versioned=versioned, copied=bool(copy))
 
@@ -120,9 +129,12 @@ class Array:
             "pinned": [_DLPACK_CPU, own],  # PyTorch refuses a capsule that says pinned, and labels its own this way
             "managed": [own, _DLPACK_CPU, (_DLPACK_DEVICE_TYPES["device"], pool.device.ordinal)],
         }[pool.kind]
-        device = choices[0] if asked is None else (int(asked[0]), int(asked[1]))
+        device = choices[0] if asked is None else asked
         if device not in choices:
-            raise BufferError(f"{pool.kind} memory of {pool.device!r} cannot be exported to DLPack device {device}")
+            hint = " without copy=True" if device == _DLPACK_CPU else ""
+            raise BufferError(
+                f"{pool.kind} memory of {pool.device!r} cannot be exported to DLPack device {device}{hint}"
+            )
         return device
 
     def _expect_consumer(self) -> None:
@@ -141,6 +153,14 @@ class Array:
         if self.nbytes:
             Queue.of(self._buffer).copy(twin.ptr, self.ptr, self.nbytes)
         return twin
+
+    def _copy_to_host(self) -> "numpy.ndarray[Any, Any]":
+        import numpy
+
+        if Queue.of(self._buffer).is_tied_to_capture():
+            raise BufferError("the array cannot be copied to the host while its stream captures a graph")
+        padded = numpy.empty(self.nbytes + _DLPACK_ALIGNMENT, "u1")
+        return self._buffer.copy_to(padded[-padded.ctypes.data % _DLPACK_ALIGNMENT :])
 
     def __reduce__(self) -> str:
         raise TypeError("an Array cannot be pickled or copied: copy its bytes with array.buffer.copy_to")

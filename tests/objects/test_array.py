@@ -229,3 +229,67 @@ def test_bad_arrays_are_refused(sim):
     ]:
         with pytest.raises(error, match=message):
             call()
+
+
+@pytest.mark.skipif(numpy.lib.NumpyVersion(numpy.__version__) < "2.1.0", reason="from_dlpack takes no device yet")
+@pytest.mark.parametrize("kind", ["device", "pinned", "managed"])
+@pytest.mark.parametrize("copy", [None, True])
+@pytest.mark.parametrize("shape", [(2, 3), (), (0, 4)])
+def test_numpy_gets_any_array_on_the_cpu_after_its_streams_work(device, kernels, kind, copy, shape):
+    stream = device.stream()
+    array = Pool(device, kind=kind).empty(shape, "u2", stream)
+    kernels.delay(stream)
+    memset_async(array, 0x0102, itemsize=2)
+    host = numpy.from_dlpack(array, device="cpu", copy=copy)
+    assert (host.shape, host.dtype, (host == 0x0102).all()) == (shape, "u2", True)
+    if host.size:
+        assert (host.ctypes.data == array.ptr) == (kind != "device" and not copy)
+
+
+@pytest.mark.parametrize("dtype", ["u2", "bfloat16"])
+def test_a_copy_for_the_cpu_says_so_and_holds_no_device_memory(device, dtype):
+    pool = Pool(device)
+    array = pool.empty(3, dtype)
+    array.buffer.copy_from(b"abcdef")
+    with pytest.raises(BufferError, match="without copy=True"):
+        array.__dlpack__(max_version=(1, 0), dl_device=(1, 0), copy=False)
+    managed = consume(array.__dlpack__(max_version=(1, 0), dl_device=(1, 0), copy=True), Versioned)
+    legacy = consume(array.__dlpack__(dl_device=(1, 0), copy=True), Legacy)
+    del array
+    assert (managed.flags, pool.stats().live_blocks) == (2, 0)
+    for each in (managed, legacy):
+        assert (each.tensor.device[:], each.tensor.data % 256) == ([1, 0], 0)
+        assert ctypes.string_at(each.tensor.data, 6) == b"abcdef"
+        each.deleter(ctypes.addressof(each))
+
+
+def test_a_copy_for_the_cpu_is_refused_in_a_capture_which_stays_valid(device, kernels):
+    stream = device.stream()
+    array = Pool(device).empty(8, "u1", stream)
+    with kernels.capture(stream) as graph:
+        memset_async(array, 5)
+        with pytest.raises(BufferError, match="captures a graph"):
+            array.__dlpack__(dl_device=(1, 0), copy=True)
+    graph.launch()
+    assert array.buffer.copy_to(bytearray(8)) == b"\5" * 8
+
+
+def test_a_capsule_describes_shapes_past_32_bits_and_past_numpys_dimensions(sim):
+    pool = Pool(sim)
+    for shape, first_stride in [((1, 2**32 + 1), 2**32 + 1), ((0, 2**63 - 1), 2**63 - 1), ((1,) * 70_000, 1)]:
+        managed = consume(pool.empty(shape, "u1").__dlpack__(), Legacy)
+        assert (managed.tensor.shape[: managed.tensor.ndim], managed.tensor.strides[0]) == (list(shape), first_stride)
+        managed.deleter(ctypes.addressof(managed))
+    for shape, dtype in [((0, 2**63), "u1"), (2**62, "f8")]:
+        with pytest.raises(OverflowError):
+            pool.empty(shape, dtype)
+    with pytest.raises(BufferError, match="cannot be exported"):
+        pool.empty(1, "u1").__dlpack__(dl_device=(2, 2**32))
+
+
+def test_the_widest_item_fits_a_capsule(sim):
+    managed = consume(Pool(sim).empty(1, "c16").__dlpack__(), Legacy)
+    assert (managed.tensor.code, managed.tensor.bits) == (5, 128)
+    managed.deleter(ctypes.addressof(managed))
+    with pytest.raises(BufferError, match="cannot describe"):
+        Pool(sim).empty(1, "clongdouble").__dlpack__()

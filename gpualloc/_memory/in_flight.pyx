@@ -1,0 +1,116 @@
+"""Queues work, and keeps objects alive for as long as that work, or its graph, may touch their memory.
+
+No thread watches for the end. What has finished is let go by later transfers, and by each full garbage collection,
+which a pool runs before it reports that it is out of memory.
+"""
+
+cimport cython
+
+import gc
+import os
+import threading
+from collections import deque
+
+cdef enum:
+    OLDEST_GENERATION = 2
+    MOST_UNFINISHED = 4             # streams, and graphs, that one transfer asks in vain; the next goes on from there
+
+
+@cython.final
+@cython.auto_pickle(False)
+cdef class Waiting:
+    """A line of (end, kept objects) for each stream or graph, in the order in which the ends pass."""
+
+    cdef object arrivals            # not in a line yet, so that adding never waits for the lock
+    cdef dict lines
+    cdef object turns               # the keys of `lines`; the first is asked next
+
+    def __cinit__(self):
+        self.arrivals, self.lines, self.turns = deque(), {}, deque()
+
+    cdef int collect(self, first_key, bint asks_all, list finished) except -1:
+        cdef Py_ssize_t unfinished = 0
+        while self.arrivals:
+            key, end, kept = self.arrivals.popleft()
+            if key not in self.lines:
+                self.lines[key] = deque()
+                self.turns.append(key)
+            self.lines[key].append((end, kept))
+        advance(self.lines.get(first_key), finished)
+        while unfinished < len(self.turns) and (asks_all or unfinished < MOST_UNFINISHED):
+            line = self.lines[self.turns[0]]
+            advance(line, finished)
+            if line:
+                self.turns.rotate(-1)
+                unfinished += 1
+            else:
+                del self.lines[self.turns.popleft()]
+        return 0
+
+
+cdef int advance(line, list finished) except -1:
+    while line and line[0][0].has_passed():
+        finished.append(line.popleft())
+    return 0
+
+
+cdef Waiting streams, graphs        # by device and stream handle; by device and capture id
+cdef object collecting              # a lock
+
+
+def start_afresh():
+    global streams, graphs, collecting
+    streams, graphs, collecting = Waiting(), Waiting(), threading.Lock()
+
+
+start_afresh()
+os.register_at_fork(after_in_child=start_afresh)
+
+
+def release_finished(queue=None, *, bint everywhere=False):
+    """Asks `queue` and a few other streams and graphs, so that the cost does not grow with their number."""
+    if not (streams.arrivals or streams.lines or graphs.arrivals or graphs.lines) or not collecting.acquire(False):
+        return
+    cdef list finished = []         # dropped after the lock, because that runs other people's destructors
+    try:
+        streams.collect(None if queue is None else (queue.device, queue.handle), everywhere, finished)
+        graphs.collect(None, everywhere, finished)
+    finally:
+        collecting.release()
+
+
+def on_collection(phase, details):
+    if phase == "start" and details["generation"] == OLDEST_GENERATION:
+        release_finished(everywhere=True)
+
+
+def run(queue, work, list calls not None, list kept not None, list followers not None):
+    """Calls `work`, a method of `queue`, with each tuple of `calls`. The queues in `followers` then wait for it."""
+    capture_id = queue.capture_id() if kept else None
+    if kept and on_collection not in gc.callbacks:
+        gc.callbacks.append(on_collection)
+    if capture_id is not None:
+        key = queue.device, capture_id
+        line = graphs.lines.get(key)
+        graphs.arrivals.append((key, line[0][0] if line else queue.watch_graph(), kept))
+    try:
+        for arguments in calls:
+            work(*arguments)
+    finally:
+        try:
+            if kept and capture_id is None:
+                streams.arrivals.append(((queue.device, queue.handle), queue.record(), kept))
+            for follower in followers:
+                follower.follow(queue)
+        except BaseException:
+            if capture_id is None:  # nothing else protects the memory now
+                queue.synchronize()
+            raise
+
+
+def run_and_wait(queue, work, list calls not None):
+    try:
+        for arguments in calls:
+            work(*arguments)
+    finally:
+        queue.synchronize()
