@@ -2,7 +2,8 @@
 #
 # Every call returns a CUresult and may come from any thread, with or without the GIL. Only the calls marked "blocks"
 # may wait for the device or take the GIL: the engine makes the others under its lock. Unless marked "anywhere", a
-# call is made between `enter` and `leave`. Streams 0 and 1 are the legacy stream, and 2 is the calling thread's.
+# call is made between `enter` and `leave`. Streams 0 and 1 are the legacy stream, whatever 0 may mean to other code
+# in the process, and 2 is the calling thread's.
 
 from libc.stdint cimport uint64_t, uintptr_t
 
@@ -56,6 +57,7 @@ cdef struct Context:                # one context of one device; copied by value
     size_t total_bytes
     size_t unusable_bytes           # of those that `memory_info` calls free, the most that cannot be allocated
     size_t granularity              # of pages; 0 without virtual memory management
+    unsigned page_features          # the table's own note of what this device's pages can do
 
 cdef struct Driver:
     # Contexts. All anywhere.
@@ -67,6 +69,10 @@ cdef struct Driver:
 
     int (*synchronize)(const Context*) noexcept nogil           # blocks; breaks any capture
     int (*memory_info)(const Context*, size_t* free, size_t* total) noexcept nogil
+
+    # Other devices. Their pages are reached through the owner's `set_access`, and whole allocations by `enable_peer`.
+    bint (*can_reach)(const Context*, const Context* owner) noexcept nogil      # anywhere; if the hardware allows it
+    int (*enable_peer)(const Context*, const Context* owner) noexcept nogil     # blocks; may be repeated
 
     # Whole allocations. Pinned memory is portable and device-mapped.
     int (*allocate)(const Context*, MemoryKind, size_t nbytes, uintptr_t* address) noexcept nogil

@@ -38,7 +38,8 @@ def kernels_for(device):
 
 
 def handle_of(stream):
-    return stream if isinstance(stream, int) else stream.__cuda_stream__()[1]
+    """The legacy stream is 1, since cuda-bindings can be told to take 0 for the per-thread stream."""
+    return (stream if isinstance(stream, int) else stream.__cuda_stream__()[1]) or 1
 
 
 class SimulatedKernels:

@@ -14,6 +14,8 @@ cdef class BaseDevice:
     cdef int enter(self, Scope* scope) except -1
     cdef int leave(self, Scope* scope, int code, str call) except -1    # then raises unless `code` is DRIVER_OK
     cdef int check_wait(self, int code, str call) except -1     # raises what a wait for this device brought to light
+    # Before a pool of `owner` grants this device access. Raises ValueError if it could never use that memory.
+    cpdef _reach(self, BaseDevice owner, bint whole_allocations)
 
 
 cdef class NativeStream:            # destroys the handle when the last holder lets go

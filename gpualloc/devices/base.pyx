@@ -128,6 +128,22 @@ cdef class BaseDevice:
         self.leave(&scope, code, "cuMemGetInfo")
         return free, total
 
+    def _can_reach(self, BaseDevice owner not None):
+        cdef const Context* context = &self.context
+        return context.driver == owner.context.driver and context.driver.can_reach(context, &owner.context)
+
+    cpdef _reach(self, BaseDevice owner, bint whole_allocations):
+        cdef Scope scope
+        cdef int code
+        if not self._can_reach(owner):
+            raise ValueError(f"memory of {owner!r} cannot be reached from {self!r}")
+        # Pages are granted by ordinal, which does not tell apart two simulated devices that were given none.
+        if self.context.card != owner.context.card and (whole_allocations or self.ordinal == owner.ordinal):
+            self.enter(&scope)
+            with nogil:
+                code = self.context.driver.enable_peer(&self.context, &owner.context)
+            self.leave(&scope, code, "cuCtxEnablePeerAccess")
+
     def __enter__(self):
         this_thread.devices.append(self)
         return self

@@ -58,6 +58,7 @@ cdef object start_driver():
             f"the driver supports CUDA {major}.{minor}, and gpualloc was built for CUDA {GA_BINDINGS_MAJOR}; "
             f"update the driver, or build gpualloc against an older cuda-bindings",
         )
+    cuda_contexts.prepare_table()
     return cuda_contexts
 
 

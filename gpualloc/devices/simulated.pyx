@@ -3,7 +3,7 @@
 cimport cython
 from cpython.buffer cimport PyBUF_WRITE
 from cpython.memoryview cimport PyMemoryView_FromMemory
-from libc.stdint cimport uint64_t, uintptr_t
+from libc.stdint cimport uint32_t, uint64_t, uintptr_t
 from libc.stdlib cimport free
 
 from gpualloc._driver cimport (
@@ -36,6 +36,7 @@ from gpualloc.devices.sim.state cimport (
     lock_card,
     next_id,
     sim_of,
+    skip_serials,
 )
 from gpualloc.devices.sim.streams cimport find_queue
 
@@ -112,6 +113,12 @@ cdef void forget_kernel(const Operation* operation) noexcept with gil:
         device.kernels.pop(operation.value, None)
 
 
+cdef object integer(value, str name):
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
+    return operator.index(value)
+
+
 cdef tuple span_of(buffer):
     try:
         ptr, nbytes = operator.index(buffer.ptr), operator.index(buffer.nbytes)
@@ -125,20 +132,25 @@ cdef tuple span_of(buffer):
 @cython.final
 @cython.auto_pickle(False)
 cdef class SimulatedDevice(BaseDevice):
-    """A GPU with `memory` bytes, simulated in sparse host memory. `seed` decides the order in which streams run."""
+    """A GPU with `memory` bytes, simulated in sparse host memory. `seed` decides the order in which streams run.
+
+    `ordinal` is its number among several.
+    """
 
     cdef Sim* sim
     cdef dict kernels       # by token, from their launch until no queue or graph has them
     cdef list errors        # the first exception that a kernel raised since the last wait
     cdef object seed
 
-    def __cinit__(self, memory="16GiB", *, seed=0, _paged=True, _host_memory="64GiB", SimulatedDevice _card_of=None):
+    def __cinit__(
+        self, memory="16GiB", *, seed=0, ordinal=0, _paged=True, _host_memory="64GiB", SimulatedDevice _card_of=None
+    ):
         cdef Card* card
         self.kernels = {}
         self.errors = []
-        if isinstance(seed, bool) or not hasattr(seed, "__index__"):
-            raise TypeError(f"seed must be an integer, not {type(seed).__name__}")
-        self.seed = operator.index(seed)
+        self.seed = integer(seed, "seed")
+        if not 0 <= integer(ordinal, "ordinal") < 2**31:
+            raise ValueError(f"ordinal must be between 0 and 2**31 - 1, not {ordinal}")
         if _card_of is not None:
             card = _card_of.sim.card
         else:
@@ -146,7 +158,7 @@ cdef class SimulatedDevice(BaseDevice):
             if total_bytes == 0:
                 raise ValueError("memory must be more than 0 bytes")
             host_bytes = parse_size(_host_memory, "host memory")
-            card = card_new(total_bytes, host_bytes, _paged, self.seed & 0xFFFFFFFFFFFFFFFF)
+            card = card_new(total_bytes, host_bytes, _paged, self.seed & 0xFFFFFFFFFFFFFFFF, ordinal)
             card.run_kernel = run_kernel
             card.forget_kernel = forget_kernel
             card.failure_code = DRIVER_UNKNOWN
@@ -198,9 +210,7 @@ cdef class SimulatedDevice(BaseDevice):
     def fail_call(self, n):
         """Makes the `n`th driver call from now fail, once; the next call is 1. None takes the failure back."""
         if n is not None:
-            if isinstance(n, bool) or not hasattr(n, "__index__"):
-                raise TypeError(f"n must be an integer or None, not {type(n).__name__}")
-            n = operator.index(n)
+            n = integer(n, "n")
             if n < 1 or n.bit_length() > 63:
                 raise ValueError(f"n must be between 1 and 2**63 - 1, not {n}")
         cdef uint64_t calls = n or 0
@@ -211,7 +221,8 @@ cdef class SimulatedDevice(BaseDevice):
         end_call(self.sim, DRIVER_OK)
 
     def __repr__(self):
-        return f"SimulatedDevice(memory='{format_size(self.context.total_bytes)}', seed={self.seed})"
+        ordinal = f", ordinal={self.ordinal}" if self.ordinal else ""
+        return f"SimulatedDevice(memory='{format_size(self.context.total_bytes)}', seed={self.seed}{ordinal})"
 
     # The rest serves gpualloc's own tests.
 
@@ -227,6 +238,27 @@ cdef class SimulatedDevice(BaseDevice):
     @_failure_code.setter
     def _failure_code(self, int code):
         self.lock().failure_code = code
+        end_call(self.sim, DRIVER_OK)
+
+    @property
+    def _hidden_free_bytes(self):
+        """Free bytes that can be allocated but are not reported, as on an integrated GPU."""
+        cdef size_t nbytes = self.lock().hidden_free_bytes
+        end_call(self.sim, DRIVER_OK)
+        return nbytes
+
+    @_hidden_free_bytes.setter
+    def _hidden_free_bytes(self, size_t nbytes):
+        self.lock().hidden_free_bytes = nbytes
+        end_call(self.sim, DRIVER_OK)
+
+    def _age(self, int serials=0, uint32_t event_generations=0, uint64_t file_bytes=0):
+        """Advances counters as a very long life would."""
+        cdef Card* card = self.lock()
+        skip_serials(serials)
+        for slot in range(card.events.used):
+            card.events.slots[slot].generation += event_generations
+        card.file_used += file_bytes
         end_call(self.sim, DRIVER_OK)
 
     def _counts(self):

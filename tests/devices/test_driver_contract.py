@@ -773,3 +773,46 @@ def test_the_nth_call_fails_once_and_does_nothing(sim, sim_table, code):
     assert (sim._failure_fired, sim._counts()["pages"]) == (True, 0)
     sim_table.new_page()
     assert (sim._counts()["page_create"], sim._counts()["pages"]) == (2, 1)
+
+
+def test_free_memory_can_be_under_reported(sim, sim_table):
+    total = mem_info(sim).total
+    sim._hidden_free_bytes = total - PAGE
+    assert mem_info(sim) == (PAGE, total)
+    sim_table.new_page(2 * PAGE)
+    assert (mem_info(sim).free, sim._hidden_free_bytes) == (0, total - PAGE)
+
+
+def test_the_largest_card_counts_its_bytes_exactly(make_sim):
+    largest = 2**63 - 1
+    table = Table(make_sim(largest))
+    with table.cleanup:
+        for _ in range(5):  # together they pass 2**64
+            table.page_release(table.page_create(2**62))
+        table.new_page(2**63 - 2 * PAGE)
+        memory = table.new_mapping(table.new_addresses(), table.new_page())
+        ctypes.memset(memory.ptr, 1, PAGE)
+        assert mem_info(table.device) == (PAGE - 1, largest)
+        for nbytes in (PAGE, 2**63, 2**64 - PAGE):
+            assert table.code("page_create", nbytes) == table.code("allocate", DEVICE, nbytes) == OUT_OF_MEMORY
+        assert table.code("address_reserve", 2**64 - PAGE) == OUT_OF_MEMORY
+
+
+def test_a_card_whose_file_is_used_up_refuses_new_pages_and_keeps_the_old(sim, sim_table):
+    base = sim_table.new_addresses()
+    sim._age(file_bytes=2**62 - 2 * PAGE)
+    last = sim_table.new_page()
+    ctypes.memset(sim_table.new_mapping(base, last).ptr, 1, PAGE)
+    assert sim_table.code("page_map", base + PAGE, PAGE, sim_table.new_page()) == OUT_OF_MEMORY
+    assert ctypes.string_at(sim_table.new_mapping(base + PAGE, last).ptr, 2) == b"\1\1"
+
+
+def test_handles_outlast_their_counters(sim, sim_table, make_sim):
+    sim_table.event_destroy(sim_table.event_create())
+    sim._age(serials=2**24, event_generations=2**32 - 2)
+    assert sim_table.new_event(0) != 0
+    later = Table(make_sim())
+    with later.cleanup:
+        stream = later.new_stream()
+        assert later.code("stream_query", stream) == OK
+        assert sim_table.code("stream_query", stream) == INVALID_CONTEXT

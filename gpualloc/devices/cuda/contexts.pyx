@@ -5,12 +5,16 @@ from libc.stdint cimport uint64_t
 
 from gpualloc._driver cimport DRIVER_OK, Context
 from gpualloc.devices.base cimport BaseDevice, check_driver
-from gpualloc.devices.cuda.table cimport cuda_driver, page_properties
+from gpualloc.devices.cuda.table cimport cuda_driver, find_direct_calls, page_features, page_properties
 
 
 def initialize():
     # cydriver's first call takes the GIL and may raise, so it must come before any call of the table.
     check_driver(cu.cuInit(0), "cuInit")
+
+
+def prepare_table():
+    find_direct_calls()
 
 
 def driver_version():
@@ -34,13 +38,13 @@ def describe_card(int ordinal):
     return (<char*>name).decode(errors="replace"), total
 
 
-cdef size_t page_granularity(int ordinal) except? 0:
+cdef size_t page_granularity(const Context* context) except? 0:
     cdef int supported = 0
     cdef size_t granularity = 0
     cdef cu.CUmemAllocationProp properties
-    cu.cuDeviceGetAttribute(&supported, cu.CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED, ordinal)
+    cu.cuDeviceGetAttribute(&supported, cu.CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED, context.ordinal)
     if supported:
-        page_properties(ordinal, &properties)
+        page_properties(context, &properties)
         check_driver(cu.cuMemGetAllocationGranularity(&granularity, &properties, cu.CU_MEM_ALLOC_GRANULARITY_MINIMUM),
                      "cuMemGetAllocationGranularity")
     return granularity
@@ -58,8 +62,9 @@ cdef int bind(BaseDevice device, cu.CUcontext handle, int ordinal) except -1:
     check_driver(cu.cuDeviceTotalMem(&total, ordinal), "cuDeviceTotalMem")
     cdef Context context = Context(
         driver=cuda_driver(), handle=<void*>handle, id=context_id, card=<uint64_t>ordinal, ordinal=ordinal,
-        total_bytes=total, unusable_bytes=DRIVER_MARGIN, granularity=page_granularity(ordinal),
+        total_bytes=total, unusable_bytes=DRIVER_MARGIN, granularity=0, page_features=page_features(ordinal),
     )
+    context.granularity = page_granularity(&context)
     device.bind(&context)
     return 0
 

@@ -1,7 +1,9 @@
 from cuda.bindings cimport cydriver
 
-from gpualloc._driver cimport Driver
+from gpualloc._driver cimport Context, Driver
 
 
-cdef const Driver* cuda_driver() noexcept nogil     # usable only after cuInit has succeeded
-cdef void page_properties(int ordinal, cydriver.CUmemAllocationProp* properties) noexcept nogil
+cdef int find_direct_calls() except -1              # after cuInit
+cdef const Driver* cuda_driver() noexcept nogil     # usable only after that
+cdef unsigned page_features(int ordinal) noexcept nogil
+cdef void page_properties(const Context* context, cydriver.CUmemAllocationProp* properties) noexcept nogil

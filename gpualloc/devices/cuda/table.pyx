@@ -8,8 +8,6 @@ from libc.string cimport memcpy, memset
 from posix.unistd cimport F_OK, access
 
 from gpualloc._driver cimport (
-    CAPTURE_BROKEN,
-    CAPTURING,
     DEVICE_MEMORY,
     DRIVER_CAPTURE_INVALIDATED,
     DRIVER_CONTEXT_DESTROYED,
@@ -18,6 +16,7 @@ from gpualloc._driver cimport (
     DRIVER_NOT_INITIALIZED,
     DRIVER_OK,
     IPC_HANDLE_BYTES,
+    LEGACY_STREAM,
     MANAGED_MEMORY,
     NOT_CAPTURING,
     PAGEABLE_MEMORY,
@@ -30,6 +29,7 @@ from gpualloc._driver cimport (
     MemoryKind,
     Scope,
 )
+from gpualloc.devices.base cimport check_driver
 
 cdef extern from "<pthread.h>" nogil:
     int pthread_atfork(void (*prepare)() noexcept nogil, void (*parent)() noexcept nogil,
@@ -62,6 +62,24 @@ cdef extern from * nogil:
 cdef enum:
     LOWEST_ADDRESS = 65536          # Linux maps nothing below
 
+cdef enum:  # of `Context.page_features`
+    EXPORTABLE = 1
+    RDMA_CAPABLE = 2
+
+cdef enum:
+    DIRECT_ABI = 12000              # the CUDA version whose signatures `DirectCalls` spells out
+
+# The driver's own entry points, for the calls that a hit makes. cydriver reaches each through two more functions.
+cdef struct DirectCalls:
+    int (*context_id)(cu.CUcontext, unsigned long long*) noexcept nogil
+    int (*current_context)(cu.CUcontext*) noexcept nogil
+    int (*exchange_capture_mode)(cu.CUstreamCaptureMode*) noexcept nogil
+    int (*is_capturing)(cu.CUstream, CaptureStatus*) noexcept nogil     # CUstreamCaptureStatus has the same values
+    int (*stream_id)(cu.CUstream, unsigned long long*) noexcept nogil
+    int (*event_record)(cu.CUevent, cu.CUstream) noexcept nogil
+    int (*event_query)(cu.CUevent) noexcept nogil
+
+cdef DirectCalls direct
 cdef Driver table
 cdef bint fork_is_watched = False
 cdef bint forked = False            # checked by `enter`, and by each call that may be made without it
@@ -72,12 +90,35 @@ cdef void note_fork() noexcept nogil:
     forked = True
 
 
+cdef int find(const char* name, void* entry) except -1:
+    cdef int code = cu.cuGetProcAddress(name, <void**>entry, DIRECT_ABI, cu.CU_GET_PROC_ADDRESS_LEGACY_STREAM, NULL)
+    if code == DRIVER_OK and (<void**>entry)[0] == NULL:
+        code = cu.CUDA_ERROR_NOT_FOUND
+    return check_driver(code, f"cuGetProcAddress({name.decode()})")
+
+
+cdef int find_direct_calls() except -1:
+    find("cuCtxGetId", &direct.context_id)
+    find("cuCtxGetCurrent", &direct.current_context)
+    find("cuThreadExchangeStreamCaptureMode", &direct.exchange_capture_mode)
+    find("cuStreamIsCapturing", &direct.is_capturing)
+    find("cuStreamGetId", &direct.stream_id)
+    find("cuEventRecord", &direct.event_record)
+    find("cuEventQuery", &direct.event_query)
+    return 0
+
+
 cdef const Driver* cuda_driver() noexcept nogil:
     global fork_is_watched
     if not fork_is_watched:  # only from now on: a child forked after a failed start may still succeed
         fork_is_watched = True
         pthread_atfork(NULL, NULL, note_fork)
     return &table
+
+
+cdef inline cu.CUstream native(void* stream) noexcept nogil:
+    """Under CUDA_PYTHON_CUDA_PER_THREAD_DEFAULT_STREAM=1, cydriver would take NULL for the calling thread's stream."""
+    return <cu.CUstream>(stream if stream != NULL else <void*>LEGACY_STREAM)
 
 
 cdef bint has_attribute(int ordinal, cu.CUdevice_attribute attribute) noexcept nogil:
@@ -91,12 +132,12 @@ cdef void keep(const Context* context) noexcept nogil:
 
 cdef bint is_alive(const Context* context) noexcept nogil:
     cdef unsigned long long id = 0
-    return not forked and <int>cu.cuCtxGetId(<cu.CUcontext>context.handle, &id) == DRIVER_OK and id == context.id
+    return not forked and direct.context_id(<cu.CUcontext>context.handle, &id) == DRIVER_OK and id == context.id
 
 
 cdef inline bint is_current(const Context* context) noexcept nogil:
     cdef cu.CUcontext current = NULL
-    cu.cuCtxGetCurrent(&current)
+    direct.current_context(&current)
     return <void*>current == context.handle
 
 
@@ -110,7 +151,7 @@ cdef int enter(const Context* context, Scope* scope) noexcept nogil:
         code = cu.cuCtxPushCurrent(<cu.CUcontext>context.handle)
         if code != DRIVER_OK:
             return code
-    cu.cuThreadExchangeStreamCaptureMode(&mode)
+    direct.exchange_capture_mode(&mode)
     scope.capture_mode = mode
     return DRIVER_OK
 
@@ -118,7 +159,7 @@ cdef int enter(const Context* context, Scope* scope) noexcept nogil:
 cdef void leave(const Context* context, Scope* scope) noexcept nogil:
     cdef cu.CUstreamCaptureMode mode = <cu.CUstreamCaptureMode>scope.capture_mode
     cdef cu.CUcontext popped
-    cu.cuThreadExchangeStreamCaptureMode(&mode)
+    direct.exchange_capture_mode(&mode)
     if scope.pushed:
         cu.cuCtxPopCurrent(&popped)
 
@@ -129,6 +170,18 @@ cdef int synchronize(const Context* context) noexcept nogil:
 
 cdef int memory_info(const Context* context, size_t* free, size_t* total) noexcept nogil:
     return cu.cuMemGetInfo(free, total)
+
+
+cdef bint can_reach(const Context* context, const Context* owner) noexcept nogil:
+    cdef int answer = context.ordinal == owner.ordinal
+    if not answer and not forked:
+        cu.cuDeviceCanAccessPeer(&answer, context.ordinal, owner.ordinal)
+    return answer != 0
+
+
+cdef int enable_peer(const Context* context, const Context* owner) noexcept nogil:
+    cdef int code = cu.cuCtxEnablePeerAccess(<cu.CUcontext>owner.handle, 0)
+    return DRIVER_OK if code == <int>cu.CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED else code
 
 
 cdef int allocate(const Context* context, MemoryKind kind, size_t nbytes, uintptr_t* address) noexcept nogil:
@@ -193,23 +246,28 @@ cdef int address_free(const Context* context, uintptr_t address, size_t nbytes) 
     return cu.cuMemAddressFree(address, nbytes)
 
 
-cdef void page_properties(int ordinal, cu.CUmemAllocationProp* properties) noexcept nogil:
+cdef unsigned page_features(int ordinal) noexcept nogil:
     """Pages that NCCL can export and a network card can reach, where the device allows it."""
+    return (
+        EXPORTABLE * has_attribute(ordinal, cu.CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED)
+        | RDMA_CAPABLE * has_attribute(ordinal, cu.CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED)
+    )
+
+
+cdef void page_properties(const Context* context, cu.CUmemAllocationProp* properties) noexcept nogil:
     memset(properties, 0, sizeof(cu.CUmemAllocationProp))
     properties.type = cu.CU_MEM_ALLOCATION_TYPE_PINNED
     properties.location.type = cu.CU_MEM_LOCATION_TYPE_DEVICE
-    properties.location.id = ordinal
-    if has_attribute(ordinal, cu.CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED):
+    properties.location.id = context.ordinal
+    if context.page_features & EXPORTABLE:
         properties.requestedHandleTypes = cu.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
-    properties.allocFlags.gpuDirectRDMACapable = has_attribute(
-        ordinal, cu.CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED
-    )
+    properties.allocFlags.gpuDirectRDMACapable = context.page_features & RDMA_CAPABLE != 0
 
 
 cdef int page_create(const Context* context, size_t nbytes, uint64_t* page) noexcept nogil:
     cdef cu.CUmemAllocationProp properties
     cdef cu.CUmemGenericAllocationHandle handle = 0
-    page_properties(context.ordinal, &properties)
+    page_properties(context, &properties)
     cdef int code = cu.cuMemCreate(&handle, nbytes, &properties, 0)
     if code == DRIVER_OK:
         page[0] = handle
@@ -241,7 +299,7 @@ cdef int set_access(const Context* context, uintptr_t address, size_t nbytes, in
     return cu.cuMemSetAccess(address, nbytes, &grant, 1)
 
 
-cdef inline int check_askable(const Context* context, void* stream) noexcept nogil:
+cdef int check_askable(const Context* context, void* stream) noexcept nogil:
     """With another context current, the driver would answer for that one's default streams."""
     if forked:
         return DRIVER_NOT_INITIALIZED
@@ -249,26 +307,14 @@ cdef inline int check_askable(const Context* context, void* stream) noexcept nog
 
 
 cdef int stream_capture_status(const Context* context, void* stream, CaptureStatus* status) noexcept nogil:
-    cdef cu.CUstreamCaptureStatus answer = cu.CU_STREAM_CAPTURE_STATUS_NONE
-    cdef int code = check_askable(context, stream)
-    if code != DRIVER_OK:
-        return code
-    code = cu.cuStreamIsCapturing(<cu.CUstream>stream, &answer)
-    if answer == cu.CU_STREAM_CAPTURE_STATUS_NONE:
-        status[0] = NOT_CAPTURING
-    else:
-        status[0] = CAPTURING if answer == cu.CU_STREAM_CAPTURE_STATUS_ACTIVE else CAPTURE_BROKEN
-    return code
+    status[0] = NOT_CAPTURING
+    if <uintptr_t>stream > PER_THREAD_STREAM and not forked:  # every hit on a created stream: a jump into the driver
+        return direct.is_capturing(<cu.CUstream>stream, status)
+    return check_askable(context, stream) or direct.is_capturing(native(stream), status)
 
 
 cdef int stream_id(const Context* context, void* stream, uint64_t* id) noexcept nogil:
-    cdef unsigned long long answer = 0
-    cdef int code = check_askable(context, stream)
-    if code != DRIVER_OK:
-        return code
-    code = cu.cuStreamGetId(<cu.CUstream>stream, &answer)
-    id[0] = answer
-    return code
+    return check_askable(context, stream) or direct.stream_id(native(stream), <unsigned long long*>id)
 
 
 cdef bint stream_is_plausible(const Context* context, void* stream) noexcept nogil:
@@ -283,9 +329,14 @@ cdef bint stream_is_plausible(const Context* context, void* stream) noexcept nog
 
 cdef int stream_check_context(const Context* context, void* stream) noexcept nogil:
     cdef cu.CUcontext owner = NULL
+    cdef cu.CUgreenCtx green = NULL
     if <uintptr_t>stream <= PER_THREAD_STREAM:
         return DRIVER_OK
-    cdef int code = cu.cuStreamGetCtx(<cu.CUstream>stream, &owner)
+    cdef int code = cu.cuStreamGetCtx(native(stream), &owner)
+    if <void*>owner != context.handle:
+        # A green context is a share of the primary one's processors, and has its memory and events. For the stream of
+        # one, the first call names the green context and this one the primary.
+        code = cu.cuStreamGetCtx_v2(native(stream), &owner, &green)
     return DRIVER_INVALID_CONTEXT if code == DRIVER_OK and <void*>owner != context.handle else code
 
 
@@ -294,19 +345,19 @@ cdef int stream_create(const Context* context, bint blocking, void** stream) noe
 
 
 cdef int stream_destroy(const Context* context, void* stream) noexcept nogil:
-    return cu.cuStreamDestroy(<cu.CUstream>stream)
+    return cu.cuStreamDestroy(native(stream))
 
 
 cdef int stream_query(const Context* context, void* stream) noexcept nogil:
-    return cu.cuStreamQuery(<cu.CUstream>stream)
+    return cu.cuStreamQuery(native(stream))
 
 
 cdef int stream_synchronize(const Context* context, void* stream) noexcept nogil:
-    return cu.cuStreamSynchronize(<cu.CUstream>stream)
+    return cu.cuStreamSynchronize(native(stream))
 
 
 cdef int stream_wait_event(const Context* context, void* stream, void* event) noexcept nogil:
-    return cu.cuStreamWaitEvent(<cu.CUstream>stream, <cu.CUevent>event, 0)
+    return cu.cuStreamWaitEvent(native(stream), <cu.CUevent>event, 0)
 
 
 cdef int event_create(const Context* context, void** event) noexcept nogil:
@@ -318,11 +369,11 @@ cdef int event_destroy(const Context* context, void* event) noexcept nogil:
 
 
 cdef int event_record(const Context* context, void* event, void* stream) noexcept nogil:
-    return cu.cuEventRecord(<cu.CUevent>event, <cu.CUstream>stream)
+    return direct.event_record(<cu.CUevent>event, native(stream))
 
 
 cdef int event_query(const Context* context, void* event) noexcept nogil:
-    return cu.cuEventQuery(<cu.CUevent>event)
+    return direct.event_query(<cu.CUevent>event)
 
 
 cdef int event_synchronize(const Context* context, void* event) noexcept nogil:
@@ -331,7 +382,7 @@ cdef int event_synchronize(const Context* context, void* event) noexcept nogil:
 
 cdef int active_capture(void* stream, cu.cuuint64_t* id, cu.CUgraph* graph) noexcept nogil:
     cdef cu.CUstreamCaptureStatus status = cu.CU_STREAM_CAPTURE_STATUS_NONE
-    cdef int code = ga_capture_info(cu.cuStreamGetCaptureInfo, <cu.CUstream>stream, &status, id, graph)
+    cdef int code = ga_capture_info(cu.cuStreamGetCaptureInfo, native(stream), &status, id, graph)
     if code != DRIVER_OK or status == cu.CU_STREAM_CAPTURE_STATUS_ACTIVE:
         return code
     if status == cu.CU_STREAM_CAPTURE_STATUS_NONE:
@@ -383,12 +434,12 @@ cdef int capture_retain(const Context* context, void* stream, Destructor destruc
 
 
 cdef int copy_async(const Context* context, uintptr_t dst, uintptr_t src, size_t nbytes, void* stream) noexcept nogil:
-    return cu.cuMemcpyAsync(dst, src, nbytes, <cu.CUstream>stream)
+    return cu.cuMemcpyAsync(dst, src, nbytes, native(stream))
 
 
 cdef int fill_async(const Context* context, uintptr_t dst, uint64_t value, size_t itemsize, size_t count,
                     void* stream) noexcept nogil:
-    cdef cu.CUstream queue = <cu.CUstream>stream
+    cdef cu.CUstream queue = native(stream)
     cdef unsigned low = <unsigned>value, high = <unsigned>(value >> 32)
     if itemsize == 1:
         return cu.cuMemsetD8Async(dst, <unsigned char>value, count, queue)
@@ -418,7 +469,7 @@ cdef int host_unregister(const Context* context, uintptr_t address) noexcept nog
 
 cdef int prefetch_async(const Context* context, uintptr_t address, size_t nbytes, int location,
                         void* stream) noexcept nogil:
-    return ga_prefetch(cu.cuMemPrefetchAsync, address, nbytes, location, <cu.CUstream>stream)
+    return ga_prefetch(cu.cuMemPrefetchAsync, address, nbytes, location, native(stream))
 
 
 cdef int advise(const Context* context, uintptr_t address, size_t nbytes, int advice, int location) noexcept nogil:
@@ -432,6 +483,8 @@ table.enter = enter
 table.leave = leave
 table.synchronize = synchronize
 table.memory_info = memory_info
+table.can_reach = can_reach
+table.enable_peer = enable_peer
 table.allocate = allocate
 table.free = free
 table.ipc_handle = ipc_handle

@@ -3,17 +3,19 @@
 from cpython.exc cimport PyErr_SetFromErrno
 from libc.stdint cimport UINTPTR_MAX, uint32_t, uint64_t
 from libc.stdlib cimport free
-from posix.types cimport off_t
 from posix.unistd cimport close, ftruncate
 
 from gpualloc._driver cimport DRIVER_OK, Context, Driver, Scope
 from gpualloc.devices.base cimport fork_count
 from gpualloc.devices.sim.graphs cimport break_captures
 from gpualloc.devices.sim.memory cimport add_memory_calls
+from gpualloc.devices.sim.peers cimport add_peer_calls, cards_add, cards_remove
 from gpualloc.devices.sim.queues cimport dispose_of, queue_drop, queue_new, queues_settle
 from gpualloc.devices.sim.regions cimport page_drop, region_overlapping, region_remove, regions_remove_owned
 from gpualloc.devices.sim.state cimport (
     ANYWHERE,
+    CALL_COUNTERS,
+    FILE_BYTES,
     GRANULARITY,
     Card,
     Page,
@@ -42,13 +44,12 @@ cdef extern from "<sys/mman.h>" nogil:
         MFD_CLOEXEC
     int memfd_create(const char* name, unsigned flags)
 
-cdef off_t FILE_BYTES = <off_t>1 << 62
 cdef uint64_t SIMULATED_ID = <uint64_t>1 << 62  # keeps the ids of contexts and cards apart from CUDA's
 
 cdef Driver table
 
 
-cdef Card* card_new(size_t total_bytes, size_t host_bytes, bint paged, uint64_t seed) except NULL:
+cdef Card* card_new(size_t total_bytes, size_t host_bytes, bint paged, uint64_t seed, int ordinal) except NULL:
     cdef int file = memfd_create("gpualloc-simulated", MFD_CLOEXEC)
     try:
         if file < 0 or ftruncate(file, FILE_BYTES) != 0:
@@ -61,11 +62,14 @@ cdef Card* card_new(size_t total_bytes, size_t host_bytes, bint paged, uint64_t 
     pthread_cond_init(&card.progress, NULL)
     card.serial = next_serial()
     card.forks = fork_count()
+    card.ordinal = ordinal
     card.file = file
+    card.file_used = GRANULARITY  # offset 0 stands for none
     card.total_bytes = total_bytes
     card.host_bytes = host_bytes
     card.granularity = GRANULARITY if paged else 0
     card.random = seed
+    cards_add(card)
     return card
 
 
@@ -79,6 +83,7 @@ cdef void remove_all(Card* card, void** tree) noexcept nogil:
 cdef void card_free(Card* card) noexcept nogil:
     cdef Sim* sim = card.contexts
     cdef uint32_t slot
+    cards_remove(card)
     while sim != NULL:
         context_destroy(sim)
         sim = sim.next
@@ -96,6 +101,7 @@ cdef void card_free(Card* card) noexcept nogil:
     free(card.page_handles.slots)
     free(card.streams.slots)
     free(card.events.slots)
+    free(card.peers.items)
     close(card.file)
     pthread_cond_destroy(&card.progress)
     pthread_mutex_destroy(&card.mutex)
@@ -116,8 +122,10 @@ cdef Context context_new(Card* card) noexcept nogil:
         sim.next = card.contexts
         card.contexts = sim
         end_call(sim, DRIVER_OK)
-    return Context(driver=&table, handle=sim, id=context_id(sim), card=SIMULATED_ID | <uint64_t>card.serial, ordinal=0,
-                   total_bytes=card.total_bytes, unusable_bytes=0, granularity=card.granularity)
+    return Context(
+        driver=&table, handle=sim, id=context_id(sim), card=SIMULATED_ID | <uint64_t>card.serial, ordinal=card.ordinal,
+        total_bytes=card.total_bytes, unusable_bytes=0, granularity=card.granularity, page_features=0,
+    )
 
 
 cdef void context_destroy(Sim* sim) noexcept nogil:
@@ -169,11 +177,13 @@ cdef void leave(const Context* context, Scope* scope) noexcept nogil:
     thread.relaxed = scope.capture_mode
 
 
+assert sizeof(Driver) // sizeof(void*) < CALL_COUNTERS, "the table has more calls than a card can count"
 table.retain = retain
 table.release = release
 table.is_alive = is_alive
 table.enter = enter
 table.leave = leave
 add_memory_calls(&table)
+add_peer_calls(&table)
 add_stream_calls(&table)
 add_transfer_calls(&table)

@@ -46,6 +46,7 @@ from gpualloc.devices.sim.scheduler cimport end_blocking_call, run_all
 from gpualloc.devices.sim.state cimport (
     ALLOCATION,
     DRIVER_INVALID_DEVICE,
+    FILE_BYTES,
     GRANULARITY,
     INFALLIBLE,
     MAPPING,
@@ -62,6 +63,7 @@ from gpualloc.devices.sim.state cimport (
     end_call,
     handle_add,
     handle_find,
+    numbers_add,
     sim_of,
     slots_remove,
     zeroed,
@@ -90,6 +92,7 @@ cdef int memory_info(const Context* context, size_t* free, size_t* total) noexce
         return code
     total[0] = sim.card.total_bytes
     free[0] = sim.card.total_bytes - sim.card.used_bytes
+    free[0] -= min(free[0], sim.card.hidden_free_bytes)
     return end_call(sim, DRIVER_OK)
 
 
@@ -202,8 +205,7 @@ cdef int page_create(const Context* context, size_t nbytes, uint64_t* handle) no
     if nbytes > card.total_bytes - card.used_bytes:
         return end_call(sim, DRIVER_OUT_OF_MEMORY)
     cdef Page* page = <Page*>zeroed(sizeof(Page))
-    page[0] = Page(card.file_used, nbytes, 1)
-    card.file_used += nbytes  # offsets are never used again: the file is sparse, and has exbibytes of them
+    page[0] = Page(0, nbytes, 1)
     card.used_bytes += nbytes
     card.pages += 1
     handle[0] = handle_add(&card.page_handles, page)
@@ -237,6 +239,11 @@ cdef int page_map(const Context* context, uintptr_t address, size_t nbytes, uint
         return end_call(sim, DRIVER_INVALID_VALUE)
     if nbytes != page.nbytes:
         return end_call(sim, DRIVER_NOT_SUPPORTED)
+    if page.offset == 0:  # only now, since a page may be far larger than anything that can be mapped
+        if nbytes > FILE_BYTES - card.file_used:
+            return end_call(sim, DRIVER_OUT_OF_MEMORY)
+        page.offset = card.file_used
+        card.file_used += nbytes  # offsets are never used again: the file is sparse, and has exbibytes of them
     if mmap(<void*>address, nbytes, PROT_NONE, MAP_SHARED | MAP_FIXED, card.file, page.offset) == MAP_FAILED:
         return end_call(sim, DRIVER_OUT_OF_MEMORY)
     page.refs += 1
@@ -279,13 +286,16 @@ cdef int set_access(const Context* context, uintptr_t address, size_t nbytes, in
         return code
     if not is_whole_mappings(sim.card, address, end):
         return end_call(sim, DRIVER_INVALID_VALUE)
-    if ordinal != context.ordinal:  # a peer, which runs nothing here
-        return end_call(sim, DRIVER_OK if ordinal >= 0 else DRIVER_INVALID_DEVICE)
+    if ordinal < 0:
+        return end_call(sim, DRIVER_INVALID_DEVICE)
     if mprotect(<void*>address, nbytes, PROT_READ | PROT_WRITE) != 0:
         return end_call(sim, DRIVER_OUT_OF_MEMORY)
     while address < end:
         mapping = region_at(&sim.card.mappings, address)
-        mapping.readable = mapping.writable = True
+        if ordinal == context.ordinal:
+            mapping.readable = mapping.writable = True
+        else:
+            numbers_add(&mapping.peers, ordinal)
         address = mapping.span.end
     return end_call(sim, DRIVER_OK)
 

@@ -17,7 +17,7 @@ from posix.mman cimport (
 )
 from posix.types cimport off_t
 
-from gpualloc._driver cimport PINNED_MEMORY, MemoryKind
+from gpualloc._driver cimport DEVICE_MEMORY, PINNED_MEMORY, MemoryKind
 from gpualloc.devices.sim.state cimport (
     ALLOCATION,
     GRANULARITY,
@@ -32,6 +32,8 @@ from gpualloc.devices.sim.state cimport (
     RegionKind,
     Sim,
     Span,
+    count_visitors,
+    numbers_have,
     round_up,
     zeroed,
 )
@@ -115,7 +117,8 @@ cdef void region_remove(Card* card, Region* region) noexcept nogil:
     cdef void* start = <void*>region.span.start
     cdef size_t nbytes = region.span.end - region.span.start
     # Work that is running has passed its check, so it gets harmless memory to finish on, at the price of a leak.
-    cdef bint in_use = fault_running_work(card, region.span)
+    # What another card's work touches cannot be seen from here.
+    cdef bint in_use = fault_running_work(card, region.span) or count_visitors(0) > 0
     if region.kind == MAPPING:
         mmap(start, nbytes, PROT_READ | PROT_WRITE if in_use else PROT_NONE,
              MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0)
@@ -131,6 +134,7 @@ cdef void region_remove(Card* card, Region* region) noexcept nogil:
             card.used_bytes -= charged_bytes(region.memory, nbytes)
     card.region_counts[<int>region.kind] -= 1
     tdelete(region, &card.mappings if region.kind == MAPPING else &card.regions, compare_spans)
+    free(region.peers.items)
     free(region)
 
 
@@ -148,19 +152,28 @@ cdef void regions_remove_owned(Sim* sim, uintptr_t start, uintptr_t end) noexcep
 cdef void page_drop(Card* card, Page* page) noexcept nogil:
     page.refs -= 1
     if page.refs == 0:
-        fallocate(card.file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, page.offset, page.nbytes)
+        if page.offset != 0:
+            fallocate(card.file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, page.offset, page.nbytes)
         card.used_bytes -= page.nbytes
         card.pages -= 1
         free(page)
 
 
-cdef bint span_is_accessible(Card* card, Span span) noexcept nogil:
+cdef bint region_is_open_to(const Card* card, const Region* region, const Card* user) noexcept nogil:
+    if user == card or region.memory != DEVICE_MEMORY:
+        return region.readable
+    if region.kind == MAPPING and user.ordinal != card.ordinal:
+        return numbers_have(&region.peers, user.ordinal)
+    return region.readable and numbers_have(&card.peers, user.serial)
+
+
+cdef bint span_is_open_to(Card* card, Span span, const Card* user) noexcept nogil:
     cdef Region* region
     while span.start < span.end:
         region = region_at(&card.mappings, span.start)
         if region == NULL:
             region = region_at(&card.regions, span.start)
-        if region == NULL or not region.readable:
+        if region == NULL or not region_is_open_to(card, region, user):
             return False
         span.start = region.span.end
     return True

@@ -4,6 +4,7 @@ from cpython.pystate cimport PyThreadState
 from libc.stdint cimport uint64_t
 from libc.string cimport memcpy, memmove, memset
 
+from gpualloc.devices.sim.peers cimport operands_are_reachable
 from gpualloc.devices.sim.queues cimport dispose_of, point_assign, point_reached, queue_finish_head, queues_settle
 from gpualloc.devices.sim.regions cimport span_is_accessible
 from gpualloc.devices.sim.state cimport (
@@ -16,6 +17,7 @@ from gpualloc.devices.sim.state cimport (
     Point,
     Queue,
     Sim,
+    count_visitors,
     end_call,
     pthread_cond_wait,
     pthread_mutex_lock,
@@ -61,17 +63,28 @@ cdef bint operands_are_accessible(Card* card, const Operation* operation) noexce
     return True
 
 
+cdef bint visit_peers(const Operation* operation) noexcept nogil:
+    """Runs it if other cards let it use the memory that its own does not have."""
+    count_visitors(1)
+    cdef bint can_run = operands_are_reachable(operation)
+    if can_run:
+        execute(operation)
+    count_visitors(-1)
+    return can_run
+
+
 cdef void run_head(Queue* queue) noexcept nogil:
     cdef Card* card = queue.sim.card
     cdef Operation* operation = queue.head.operation
-    if operands_are_accessible(card, operation):
-        queue.running = True
-        pthread_mutex_unlock(&card.mutex)
+    cdef bint is_local = operands_are_accessible(card, operation)
+    queue.running = True
+    pthread_mutex_unlock(&card.mutex)
+    cdef bint has_run = is_local or visit_peers(operation)
+    if is_local:
         execute(operation)
-        pthread_mutex_lock(&card.mutex)
-        queue.running = False
-    else:
-        queue.sim.faulted = True
+    pthread_mutex_lock(&card.mutex)
+    queue.running = False
+    queue.sim.faulted |= not has_run
     queue_finish_head(queue)
     queues_settle(card)
 

@@ -28,7 +28,13 @@ cdef enum:  # CUresult values that no caller of the table tells apart
 
 cdef enum:
     GRANULARITY = 2 * 1024 * 1024
-    CALL_COUNTERS = 127             # a hash table with room to spare for every call's name
+    CALL_COUNTERS = 127             # a hash table of the calls' names; cards.pyx checks that they fit
+
+cdef extern from *:
+    """
+    #define SIM_FILE_BYTES (1ULL << 62)
+    """
+    const uint64_t FILE_BYTES "SIM_FILE_BYTES"
 
 cdef enum:  # what `begin_call` demands
     ANYWHERE = 1                    # needs no `enter`
@@ -48,8 +54,12 @@ cdef struct Slots:                  # objects behind handles; the slot freed las
 cdef struct Span:
     uintptr_t start, end
 
+cdef struct Numbers:                # a small set
+    int* items
+    size_t count
+
 cdef struct Page:
-    uint64_t offset                 # in the card's file
+    uint64_t offset                 # in the card's file; 0 until it is first mapped
     size_t nbytes
     size_t refs                     # its handle and its mappings
 
@@ -66,6 +76,7 @@ cdef struct Region:
     Sim* owner                      # of an allocation or a registration
     Page* page                      # of a mapping
     bint readable, writable
+    Numbers peers                   # of a mapping: the ordinals of the other cards that may use it
 
 cdef enum OperationKind:
     COPY                            # operands: destination, source
@@ -171,13 +182,16 @@ cdef struct Card:
     pthread_mutex_t mutex
     pthread_cond_t progress         # signalled when work finishes
     size_t refs
-    int serial
+    int serial, ordinal
     unsigned forks
     Sim* contexts
+    Numbers peers                   # the serials of the cards that may use its whole allocations
+    Card* next_card                 # guarded by the mutex of peers.pyx
 
     int file                        # the sparse memfd that pages are cut from
     uint64_t file_used
     size_t total_bytes, used_bytes
+    size_t hidden_free_bytes        # left out of the free bytes that it reports
     size_t host_bytes, pinned_bytes
     size_t granularity
     void* regions                   # a search tree of everything but mappings
@@ -210,10 +224,14 @@ cdef struct ThreadState:
 
 cdef ThreadState* this_thread() noexcept nogil
 cdef int next_serial() noexcept nogil
+cdef void skip_serials(int count) noexcept nogil
 cdef uint64_t next_id() noexcept nogil
+cdef int count_visitors(int change) noexcept nogil  # of all cards, the operations that are running on another's memory
 cdef void* zeroed(size_t nbytes) noexcept nogil
 cdef void* with_room(void* array, size_t count, size_t itemsize) noexcept nogil
 cdef uint64_t random_below(Card* card, uint64_t bound) noexcept nogil
+cdef bint numbers_have(const Numbers* numbers, int number) noexcept nogil
+cdef void numbers_add(Numbers* numbers, int number) noexcept nogil
 
 cdef uint32_t slots_add(Slots* slots, void* item) noexcept nogil
 cdef void slots_remove(Slots* slots, uint32_t index) noexcept nogil

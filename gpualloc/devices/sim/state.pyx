@@ -1,6 +1,6 @@
 """Handles, per-thread state, and the checks that every simulated call starts with."""
 
-from libc.stdint cimport uint32_t, uint64_t, uintptr_t
+from libc.stdint cimport UINT32_MAX, uint32_t, uint64_t, uintptr_t
 from libc.stdio cimport fputs, stderr
 from libc.stdlib cimport abort, calloc, realloc
 
@@ -10,14 +10,16 @@ from gpualloc.devices.base cimport fork_count
 cdef extern from * nogil:
     """
     static __thread int sim_thread_state[4];
-    static int sim_serials;
+    static int sim_serials, sim_visitors;
     static unsigned long long sim_ids;
     #define sim_increment(counter) __atomic_add_fetch(&(counter), 1, __ATOMIC_RELAXED)
     """
     int sim_thread_state[4]     # a ThreadState, which Cython declares only after this block
-    int sim_serials
+    int sim_serials, sim_visitors
     uint64_t sim_ids
     uint64_t sim_increment(...)
+    int __ATOMIC_SEQ_CST
+    int __atomic_add_fetch(int* counter, int amount, int order)
 
 
 cdef ThreadState* this_thread() noexcept nogil:
@@ -28,8 +30,17 @@ cdef int next_serial() noexcept nogil:
     return <int>sim_increment(sim_serials)
 
 
+cdef void skip_serials(int count) noexcept nogil:
+    global sim_serials
+    sim_serials += count
+
+
 cdef uint64_t next_id() noexcept nogil:
     return sim_increment(sim_ids)
+
+
+cdef int count_visitors(int change) noexcept nogil:
+    return __atomic_add_fetch(&sim_visitors, change, __ATOMIC_SEQ_CST)
 
 
 cdef void* or_abort(void* memory) noexcept nogil:
@@ -58,6 +69,21 @@ cdef uint64_t random_below(Card* card, uint64_t bound) noexcept nogil:
     return (bits ^ (bits >> 31)) % bound
 
 
+cdef bint numbers_have(const Numbers* numbers, int number) noexcept nogil:
+    cdef size_t index
+    for index in range(numbers.count):
+        if numbers.items[index] == number:
+            return True
+    return False
+
+
+cdef void numbers_add(Numbers* numbers, int number) noexcept nogil:
+    if not numbers_have(numbers, number):
+        numbers.items = <int*>with_room(numbers.items, numbers.count, sizeof(int))
+        numbers.items[numbers.count] = number
+        numbers.count += 1
+
+
 cdef uint32_t slots_add(Slots* slots, void* item) noexcept nogil:
     cdef uint32_t index = slots.first_free
     if slots.live < slots.used:
@@ -68,7 +94,7 @@ cdef uint32_t slots_add(Slots* slots, void* item) noexcept nogil:
         slots.slots[index].generation = 0
         slots.used += 1
     slots.slots[index].item = item
-    slots.slots[index].generation += 1
+    slots.slots[index].generation = slots.slots[index].generation % UINT32_MAX + 1  # never 0: no handle is null
     slots.live += 1
     return index
 

@@ -69,20 +69,21 @@ from gpualloc.devices.sim.state cimport (
     zeroed,
 )
 
-# A stream's handle is: a tag that no host address has, its card's serial, its slot, and four zero bits. It has no
-# generation, because the driver too gives a destroyed stream's handle to the next one.
+# A stream's handle is: a tag that no host address has, the low bits of its card's serial, its slot, and four zero bits.
+# It has no generation, because the driver too gives a destroyed stream's handle to the next one.
 cdef enum:
     TAG_SHIFT = 60
-    CARD_SHIFT = 28
+    CARD_SHIFT = 36
     SLOT_SHIFT = 4
 
 
 cdef inline uintptr_t handle_prefix(Card* card) noexcept nogil:
-    return <uintptr_t>1 << (TAG_SHIFT - CARD_SHIFT) | <uintptr_t>card.serial
+    cdef uintptr_t tag = <uintptr_t>1 << (TAG_SHIFT - CARD_SHIFT)
+    return tag | <uintptr_t>card.serial % tag
 
 
 cdef inline uint32_t handle_slot(void* stream) noexcept nogil:
-    return (<uintptr_t>stream & ((1 << CARD_SHIFT) - 1)) >> SLOT_SHIFT
+    return <uint32_t>(<uintptr_t>stream >> SLOT_SHIFT)
 
 
 cdef bint is_of_another_card(Card* card, void* stream) noexcept nogil:

@@ -1,0 +1,92 @@
+"""The list of simulated cards, and which of them may use each other's memory."""
+
+from gpualloc._driver cimport DRIVER_OK, Context, Driver
+from gpualloc.devices.sim.regions cimport span_is_open_to
+from gpualloc.devices.sim.state cimport (
+    Card,
+    Operation,
+    Sim,
+    Span,
+    begin_call,
+    end_call,
+    lock_card,
+    numbers_add,
+    pthread_mutex_init,
+    pthread_mutex_lock,
+    pthread_mutex_t,
+    pthread_mutex_unlock,
+    sim_of,
+)
+
+cdef extern from "<pthread.h>" nogil:
+    int pthread_atfork(void (*prepare)() noexcept nogil, void (*parent)() noexcept nogil,
+                       void (*child)() noexcept nogil)
+
+cdef pthread_mutex_t mutex          # taken before any card's
+cdef Card* cards
+
+
+cdef void start_afresh() noexcept nogil:
+    """Also in a forked child, which cannot use its parent's cards."""
+    global cards
+    cards = NULL
+    pthread_mutex_init(&mutex, NULL)
+
+
+cdef void cards_add(Card* card) noexcept nogil:
+    global cards
+    pthread_mutex_lock(&mutex)
+    card.next_card, cards = cards, card
+    pthread_mutex_unlock(&mutex)
+
+
+cdef void cards_remove(Card* card) noexcept nogil:
+    pthread_mutex_lock(&mutex)
+    cdef Card** link = &cards
+    while link[0] != card:
+        link = &link[0].next_card
+    link[0] = card.next_card
+    pthread_mutex_unlock(&mutex)
+
+
+cdef bint is_reachable(Card* user, Span span) noexcept nogil:
+    cdef bint found = False
+    pthread_mutex_lock(&mutex)
+    cdef Card* card = cards
+    while card != NULL and not found:
+        pthread_mutex_lock(&card.mutex)
+        found = span_is_open_to(card, span, user)
+        pthread_mutex_unlock(&card.mutex)
+        card = card.next_card
+    pthread_mutex_unlock(&mutex)
+    return found
+
+
+cdef bint operands_are_reachable(const Operation* operation) noexcept nogil:
+    cdef size_t index
+    for index in range(operation.operand_count):
+        if not (operation.operands[index].pageable or is_reachable(operation.sim.card, operation.operands[index].span)):
+            return False
+    return True
+
+
+cdef bint can_reach(const Context* context, const Context* owner) noexcept nogil:
+    return True
+
+
+cdef int enable_peer(const Context* context, const Context* owner) noexcept nogil:
+    cdef Sim* sim = sim_of(context)
+    cdef int code = begin_call(sim, "enable_peer", 0) or end_call(sim, DRIVER_OK)
+    if code == DRIVER_OK and lock_card(sim_of(owner).card):
+        numbers_add(&sim_of(owner).card.peers, sim.card.serial)
+        end_call(sim_of(owner), DRIVER_OK)
+    return code
+
+
+cdef void add_peer_calls(Driver* driver) noexcept nogil:
+    driver.can_reach = can_reach
+    driver.enable_peer = enable_peer
+
+
+start_afresh()
+pthread_atfork(NULL, NULL, start_afresh)
