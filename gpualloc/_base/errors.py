@@ -1,9 +1,13 @@
 """The errors that gpualloc raises."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 from gpualloc._base.sizes import format_size
-from gpualloc._base.stats import BlockInfo, Stats
+from gpualloc._base.stacks import Stack, describe_with_site
+from gpualloc._base.stats import BlockInfo, Stats, format_blocks
+
+_HOLDERS_LISTED = 5
 
 
 class DriverError(RuntimeError):
@@ -35,6 +39,7 @@ class OutOfMemoryError(MemoryError):
         outside_bytes: int,
         largest_blocks: Sequence[BlockInfo] = (),
         _lacks_addresses: bool = False,
+        _live_by_stack: Sequence[tuple[str, Stack, int, int]] = (),
     ) -> None:
         super().__init__(requested_bytes, limit, stats, device_free_bytes, outside_bytes, tuple(largest_blocks))
         self.requested_bytes = requested_bytes
@@ -44,6 +49,7 @@ class OutOfMemoryError(MemoryError):
         self.outside_bytes = outside_bytes
         self.largest_blocks = tuple(largest_blocks)
         self._lacks_addresses = _lacks_addresses
+        self._live_by_stack = _live_by_stack
 
     def __str__(self) -> str:
         stats = self.stats
@@ -61,7 +67,24 @@ class OutOfMemoryError(MemoryError):
             text += f" Graphs hold {format_size(stats.graph_bytes)}."
         if self.largest_blocks:
             text += " Largest live blocks: " + ", ".join(map(_describe, self.largest_blocks)) + "."
+        if any(site for site, *_ in self._live_by_stack):
+            return f"{text} Live bytes by site: {_describe_holders(self._live_by_stack)}."
+        if stats.live_blocks > len(self.largest_blocks):
+            text += " To see which lines hold the memory, use `gpualloc run --record trace.csv --sites`."
         return text
+
+
+def _describe_holders(live_by_stack: Sequence[tuple[str, Stack, int, int]]) -> str:
+    nbytes, blocks = Counter[str](), Counter[str]()
+    for site, stack, size, count in live_by_stack:
+        place = describe_with_site(stack, site) or "an unknown line"
+        nbytes[place] += size
+        blocks[place] += count
+    ranked = nbytes.most_common()
+    parts = [f"{format_blocks(size, blocks[place])} from {place}" for place, size in ranked[:_HOLDERS_LISTED]]
+    if rest := ranked[_HOLDERS_LISTED:]:
+        parts.append(f"{format_size(sum(size for _, size in rest))} from {len(rest):,} more")
+    return "; ".join(parts)
 
 
 def _describe(block: BlockInfo) -> str:

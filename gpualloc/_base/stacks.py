@@ -18,7 +18,7 @@ _PYTHON_FRAME = r"(?s)(.*):(\d+)(?: \(([^()]*)\))?"
 _FORMULA = r"'*\s*[=+\-@]"
 _LIBRARY = r"(?:^|[/\\])(?:(?:site|dist)-packages|lib/python3[.\d]*t?)[/\\]|^<frozen "
 # These allocate for their callers, so a line in them says little.
-_ARRAY_LIBRARY = (
+_PLUMBING = (
     r"-packages[/\\](?:torch[/\\](?!optim[/\\])|(?:cupy|numba|numba_cuda|rmm|pycuda)[/\\])"
     r"|[/\\]gpualloc[/\\](?:_|integrations)|lib/python3[.\d]*t?/(?!(?:site|dist)-packages)|^<frozen "
 )
@@ -38,6 +38,12 @@ def is_library(frame: str) -> bool:
     return re.search(_LIBRARY, frame) is not None
 
 
+def without_plumbing(stack: Stack) -> Stack:
+    """Less the lines inside PyTorch and its like, unless there are no others."""
+    useful = tuple(frame for frame in stack if not re.search(_PLUMBING, frame))
+    return useful if any(map(file_of, useful)) else stack
+
+
 def shorten(frame: str) -> str:
     """A Python line without its folder."""
     return frame[max(map(file_of(frame).rfind, "/\\")) + 1 :]
@@ -45,12 +51,17 @@ def shorten(frame: str) -> str:
 
 def describe(stack: Stack) -> str:
     """The innermost useful line and the operator, as in `loss.py:9 (forward), aten::log_softmax`."""
-    lines = [frame for frame in stack if file_of(frame)]
-    useful = [frame for frame in lines if not re.search(_ARRAY_LIBRARY, frame)] or lines
+    useful = [frame for frame in without_plumbing(stack) if file_of(frame)]
     nodes = [frame for frame in stack if frame.endswith(BACKWARD)]
     inside = stack[stack.index(nodes[-1]) + 1 :] if nodes else stack
     operators = [frame for frame in inside if not file_of(frame)]
     return ", ".join([*(nodes[-1:] or map(shorten, useful[-1:])), *operators[:1]])
+
+
+def describe_with_site(stack: Stack, site: str) -> str:
+    """`describe`, and the program's own line if that is another."""
+    text, own = describe(stack), shorten(site)
+    return text if f"{text},".startswith((f"{own} ", f"{own},")) or not site else f"{text}, under {own}"
 
 
 def cells_of(site: str, number: int, stack: Stack) -> tuple[bytes, bytes]:

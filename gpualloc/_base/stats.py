@@ -37,3 +37,7 @@ class BlockInfo(NamedTuple):
     state: str  # "live", "idle", "pending" or "graph"
     stream: int
     site: str | None  # "file.py:12", in debug mode or while recording sites
+
+
+def format_blocks(nbytes: int, blocks: int) -> str:
+    return f"{format_size(nbytes)} in {blocks:,} block{'' if blocks == 1 else 's'}"

@@ -11,8 +11,8 @@ import itertools
 import os
 import sys
 
-from gpualloc._base.sizes import format_size
 from gpualloc._base.stacks import cells_of, python_frame
+from gpualloc._base.stats import format_blocks
 
 cdef extern from "<frameobject.h>":
     """
@@ -35,7 +35,6 @@ ctypedef const char* (*OperatorSource)() noexcept nogil
 
 cdef dict cache = {}                # `position()` -> a StoredSite, and the code objects whose addresses are in the key
 cdef dict sites = {}                # by their stacks. Never emptied: blocks point into them
-cdef dict stacks = {}               # by the address that a block has
 cdef object numbers = itertools.count()
 cdef OperatorSource running_operators = NULL
 cdef str OWN_FOLDER = os.path.dirname(os.path.dirname(__file__))
@@ -46,6 +45,7 @@ cdef Py_ssize_t MOST_LISTED = 20
 @cython.final
 @cython.internal
 cdef class StoredSite:
+    cdef tuple stack
     cdef bytes cells
     cdef bytearray memory           # a Site, and then `line`
     cdef const char* line
@@ -53,10 +53,10 @@ cdef class StoredSite:
     def __cinit__(self, str line, tuple stack):
         cdef size_t number = next(numbers)
         brief, frames = cells_of(line, number, stack)
-        self.cells = brief + frames
+        self.stack, self.cells = stack, brief + frames
         assert len(self.cells) <= LONGEST_CELLS
         self.memory = bytearray(sizeof(Site)) + line.encode(errors="backslashreplace") + b"\0"
-        (<Site*><char*>self.memory)[0] = Site(number, self.cells, len(self.cells), len(brief))
+        (<Site*><char*>self.memory)[0] = Site(number, self.cells, len(self.cells), len(brief), <void*>stack)
         self.line = <char*>self.memory + sizeof(Site)
 
 
@@ -71,10 +71,6 @@ cdef const char* find_site() noexcept nogil:
         return NULL
     with gil:
         return site_of_caller()
-
-
-cdef tuple stack_of(const char* site):
-    return stacks.get(<uintptr_t>site, ())
 
 
 cdef const char* site_of_caller() noexcept:
@@ -123,7 +119,6 @@ cdef tuple describe_caller(list operators):
         chosen = [(code, line) for code, line in lines if not is_library(code.co_filename)] or lines
         name = f"{chosen[0][0].co_filename}:{chosen[0][1]}" if chosen else operators[0]
         site = sites.setdefault(stack, StoredSite(name, stack))
-        stacks[<uintptr_t>site.line] = stack
     return site, lines
 
 
@@ -146,8 +141,7 @@ cdef list leaks_by_site():
 def _report_leaks():
     leaks = leaks_by_site()
     for nbytes, count, site in leaks[:MOST_LISTED]:
-        blocks = "1 block" if count == 1 else f"{count} blocks"
-        print(f"gpualloc: leaked at exit: {format_size(nbytes)} in {blocks} allocated at {site}", file=sys.stderr)
+        print(f"gpualloc: leaked at exit: {format_blocks(nbytes, count)} allocated at {site}", file=sys.stderr)
     if len(leaks) > MOST_LISTED:
         print(f"gpualloc: leaked at exit: less from each of {len(leaks) - MOST_LISTED} more lines", file=sys.stderr)
 

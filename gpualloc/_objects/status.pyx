@@ -1,13 +1,15 @@
 """The engine's statuses, as Python errors."""
 
-from libc.stdint cimport SIZE_MAX
+from libc.stdint cimport SIZE_MAX, uintptr_t
+from libc.stdlib cimport free
 
 from gpualloc._driver cimport DEVICE_MEMORY, DRIVER_CONTEXT_DESTROYED
 from gpualloc._objects.records cimport info_of, stats_of
 from gpualloc.devices.base cimport check_driver
-from gpualloc.engine.api cimport CONTEXT_LOST, CORRUPTED, DRIVER_ERROR, FAULT_BYTES, FORKED, INVALID_ARGUMENT
-from gpualloc.engine.api cimport INVALID_STREAM, OUT_OF_HOST_MEMORY, OUT_OF_MEMORY, BlockRecord, Failure, PoolState
-from gpualloc.engine.api cimport Usage, last_failure, pool_shortage, pool_take_fault, registry_pin, registry_unpin
+from gpualloc.engine.api cimport CONTEXT_LOST, CORRUPTED, DEBUGGING, DRIVER_ERROR, FAULT_BYTES, FORKED, INVALID_ARGUMENT
+from gpualloc.engine.api cimport INVALID_STREAM, OUT_OF_HOST_MEMORY, OUT_OF_MEMORY, WANT_SITES, BlockRecord, Failure
+from gpualloc.engine.api cimport PoolState, Site, Usage, has_flag, last_failure, pool_records, pool_shortage
+from gpualloc.engine.api cimport pool_take_fault, registry_pin, registry_unpin
 
 from gpualloc._base.errors import CorruptionError, DriverError, OutOfMemoryError
 
@@ -69,4 +71,27 @@ cdef object shortage_error(PoolState* pool, size_t nbytes, bint lacks_addresses)
         in_use - min(own, in_use),
         [info_of(&largest[position]) for position in range(LARGEST_LISTED) if largest[position].requested],
         lacks_addresses,
+        live_by_stack(pool) if has_flag(pool, DEBUGGING | WANT_SITES) else [],
     )
+
+
+cdef list live_by_stack(PoolState* pool):
+    """(site, stack, bytes, blocks) for each stack that holds live blocks."""
+    cdef BlockRecord* records = NULL
+    cdef size_t count = 0, position
+    cdef const char* site
+    cdef dict sizes = {}
+    cdef list holders = []
+    with nogil:
+        pool_records(pool, &records, &count)    # if this fails, the message only says less
+    try:
+        for position in range(count):
+            if records[position].requested:
+                sizes.setdefault(<uintptr_t>records[position].site, []).append(records[position].requested)
+    finally:
+        free(records)
+    for address, nbytes in sizes.items():
+        site = <const char*><uintptr_t>address
+        name, stack = (site.decode(errors="replace"), <tuple>(<const Site*>site - 1).stack) if address else ("", ())
+        holders.append((name, stack, sum(nbytes), len(nbytes)))
+    return holders

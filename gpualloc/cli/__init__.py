@@ -25,12 +25,12 @@ _EXAMPLES = {
         ("gpualloc run torchrun --nproc-per-node 8 train.py", "every rank gets its pool"),
     ],
     "replay": [
-        ("gpualloc replay trace.csv --smallest", "how much memory does the job need?"),
+        ("gpualloc replay trace.csv --smallest", "what limit, and what card, does the job need?"),
         ("gpualloc replay trace.csv.xz --simulate 24GiB", "would it fit on a 24 GiB card?"),
         ("gpualloc replay snapshot.pickle --json", "a PyTorch memory snapshot, for a script"),
         ("gpualloc replay", "the trace that comes with gpualloc"),
     ],
-    "report": [("gpualloc report trace.csv -o report.html", "what held the memory?")],
+    "report": [("gpualloc report trace.csv -o report.html", "what held the memory, and does anything leak?")],
     "info": [("gpualloc info", "which driver and GPUs are here?")],
 }
 
@@ -84,13 +84,16 @@ def _parser() -> argparse.ArgumentParser:
 
     replay = add_command("replay", "run a trace through the pool, and print what it needed")
     limits = _add_trace_arguments(replay, "use a simulated card of this size (default: GPU 0, if there is one)")
-    limits.add_argument("--smallest", action="store_true", help="find the smallest limit under which it completes")
+    limits.add_argument(
+        "--smallest", action="store_true", help="find the smallest limit, and recommend a limit and a card"
+    )
     replay.add_argument("--json", action="store_true", help="print the result as JSON")
 
-    report = add_command("report", "write a web page that shows where a trace's memory went")
+    report = add_command("report", "say where a trace's memory went, and write a web page that shows it")
     _add_trace_arguments(report, "the size of the simulated card (default: one that the trace fits)")
+    report.add_argument("-o", "--output", metavar="PAGE", help="- for standard output (default: report.html)")
     report.add_argument(
-        "-o", "--output", metavar="PAGE", default="report.html", help="- for standard output (default: %(default)s)"
+        "--json", action="store_true", help="print the findings as JSON; a page is then made only by -o"
     )
 
     info = add_command("info", "say which driver and GPUs were found, or why none")

@@ -8,6 +8,7 @@ from gpualloc._base.sizes import format_size
 from gpualloc.cli._inputs import load_trace, simulated_device
 from gpualloc.cli._terminal import print_remark, print_table, progress_bar
 from gpualloc.traces import Replay, Trace, replay
+from gpualloc.traces._replay.recommended import describe_outside, outside_bytes, recommended_limit
 from gpualloc.traces._replay.smallest import card_for_search, misfit_above, smallest_limit
 from gpualloc.traces._report.wording import describe_failed_request, describe_misfit, notes_on, summary
 
@@ -27,12 +28,20 @@ def main(args: argparse.Namespace) -> int:
     with progress_bar("Replaying") as progress:
         result = replay(trace, pool, progress=progress)
     problem = _find_problem(trace, result, pool.limit, card_bytes, args.smallest and smallest is None)
+    pool.trim()
+    if problem is None and args.simulate is not None and not _fits_beside_outside(trace, result, device):
+        notes.append(f"the trace fits this card only without the {describe_outside(trace)}")
+    with progress_bar("Reordering frees") as progress:
+        recommended = None if smallest is None else recommended_limit(trace, smallest, progress)
+    card_needed = None if recommended is None else recommended + outside_bytes(trace)
 
     if args.json:
         facts = {"trace": trace.name, "simulated": simulated, "card_bytes": card_bytes, "limit_bytes": pool.limit}
         facts |= {"fits": problem is None, **result._asdict(), "problem": problem, "notes": notes}
+        facts |= {"outside_bytes": outside_bytes(trace)}
         if args.smallest:
             facts |= {"smallest_limit_bytes": smallest, "at_least": request is not None}
+            facts |= {"recommended_limit_bytes": recommended, "recommended_card_bytes": card_needed}
         print(json.dumps(facts, indent=2))
     else:
         card = f"simulated {format_size(card_bytes)} card" if simulated else f"GPU 0, {format_size(card_bytes)}"
@@ -41,9 +50,12 @@ def main(args: argparse.Namespace) -> int:
             rows.append(("Limit", format_size(pool.limit)))
         each = f" ({result.seconds / result.operations * 1e9:,.0f} ns an operation)" if result.operations else ""
         rows += [*summary(result), ("Time", f"{result.seconds * 1e3:,.1f} ms{each}")]
+        at_least = "at least " if request else ""
         if smallest is not None:
-            answer = f"{'at least ' if request else ''}{_as_option(smallest)} ({format_size(smallest)})"
-            rows.append(("Smallest limit", f"{answer} for the pool; the CUDA context comes on top"))
+            rows.append(("Smallest limit", f"{at_least}{_as_option(smallest)} ({format_size(smallest)}), no margin"))
+        if recommended is not None and card_needed is not None:
+            rows.append(("Recommended limit", f"{at_least}{_as_option(recommended)} ({format_size(recommended)})"))
+            rows.append(("Recommended card", f"{at_least}{format_size(card_needed)}, with {describe_outside(trace)}"))
         print_table(rows)
         for note in notes:
             print_remark(f"note: {note}")
@@ -64,6 +76,13 @@ def _search(trace: Trace, device: Device | SimulatedDevice, notes: list[str]) ->
             "leave a margin above that"
         )
     return smallest
+
+
+def _fits_beside_outside(trace: Trace, result: Replay, device: Device | SimulatedDevice) -> bool:
+    room = mem_info(device).total - outside_bytes(trace)
+    if result.peak_reserved_bytes <= room or result.peak_live_bytes > room:
+        return result.peak_reserved_bytes <= room
+    return replay(trace, Pool(device, limit=room)).fits
 
 
 def _as_option(limit: int) -> str:

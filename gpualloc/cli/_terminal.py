@@ -30,6 +30,10 @@ def print_table(rows: Iterable[tuple[str, str]]) -> None:
             print("".join(segment.text for segment in line).rstrip())
 
 
+def print_line(text: str) -> None:
+    print(_printable(text))
+
+
 def print_remark(text: str) -> None:
     sys.stdout.flush()
     print(_printable(text), file=sys.stderr)

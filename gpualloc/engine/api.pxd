@@ -6,7 +6,7 @@ from gpualloc.engine.pool cimport pool_free, pool_record_stream, pool_try_alloca
 from gpualloc.engine.stack cimport stack_allocate, stack_copy, stack_create, stack_destroy, stack_free
 from gpualloc.engine.stack cimport stack_reset_peaks, stack_trim, stack_try_allocate, stack_try_free
 from gpualloc.engine.state cimport ALIGNMENT, DEBUGGING, EXACT, FAULT_BYTES, IN_FORKED_CHILD, LOST_CONTEXT, PAGED, SLAB
-from gpualloc.engine.state cimport Backing, Counters, PoolState, StackState
+from gpualloc.engine.state cimport WANT_SITES, Backing, Counters, PoolState, StackState
 
 # Stream order
 from gpualloc.engine.order.lanes cimport is_legacy, may_be_capturing

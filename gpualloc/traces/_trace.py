@@ -8,6 +8,8 @@ from typing import IO, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from gpualloc._base.stacks import Stack
+
 ALLOCATE = 0
 FREE = 1
 
@@ -17,11 +19,12 @@ EVENT = np.dtype(
         ("time", "i8"),
         ("line", "u4"),
         ("slot", "u4"),
-        ("site", "u4"),
+        ("stack", "u4"),
         ("stream", "u2"),
         ("action", "u2"),
     ]
 )
+_PUBLIC_EVENT = np.dtype([("site" if name == "stack" else name, kind) for name, kind, *_ in EVENT.descr])
 Events = NDArray[np.void]
 
 _BATCH_EVENTS = 1 << 16
@@ -51,6 +54,11 @@ class Trace:
     sites: tuple[str, ...] = field(repr=False)  # the first is "", for events that have none
     notes: tuple[str, ...]  # every row that was left out or reinterpreted is counted in one of these
     failed_request: FailedRequest | None
+    _stacks: tuple[Stack, ...] = field(repr=False)  # the first is empty
+    _site_indices: NDArray[np.intp] = field(repr=False)  # of each stack
+    _failed_stack: int = field(repr=False)
+    _outside_bytes: int = field(repr=False)  # the most that the card held outside the pool; 0 if the file does not say
+    _history: range = field(repr=False)  # the events, less blocks older than the file and frees after the last request
     _unit: str = field(repr=False)
     _peak_operations: int = field(repr=False)  # how many events it takes to reach the peak
     _duration: int = field(repr=False)  # in microseconds; 0 if the file gives no times
@@ -61,13 +69,22 @@ class Trace:
 
     def events(self, start: int = 0, stop: int | None = None) -> Events:
         """A structured array, 32 bytes an event: action, slot, nbytes, stream, site, line, time (microseconds)."""
+        events = self._stored(start, stop).view(_PUBLIC_EVENT).copy()
+        events["site"] = self._site_indices[events["site"]]
+        events["site"][events["action"] == FREE] = 0
+        return events
+
+    def _stored(self, start: int, stop: int | None) -> Events:
         wanted = range(self.operations)[start:stop]
         self._file.seek(wanted.start * EVENT.itemsize)
         return np.frombuffer(self._file.read(len(wanted) * EVENT.itemsize), EVENT)
 
     def _batches(self, start: int, stop: int) -> Iterator[Events]:
         for first in range(start, stop, _BATCH_EVENTS):
-            yield self.events(first, min(first + _BATCH_EVENTS, stop))
+            yield self._stored(first, min(first + _BATCH_EVENTS, stop))
+
+    def _site_of(self, stack: int) -> str:
+        return self.sites[int(self._site_indices[stack])]
 
     def _place(self, line: int) -> str:
         return f"{self._unit} {line}" if line else f"before the first {self._unit}"

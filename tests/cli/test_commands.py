@@ -101,9 +101,9 @@ def test_the_smallest_limit_fits_and_a_step_less_does_not(command, monkeypatch, 
 
 def test_a_larger_limit_that_fails_is_named(command, monkeypatch):
     assert json.loads(command("replay trace.csv --smallest --json")[1])["notes"] == []
-    completes = _smallest._completes
+    completes = _smallest.completes
     monkeypatch.setattr(
-        _smallest, "_completes", lambda trace, pool: pool.limit not in (114 * MIB, 120 * MIB) and completes(trace, pool)
+        _smallest, "completes", lambda trace, pool: pool.limit not in (114 * MIB, 120 * MIB) and completes(trace, pool)
     )
     status, out, err = command("replay trace.csv --smallest")
     assert status == 0 and "112MiB" in out and "does not complete under 120MiB" in err
@@ -249,7 +249,7 @@ class Page(HTMLParser):
 def test_the_report_says_what_was_live_at_the_peak_and_at_the_failure(command):
     assert command("report trace.csv -o page.html", JOB + FAILURE)[0] == 0
     page = Page("page.html")
-    assert "Live at the peak, line 4" in page.text
+    assert "Live at the peak" in page.text
     assert page.after("step.py:2", 3) == page.after("0xa0", 3) == ["2", "48.00 MiB", "42.9%"]
     assert page.after("Live at the failed request", 2)[1].startswith("64.00 MiB in 1 block.")
     assert any(text.endswith("from /job/loss.py:3.") for text in page.text)

@@ -17,6 +17,7 @@ cdef struct Site:                   # lies just before the text that a block's `
     const char* cells               # "Site,Stack,Frames", ready for a row
     size_t length                   # at most LONGEST_CELLS
     size_t length_without_frames
+    void* stack                     # the tuple of its frames, for those who hold the GIL
 
 cdef struct Recorder
 

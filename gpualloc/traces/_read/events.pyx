@@ -3,13 +3,14 @@
 
 from libc.stdint cimport INT64_MAX, UINT16_MAX, UINT32_MAX
 
+import numpy as np
+
 from gpualloc._base.sizes import format_size
 from gpualloc.traces._errors import TraceError
 from gpualloc.traces._trace import FailedRequest, Trace
 
 cdef enum:
     BATCH_EVENTS = 8192
-    MOST_SITES = 1000000
     PER_THREAD_STREAM = 2
 
 
@@ -20,20 +21,20 @@ cdef class Builder:
         self.file = file
         self.batch = bytearray(BATCH_EVENTS * sizeof(Event))
         self.slots = {}
-        self.sizes = []
+        self.sizes, self.stacks = [], []
         self.spare_slots = []
         self.stream_indices = {"default": 0}
-        self.site_indices = {"": 0}
+        self.stack_indices = {("", ()): 0}
         self.oddities = {}
         self.first_time = -1
 
-    cpdef int begin(self, uint64_t line, int64_t time, Py_ssize_t stream, Py_ssize_t site) except -1:
+    cpdef int begin(self, uint64_t line, int64_t time, Py_ssize_t stream, Py_ssize_t stack) except -1:
         """`time` is in microseconds, and negative if unknown."""
         if line > UINT32_MAX:
             raise TraceError(f"the limit is {UINT32_MAX:,} lines")
         self.row.line = line
         self.row.stream = stream
-        self.row.site = site
+        self.row.stack = stack
         if time >= 0:
             if self.first_time < 0:
                 self.first_time = time
@@ -56,12 +57,15 @@ cdef class Builder:
             raise TraceError("more than 2**63 - 1 bytes are live")
         if self.spare_slots:
             slot = self.spare_slots.pop()
-            self.sizes[slot] = nbytes
+            self.sizes[slot], self.stacks[slot] = nbytes, self.row.stack
         else:
             slot = len(self.sizes)
             self.sizes.append(nbytes)
+            self.stacks.append(self.row.stack)
         self.slots[key] = slot
-        self.emit(EVENT_ALLOCATE, slot, nbytes)
+        self.emit(EVENT_ALLOCATE, slot, nbytes, self.row.stack)
+        self.allocating_length = self.length
+        self.older_length += self.row.line == 0
         self.live_bytes += nbytes
         if self.live_bytes > self.peak_live_bytes:
             self.peak_live_bytes = self.live_bytes
@@ -84,7 +88,7 @@ cdef class Builder:
         elif self.failure is not None:
             self.settle_failure()
         self.failure = FailedRequest(
-            self.row.line, nbytes, self.live_bytes, self.length, self.row.time, self.row.stream, self.row.site
+            self.row.line, nbytes, self.live_bytes, self.length, self.row.time, self.row.stream, self.row.stack
         )
         return 0
 
@@ -106,23 +110,22 @@ cdef class Builder:
             raise TraceError(f"the limit is {UINT16_MAX + 1:,} different streams")
         return index
 
-    cpdef Py_ssize_t site_index(self, str site) except -1:
-        index = self.site_indices.setdefault(site, len(self.site_indices))
-        if index > MOST_SITES:
-            raise TraceError(f"the limit is {MOST_SITES:,} different sites")
+    cpdef Py_ssize_t stack_index(self, str site, tuple stack) except -1:
+        index = self.stack_indices.setdefault((site, stack), len(self.stack_indices))
+        if index > MOST_STACKS:
+            raise TraceError(f"the limit is {MOST_STACKS:,} different sites or stacks")
         return index
 
     cdef int release(self, slot) except -1:
         cdef uint64_t nbytes = self.sizes[slot]
         self.live_bytes -= nbytes
         self.spare_slots.append(slot)
-        return self.emit(EVENT_FREE, slot, nbytes)
+        return self.emit(EVENT_FREE, slot, nbytes, self.stacks[slot])
 
-    cdef int emit(self, uint16_t action, uint32_t slot, uint64_t nbytes) except -1:
-        self.row.action = action
-        self.row.slot = slot
-        self.row.nbytes = nbytes
-        (<Event*><char*>self.batch)[self.batch_length] = self.row
+    cdef int emit(self, uint16_t action, uint32_t slot, uint64_t nbytes, uint32_t stack) except -1:
+        cdef Event* event = <Event*><char*>self.batch + self.batch_length
+        event[0] = self.row
+        event.action, event.slot, event.nbytes, event.stack = action, slot, nbytes, stack
         self.length += 1
         self.batch_length += 1
         if self.batch_length == BATCH_EVENTS:
@@ -141,15 +144,23 @@ cdef class Builder:
         for sentence, (line, rows, nbytes) in sorted(self.oddities.items(), key=lambda item: item[1][0]):
             place = f"{unit} {line}" + (f" and {rows - 1:,} more" if rows > 1 else "") + ": " if line else ""
             notes.append(place + sentence + (f" ({format_size(nbytes)})" if nbytes else ""))
+        sites = {}
+        site_indices = [sites.setdefault(site, len(sites)) for site, _ in self.stack_indices]
+        failure = self.failure      # its `site` is still the index of a stack
         return Trace(
             name=name,
             operations=self.length,
             peak_live_bytes=self.peak_live_bytes,
             slots=len(self.sizes),
             streams=tuple(self.stream_indices),
-            sites=tuple(self.site_indices),
+            sites=tuple(sites),
             notes=tuple(notes),
-            failed_request=self.failure,
+            failed_request=failure and failure._replace(site=site_indices[failure.site]),
+            _stacks=tuple([stack for _, stack in self.stack_indices]),
+            _site_indices=np.array(site_indices),
+            _failed_stack=failure.site if failure else 0,
+            _outside_bytes=self.outside_bytes,
+            _history=range(self.older_length, self.allocating_length),
             _unit=unit,
             _peak_operations=self.peak_length,
             _duration=self.row.time,

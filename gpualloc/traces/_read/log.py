@@ -17,7 +17,7 @@ LONGEST_LINE = 1 << 16
 _HEADER_WITHIN_LINES = 100
 _DELIMITERS = ",;\t|"
 _REQUIRED = ("action", "pointer", "size")
-_COLUMNS = (*_REQUIRED, "stream", "time", "thread", "site")
+_COLUMNS = (*_REQUIRED, "stream", "time", "thread", "site", "stack", "frames", "outside")
 _LINE = re.compile(rb"([^\r\n]*)(?:\r\n|\r|\n|\Z)")
 
 

@@ -1,14 +1,17 @@
 # cython: auto_pickle=False
-"""Parses the rows of a log. The usual spellings of a cell are read in C; the rest go to cells.py."""
+"""Parses the rows of a log. The usual spellings of a cell are read in C; the rest go to cells.py.
+
+The csv module and `int` take 7 times as long on a real log, even with no checks: 19 minutes for the largest allowed.
+"""
 
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from libc.stdint cimport int64_t, uint64_t
 from libc.string cimport strlen
 from posix.strings cimport strncasecmp
 
-from gpualloc.traces._read.events cimport Builder
+from gpualloc.traces._read.events cimport MOST_STACKS, Builder
 
-from gpualloc._base.stacks import read_cell
+from gpualloc._base.stacks import read_cell, read_frames
 from gpualloc.traces._read.cells import normalize_action, parse_handle, parse_size
 from gpualloc.traces._errors import TraceError, quote
 
@@ -113,13 +116,14 @@ cdef class RowParser:
     cdef char delimiter
     cdef Py_ssize_t longest_line
     cdef Py_ssize_t width                   # of the header
-    cdef Py_ssize_t action, pointer, size, stream, time, thread, site   # columns; -1 where there is none
+    cdef Py_ssize_t action, pointer, size   # columns
+    cdef Py_ssize_t stream, time, thread, site, stack, frames, outside  # these are -1 where there is none
     cdef Py_ssize_t needed                  # how many cells a row must have
     cdef bytes rest                         # an unfinished row
     cdef uint64_t line                      # where the current row begins
     cdef Py_ssize_t blank_rows              # in a row
     cdef int64_t last_time, days_passed
-    cdef dict streams, sites                # indices, by handle and by cell
+    cdef dict streams, stacks               # indices, by handle and by the Site and Stack cells
     cdef Cell* cells                        # the rest is about the current row
     cdef Py_ssize_t cell_count              # up to the last that is not empty
     cdef Py_ssize_t line_count
@@ -133,10 +137,12 @@ cdef class RowParser:
         self.action, self.pointer, self.size = columns["action"], columns["pointer"], columns["size"]
         self.stream, self.time = columns.get("stream", -1), columns.get("time", -1)
         self.thread, self.site = columns.get("thread", -1), columns.get("site", -1)
+        self.stack, self.frames = columns.get("stack", -1), columns.get("frames", -1)
+        self.outside = columns.get("outside", -1)
         self.needed = max(self.action, self.pointer, self.size, self.stream) + 1
         self.rest = b""
         self.line = header_line + 1
-        self.streams, self.sites = {}, {}
+        self.streams, self.stacks = {}, {}
         self.cells = <Cell*>PyMem_Malloc(width * sizeof(Cell))
         if self.cells == NULL:
             raise MemoryError
@@ -259,12 +265,14 @@ cdef class RowParser:
             return self.take_header()
         if kind == UNKNOWN:
             action = quote(cell_bytes(self.cells[self.action]))
-            raise TraceError(f"the action {action} is not 'allocate', 'free' or 'allocate failure'")
+            raise TraceError(f"the action {action} is not 'allocate', 'free', 'deallocate' or 'allocate failure'")
         cdef uint64_t address = 0 if kind == FAILURE else read_handle(self.cells[self.pointer], "pointer")
         cdef int64_t nbytes = read_digits(self.cells[self.size].text, self.cells[self.size].length)
         if nbytes < 0:
             nbytes = parse_size(cell_bytes(self.cells[self.size]))
-        self.builder.begin(self.line, self.read_moment(), self.read_stream(), 0 if kind == FREE else self.read_site())
+        if self.has(self.outside):
+            self.read_outside()
+        self.builder.begin(self.line, self.read_moment(), self.read_stream(), 0 if kind == FREE else self.read_stack())
         if kind == ALLOCATE:
             return self.builder.allocate(address, nbytes)
         return self.builder.free(address, nbytes) if kind == FREE else self.builder.fail(nbytes)
@@ -310,11 +318,30 @@ cdef class RowParser:
             index = self.streams[key] = self.builder.stream_index(handle, thread)
         return index
 
-    cdef Py_ssize_t read_site(self) except -1:
-        if not 0 <= self.site < self.cell_count:
+    cdef inline bint has(self, Py_ssize_t column) noexcept:
+        return 0 <= column < self.cell_count and self.cells[column].length
+
+    cdef bytes text_of(self, Py_ssize_t column):
+        return cell_bytes(self.cells[column]) if self.has(column) else b""
+
+    cdef int read_outside(self) except -1:
+        try:
+            self.builder.outside_bytes = max(self.builder.outside_bytes, parse_size(self.text_of(self.outside)))
+        except TraceError:
+            self.builder.note("the Outside cell is not a number of bytes, and is not used", self.line)
+        return 0
+
+    cdef Py_ssize_t read_stack(self) except -1:
+        if not self.has(self.site):
             return 0
-        cdef bytes text = cell_bytes(self.cells[self.site])
-        index = self.sites.get(text)
-        if index is None:
-            index = self.sites[text] = self.builder.site_index(read_cell(text.decode(errors="replace")))
+        key = self.text_of(self.site), self.text_of(self.stack)
+        index = self.stacks.get(key)
+        if index is None or self.has(self.frames):
+            site = read_cell(key[0].decode(errors="replace"))
+            if key[1] and self.frames >= 0 and not self.has(self.frames):
+                self.builder.note("no row above gives this stack's frames; its site stands for it", self.line)
+            stack = read_frames(self.text_of(self.frames).decode(errors="replace")) or (site,)
+            if len(self.stacks) > MOST_STACKS:
+                self.stacks.clear()     # numbers without end, for the same few stacks
+            index = self.stacks[key] = self.builder.stack_index(site, stack)
         return index

@@ -4,9 +4,10 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from gpualloc._base.sizes import LARGEST_SIZE
+from gpualloc._base.stacks import BACKWARD, python_frame
 from gpualloc.traces._errors import TraceError, quote
 from gpualloc.traces._read.events import Builder
 from gpualloc.traces._read.source import Source
@@ -22,6 +23,8 @@ _FREE_ACTIONS = {"free_requested", "free_completed", "free"}
 _LIBRARY_FILE = re.compile(r"(?:^|[/\\])(?:site|dist)-packages[/\\]|^<frozen ")
 _PYTHON_FILE = re.compile(r"\.py$|^<.*>$")
 _BACKWARD_NODE = re.compile(r"torch::autograd::(?:generated::)?(\w+Backward\d*|AccumulateGrad)::apply")
+_OPERATOR = re.compile(r"at::_ops::(\w+?)(?:_[A-Z]\w*)?::call\b")  # what follows the name is its overload
+_AUTOGRAD = "torch::autograd::Engine::evaluate_function"
 
 
 def read_snapshot(source: Source, builder: Builder, device: int | None) -> None:
@@ -53,10 +56,17 @@ def _choose_device(
     return device
 
 
+class _Frame(NamedTuple):
+    text: str  # empty for the C++ frames that say nothing to a user
+    site: str = ""
+    rank: int = 3  # a stack's site is that of its innermost frame of the lowest rank
+
+
 class _Reader:
     def __init__(self, builder: Builder) -> None:
         self._builder = builder
-        self._sites: dict[int, int] = {}  # by the id of a list of frames, which many events share
+        self._stacks: dict[int, int] = {}  # by the id of a list of frames, which many events share
+        self._frames: dict[int, _Frame] = {}  # by the id of a frame, which many lists share
 
     def read(self, history: list[Record], segments: list[Record]) -> None:
         actions: Counter[str] = Counter()
@@ -88,7 +98,7 @@ class _Reader:
         for address, place, record in older:
             with _at(place):
                 nbytes = _integer(record, "size")
-                self._builder.begin(0, -1, self._stream(record), 0 if "action" in record else self._site(record))
+                self._builder.begin(0, -1, self._stream(record), 0 if "action" in record else self._stack(record))
                 self._builder.allocate(address, nbytes)
             if first_events:
                 self._builder.note("blocks older than the snapshot's history are allocated first", 0, nbytes)
@@ -102,7 +112,7 @@ class _Reader:
                 builder.note("left out: an event of an unknown kind", number)
             return
         time = _integer(event, "time_us") if "time_us" in event and event["time_us"] != -1 else -1
-        builder.begin(number, time, self._stream(event), 0 if action == free else self._site(event))
+        builder.begin(number, time, self._stream(event), 0 if action == free else self._stack(event))
         if action == "oom":
             builder.fail(_integer(event, "size"))
         elif action == "alloc":
@@ -113,11 +123,20 @@ class _Reader:
     def _stream(self, record: Record) -> int:
         return self._builder.stream_index(_integer(record, "stream", 0))
 
-    def _site(self, record: Record) -> int:
+    def _stack(self, record: Record) -> int:
         key = id(record.get("frames"))
-        if key not in self._sites:
-            self._sites[key] = self._builder.site_index(_name_site(_list(record, "frames", dict)))
-        return self._sites[key]
+        if key not in self._stacks:
+            frames = [frame for each in _list(record, "frames", dict) if (frame := self._frame(each)).text]
+            if any(frame.text.endswith(BACKWARD) and frame.site for frame in frames):
+                frames = [frame for frame in frames if frame.text != "autograd" + BACKWARD]
+            site = min(frames, key=lambda frame: frame.rank).site if frames else ""
+            self._stacks[key] = self._builder.stack_index(site, tuple(frame.text for frame in reversed(frames)))
+        return self._stacks[key]
+
+    def _frame(self, record: Record) -> _Frame:
+        if id(record) not in self._frames:
+            self._frames[id(record)] = _read_frame(record)
+        return self._frames[id(record)]
 
 
 def _live_blocks(segments: list[Record]) -> Iterator[tuple[int, str, Record]]:
@@ -140,18 +159,18 @@ def _live_blocks(segments: list[Record]) -> Iterator[tuple[int, str, Record]]:
                 address += size
 
 
-def _name_site(frames: list[Record]) -> str:
-    """The innermost line of the program's own code; else of a library's; else the step of the backward pass."""
-    fallback = node = ""
-    for frame in frames:
-        filename, line, name = frame.get("filename"), frame.get("line"), frame.get("name")
-        if isinstance(filename, str) and isinstance(line, int) and _PYTHON_FILE.search(filename := filename[-4096:]):
-            if not _LIBRARY_FILE.search(filename):
-                return f"{filename}:{line}"
-            fallback = fallback or f"{filename}:{line}"
-        elif not node and isinstance(name, str) and (match := _BACKWARD_NODE.match(name, 0, 256)):
-            node = f"{match[1]} (backward pass)"
-    return fallback or node
+def _read_frame(record: Record) -> _Frame:
+    """A line of the program's own code makes the best site, then one of a library's, then a node of autograd."""
+    filename, line, name = record.get("filename"), record.get("line"), record.get("name")
+    name = name[:256] if isinstance(name, str) else ""
+    if isinstance(filename, str) and isinstance(line, int) and _PYTHON_FILE.search(filename := filename[-4096:]):
+        rank = 1 if _LIBRARY_FILE.search(filename) else 0
+        return _Frame(python_frame(filename, line, name), f"{filename}:{line}", rank)
+    if node := _BACKWARD_NODE.match(name):
+        return _Frame(node[1] + BACKWARD, node[1] + BACKWARD, 2)
+    if operator := _OPERATOR.match(name):
+        return _Frame(f"aten::{operator[1]}")
+    return _Frame("autograd" + BACKWARD if name.startswith(_AUTOGRAD) else "")
 
 
 def _integer(record: Record, key: str, default: int | None = None) -> int:

@@ -1,8 +1,10 @@
 # cython: auto_pickle=False
 """Reads a pickle of plain data. It has no way to name, import or call anything.
 
-`pickle.Unpickler` can be told to refuse globals, but a few bytes still make it fill the memory (a huge memo index) or
-overflow the C stack (hashing a deeply nested tuple). Here tuples are read as lists, and keys are text or numbers.
+`pickle.Unpickler` can be told to refuse globals, but not to keep within limits. In Python 3.12, 9 bytes with a huge
+memo index make it take 2 GiB, and a key of a million nested tuples, 1 KiB when packed, crashes it. Its Python twin can
+be given limits, but is 7 times slower than this on a real snapshot. Here tuples are read as lists, and keys are text
+or numbers.
 """
 
 cimport cython
@@ -15,7 +17,11 @@ from gpualloc.traces._errors import TraceError
 
 cdef enum:
     MOST_CONTAINERS = 50000000
-    MOST_STACKED = 50000000
+    MOST_STACKED = 1000000      # pickle hands over the items of a list a thousand at a time
+    # A new object, or an entry of the memo, takes far more memory than the one byte that can ask for it. A real
+    # snapshot has 35 bytes for each.
+    LEAST_BYTES_AN_OBJECT = 4
+    FREE_OBJECTS = 500000
 
 cdef enum Opcode:   # the names are those of the pickletools module
     MARK = 0x28
@@ -167,7 +173,9 @@ cdef class Reader:
                 "not; none of it was run"
             )
         if len(stack) + len(self.marks) > MOST_STACKED:
-            raise IndexError
+            raise TraceError(f"the limit for a snapshot is {MOST_STACKED:,} values that are not yet in a list")
+        if self.containers + len(self.memo) > FREE_OBJECTS + (self.passed + self.position) // LEAST_BYTES_AN_OBJECT:
+            raise TraceError("the pickle is a mass of nearly empty objects, which a PyTorch memory snapshot is not")
         return 0
 
 

@@ -1,34 +1,38 @@
 """Finds the smallest limit under which a trace completes."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from gpualloc import Device, Pool, SimulatedDevice, mem_info
 from gpualloc.traces._read.source import Progress
 from gpualloc.traces._replay.run import playing, roomy_card
-from gpualloc.traces._trace import ALLOCATE, EVENT, Trace
+from gpualloc.traces._trace import ALLOCATE, EVENT, Events, Trace
 
 STEP = 2 << 20  # memory is reserved in multiples of the driver's granularity
 
 # A larger limit can lay blocks out worse, so a bisection may stop above the answer. Every limit is therefore tried
-# in turn from below, until this many operations have been spent.
+# in turn from below, for as long as that is cheap. A replay's cost is in its operations, and in the pages that it maps,
+# of which there are more the more bytes it holds.
 _OPERATIONS_IN_TURN = 4_000_000
+_BYTES_AN_OPERATION = 1 << 17
 _LIMITS_IN_TURN = 64
 _LIMITS_ABOVE = 32
 
 
 def card_for_search(trace: Trace) -> int:
-    return roomy_card(2 * _least_bytes(trace))
+    return roomy_card(2 * least_bytes(trace))
 
 
 def smallest_limit(trace: Trace, device: Device | SimulatedDevice, progress: Progress | None = None) -> int | None:
     """A limit under which the trace and its failed request fit, and one STEP less does not. None if no limit does."""
     ceiling = mem_info(device).total // STEP
-    too_small = -(-_least_bytes(trace) // STEP) - 1  # in steps, like the rest
+    too_small = -(-least_bytes(trace) // STEP) - 1  # in steps, like the rest
     in_turn = _affordable(trace, _LIMITS_IN_TURN)
     enough, stride, attempts = None, 1, 0
     while too_small + 1 < (ceiling + 1 if enough is None else enough):
         candidate = min(too_small + stride, ceiling) if enough is None else (too_small + enough) // 2
-        if _completes(trace, Pool(device, limit=candidate * STEP)):
+        if completes(trace, Pool(device, limit=candidate * STEP)):
             enough = candidate
         else:
             too_small = candidate
@@ -46,7 +50,7 @@ def misfit_above(
     """The largest of the next few limits above `smallest` under which the trace does not complete, if there is one."""
     count = _affordable(trace, _LIMITS_ABOVE)
     for steps in range(count, 0, -1):
-        if not _completes(trace, Pool(device, limit=smallest + steps * STEP)):
+        if not completes(trace, Pool(device, limit=smallest + steps * STEP)):
             return smallest + steps * STEP
         if progress:
             progress(1 - steps / count)
@@ -54,20 +58,21 @@ def misfit_above(
 
 
 def _affordable(trace: Trace, replays: int) -> int:
-    return min(_OPERATIONS_IN_TURN // max(trace.operations, 1), replays)
+    return min(_OPERATIONS_IN_TURN // (trace.operations + least_bytes(trace) // _BYTES_AN_OPERATION + 1), replays)
 
 
-def _least_bytes(trace: Trace) -> int:
+def least_bytes(trace: Trace) -> int:
     request = trace.failed_request
     return max(trace.peak_live_bytes, request.live_bytes + request.nbytes if request else 0)
 
 
-def _completes(trace: Trace, pool: Pool) -> bool:
+def completes(trace: Trace, pool: Pool, change: Callable[[Events], Events] | None = None) -> bool:
+    """With its failed request, if it has one. `change` may rearrange each batch of events."""
     request = trace.failed_request
     try:
         with playing(trace, pool) as player:
             batches = trace._batches(0, request.operations if request else trace.operations)
-            if any(player.play(events) < len(events) for events in batches):
+            if any(player.play(events) < len(events) for events in (map(change, batches) if change else batches)):
                 return False
             if request is None:
                 return True

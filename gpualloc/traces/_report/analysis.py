@@ -34,6 +34,13 @@ class Timeline(NamedTuple):
     reserved: list[int]
 
 
+class Layers(NamedTuple):
+    """Live bytes by kind, as steps like a Timeline's."""
+
+    moments: list[int]
+    nbytes: NDArray[np.int64]  # a row for each moment, a column for each kind
+
+
 class Census:
     """Follows the blocks of a trace. Moments are microseconds, or operations if the trace has no times."""
 
@@ -85,8 +92,37 @@ def follow_replay(trace: Trace, pool: Pool, progress: Progress | None) -> tuple[
     return result._replace(peak_live_bytes=max(timeline.live), peak_reserved_bytes=max(timeline.reserved)), timeline
 
 
+def signed_bytes(events: Events) -> NDArray[np.int64]:
+    nbytes = events["nbytes"].astype(np.int64)
+    return np.where(events["action"] == FREE, -nbytes, nbytes)
+
+
+def mean_live_by_stack(trace: Trace) -> NDArray[np.float64]:
+    """Over the trace's events."""
+    mean, done = np.zeros(len(trace._stacks)), 0
+    for events in trace._batches(0, trace.operations):
+        remaining = 1 - np.arange(done, done + len(events)) / trace.operations
+        mean += np.bincount(events["stack"], signed_bytes(events) * remaining, len(mean))
+        done += len(events)
+    return mean
+
+
+def follow_layers(trace: Trace, kind_of_stack: NDArray[np.intp], kinds: int) -> Layers:
+    """What was live at the peak of each short slice of time, and at its end."""
+    live = np.zeros(kinds, np.int64)
+    moments, rows = [0], [live]
+    for events in _slices(trace):
+        changes = np.zeros((len(events), kinds), np.int64)
+        changes[np.arange(len(events)), kind_of_stack[events["stack"]]] = signed_bytes(events)
+        running = live + changes.cumsum(axis=0)
+        live = running[-1].copy()
+        moments += events["time"][[0, -1]].tolist()
+        rows += [running[running.sum(axis=1).argmax()].copy(), live]
+    return Layers(moments, np.array(rows))
+
+
 def total_by(live: Events, field: str) -> list[tuple[int, int, int]]:
-    """(site or stream, blocks, bytes), the largest first."""
+    """(stack or stream, blocks, bytes), the largest first."""
     keys, inverse, counts = np.unique(live[field], return_inverse=True, return_counts=True)
     totals = np.zeros(len(keys), np.uint64)
     np.add.at(totals, inverse, live["nbytes"])

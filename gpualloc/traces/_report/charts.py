@@ -10,27 +10,32 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from gpualloc._base.sizes import format_size
-from gpualloc.traces._report.analysis import Histogram, Timeline
+from gpualloc.traces._report.analysis import Histogram, Layers, Timeline
 
 _BLUE = "#2f6db5"
-_ORANGE = "#e08a2e"
+_INK = "#1c2530"
 _RED = "#c0392b"
 _DURATIONS = ((10**6, "s"), (10**3, "ms"), (1, "µs"))
 
 
-def draw_timeline(timeline: Timeline, timed: bool, peak: tuple[int, int], failure: tuple[int, int] | None) -> bytes:
-    """`peak` and `failure` are (moment, bytes)."""
+def draw_timeline(
+    timeline: Timeline,
+    layers: Layers,
+    colors: list[str],
+    timed: bool,
+    peak: tuple[int, int],
+    failure: tuple[int, int] | None,
+) -> bytes:
+    """`peak` and `failure` are (moment, bytes). The page names the layers' colors."""
     top = max(*timeline.reserved, peak[1], failure[1] if failure else 1)
     unit_name = format_size(top).split()[1]
     unit = 1024 ** "BKMGTP".index(unit_name[0])
-    tick, tick_name = _duration_unit(timeline.moments[-1]) if timed else (1, "operations")
-    moments = np.array(timeline.moments) / tick
-    live, reserved = np.array(timeline.live) / unit, np.array(timeline.reserved) / unit
+    tick, tick_name = _duration_unit(layers.moments[-1]) if timed else (1, "operations")
 
     axes = _new_axes(10.4, 3.1)
-    axes.fill_between(moments, reserved, step="post", color=_ORANGE, alpha=0.25, linewidth=0)
-    axes.step(moments, reserved, where="post", color=_ORANGE, linewidth=1.3, label="reserved")
-    axes.fill_between(moments, live, step="post", color=_BLUE, linewidth=0.5, label="live")
+    axes.stackplot(np.array(layers.moments) / tick, layers.nbytes.T / unit, colors=colors, step="post", linewidth=0)
+    reserved = np.array(timeline.reserved) / unit
+    axes.step(np.array(timeline.moments) / tick, reserved, where="post", color=_INK, linewidth=1, label="reserved")
     axes.plot(peak[0] / tick, peak[1] / unit, "o", color="black", markersize=5, label="peak", clip_on=False)
     if failure:
         label = "live plus the failed request"

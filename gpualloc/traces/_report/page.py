@@ -1,23 +1,32 @@
-"""The report: one page with no script and nothing to fetch. All text goes through `_tag`, which escapes it."""
+"""The report: one page with no script and nothing to fetch."""
 
 import base64
-import html
 import os
-from collections.abc import Sequence
+import re
+from collections import Counter
 
 import numpy as np
 
 from gpualloc import Pool, mem_info
 from gpualloc._base.sizes import format_size
+from gpualloc._base.stacks import shorten, without_plumbing
+from gpualloc._base.stats import format_blocks
 from gpualloc.traces._read.source import Progress
 from gpualloc.traces._report import charts
-from gpualloc.traces._report.analysis import Census, follow_replay, total_by
-from gpualloc.traces._report.wording import describe_failed_request, describe_misfit, notes_on, summary
-from gpualloc.traces._trace import Events, Trace
+from gpualloc.traces._report.analysis import Timeline, follow_layers, follow_replay, mean_live_by_stack, total_by
+from gpualloc.traces._report.findings import NO_SITE, Findings, Total, totals_by_name
+from gpualloc.traces._report.flame import draw_flame
+from gpualloc.traces._report.markup import Markup, tag
+from gpualloc.traces._report.roles import ROLES, role_of
+from gpualloc.traces._report.wording import as_rows, as_sentence, describe_misfit, notes_on, summary
+from gpualloc.traces._trace import Events
 
 _ROWS_SHOWN = 12
 _ROWS_LISTED = 500
 _LARGEST_BLOCKS = 8
+_ROLE_COLORS = dict(zip(ROLES, ("#2f6db5", "#8e5fb8", "#3a9d6b", "#e08a2e"), strict=True))
+_SITE_COLORS = ("#1b9aaa", "#c9527f", "#b5a22a", "#8c5a3c", "#5560c9", "#7fb53a")
+_OTHER, _GREY = "other", "#9aa7b6"
 
 _HEAD = """<!DOCTYPE html>
 <html lang="en">
@@ -28,7 +37,19 @@ _HEAD = """<!DOCTYPE html>
 body { font: 15px/1.45 system-ui, sans-serif; color: #1c2530; background: white; max-width: 1040px;
        margin: 24px auto; padding: 0 16px; overflow-wrap: anywhere }
 h1 { font-size: 22px; margin: 0 } h2 { font-size: 17px; margin: 22px 0 4px } p { margin: 4px 0; color: #55626f }
-img { width: 100% }
+img { width: 100% } .wide { overflow-x: auto } .wide img { min-width: 640px }
+.findings { margin: 12px 0; padding-left: 20px; font-size: 16px } .findings li { margin: 3px 0 }
+.legend > span { display: inline-block; margin-right: 18px }
+.legend i { display: inline-block; width: 11px; height: 11px; margin-right: 5px }
+.flame { margin: 8px 0 } .flame input { position: absolute; opacity: 0; margin: 0 }
+.flame label { display: block; position: relative; cursor: pointer }
+.flame label:hover, .flame label:has(:focus-visible) { filter: brightness(.8) }
+.flame span { display: block; font-size: 12px; line-height: 20px; text-indent: 4px; white-space: nowrap;
+              overflow: hidden; text-overflow: ellipsis; box-shadow: inset -1px -1px white }
+.flame small { font-size: 11px; color: #44505c } .callees { display: flex }
+.callees > :has(:checked) { width: 100% !important }
+.callees:has(:checked) > :not(:has(:checked)) { width: 0 !important; height: 0; overflow: hidden }
+td ol { margin: 4px 0; font: 12px/1.5 ui-monospace, monospace } td summary { color: inherit }
 dl { display: flex; flex-wrap: wrap; gap: 8px 36px; margin: 14px 0 }
 dt { color: #55626f; font-size: 13px } dd { margin: 0; font-size: 18px; font-weight: 600 }
 .alert { color: #7d1f16; background: #fdf0ee; border-left: 4px solid #c0392b; padding: 8px 12px }
@@ -39,138 +60,181 @@ th:first-child, td:first-child { padding-left: 0; text-align: left; white-space:
 .bar { display: inline-block; width: min(160px, 14vw); height: 10px; background: #e9edf2 }
 .bar span { display: block; height: 100%; background: #2f6db5 }
 summary { cursor: pointer; color: #2f6db5 }
+@media (max-width: 600px) { .bar { display: none } th, td { padding-left: 8px } }
 </style>
 """
 
 
-class _Markup(str):
-    """Text that is HTML already."""
-
-    __slots__ = ()
-
-
-def render_page(trace: Trace, pool: Pool, progress: Progress | None = None) -> str:
+def render_page(findings: Findings, pool: Pool, progress: Progress | None = None) -> str:
     """`pool` is a new pool on a simulated device; it supplies the reserved bytes."""
+    trace, census = findings.trace, findings.census
     result, timeline = follow_replay(trace, pool, progress)
-    request, timed, card_bytes = trace.failed_request, trace._duration > 0, mem_info(pool.device).total
-    census = Census(trace)
-    at_peak = census.live_after(trace._peak_operations)
-    at_failure = census.live_after(request.operations) if request else None
-    never_freed = census.live_after(trace.operations)
-    peak = (int(at_peak["time"].max(initial=0)), trace.peak_live_bytes)
-    failure = request and (request.time if timed else request.operations, request.live_bytes + request.nbytes)
+    request, card_bytes = trace.failed_request, mem_info(pool.device).total
+    colors = _choose_colors(findings)
 
     title = f"GPU memory of {os.path.basename(trace.name)}"
-    figures = [_tag("div", _tag("dt", label), _tag("dd", value)) for label, value in summary(result)]
-    parts = [_tag("title", title), _tag("h1", title), _tag("dl", *figures)]
-    if request:
-        origin = f", from {trace.sites[request.site]}" if request.site else ""
-        parts.append(_alert(describe_failed_request(trace, request) + origin))
+    sentences = [tag("li", *_with_code(sentence)) for sentence in findings.sentences()]
+    parts = [tag("title", title), tag("h1", title), tag("ul", *sentences, class_="findings")]
     if not result.fits:
-        parts.append(_alert(describe_misfit(trace, result, pool.limit, card_bytes)))
+        parts.append(tag("p", as_sentence(describe_misfit(trace, result, pool.limit, card_bytes)), class_="alert"))
+    if findings.has_sites and len(findings.at_peak):
+        parts += [
+            tag("h2", "The peak, by stack"),
+            tag("p", "Callers are above, and width is bytes. Click a bar to widen it, and the top one to go back."),
+            _flame(findings, colors),
+        ]
     parts += [
-        _tag("h2", "Live and reserved"),
-        _tag(
+        tag("h2", "Live and reserved"),
+        tag(
             "p",
             "Live is what the program had asked for. Reserved is what gpualloc takes to serve it, "
             f"replayed on a simulated {format_size(card_bytes)} card.",
         ),
-        _image(charts.draw_timeline(timeline, timed, peak, failure), "Live and reserved bytes over time"),
+        *_timeline(findings, timeline, colors),
+        tag("dl", *(tag("div", tag("dt", label), tag("dd", value)) for label, value in summary(result))),
+        *_growing(findings),
+        *_holders(findings, "Live at the peak", findings.at_peak),
     ]
-    place = f", {trace._place(int(at_peak['line'].max()))}" if len(at_peak) else ""
-    parts += _holders(trace, f"Live at the peak{place}", at_peak)
-    if at_failure is not None and request and request.operations != trace._peak_operations:
-        parts += _holders(trace, "Live at the failed request", at_failure)
+    if findings.at_failure is not None and request and request.operations != trace._peak_operations:
+        parts += _holders(findings, "Live at the failed request", findings.at_failure)
     parts += [
-        _tag("h2", "Sizes and lifetimes"),
-        _tag("p", f"Lifetimes leave out what is never freed: {_amount(never_freed)}."),
-        _tag(
+        tag("h2", "Sizes and lifetimes"),
+        tag("p", f"Lifetimes leave out what is never freed: {_amount(findings.never_freed)}."),
+        tag(
             "div",
             _image(charts.draw_sizes(census.sizes), "Blocks and bytes by size"),
-            _image(charts.draw_lifetimes(census.lifetimes, timed), "Blocks and bytes by lifetime"),
-            style_class="pair",
+            _image(charts.draw_lifetimes(census.lifetimes, trace._duration > 0), "Blocks and bytes by lifetime"),
+            class_="pair",
         ),
     ]
     if notes := notes_on(trace):
-        parts += [_tag("h2", "Notes on the file"), _tag("ul", *(_tag("li", note) for note in notes))]
+        parts += [tag("h2", "Notes on the file"), tag("ul", *(tag("li", as_rows(note)) for note in notes))]
     return _HEAD + "\n".join(parts) + "\n</html>\n"
 
 
-def _holders(trace: Trace, heading: str, live: Events) -> list[_Markup]:
-    folder, sites = _shorten(trace.sites)
-    remark = f"{_amount(live)}."
-    if len(sites) == 1:
-        remark += " The trace names no sites; gpualloc run --record with --sites adds them."
-    elif folder:
-        remark += f" Sites are under {folder}"
+def _choose_colors(findings: Findings) -> dict[str, str]:
+    """By kind, for the roles and for the sites that hold most, in the order in which they are stacked."""
+    weights = mean_live_by_stack(findings.trace)
+    np.add.at(weights, findings.at_peak["stack"], findings.at_peak["nbytes"])
+    kinds = Counter[str]()
+    for stack in np.flatnonzero(weights).tolist():
+        kinds[findings.kind_of(stack)] += int(weights[stack])
+    sites = [kind for kind, weight in kinds.most_common() if kind not in ROLES and weight >= kinds.total() / 200]
+    roles = {role: color for role, color in _ROLE_COLORS.items() if role in kinds}
+    return roles | dict(zip(sites, _SITE_COLORS, strict=False))
+
+
+def _flame(findings: Findings, colors: dict[str, str]) -> Markup:
+    """Divided by role first, if there are roles."""
+    has_roles = not colors.keys().isdisjoint(ROLES)
+    paths = []
+    for index, blocks, nbytes in total_by(findings.at_peak, "stack"):
+        stack = findings.trace._stacks[index]
+        role = (role_of(stack) or _OTHER,) if has_roles and stack else ()
+        color = colors.get(findings.kind_of(index), _GREY)
+        paths.append(((*role, *without_plumbing(stack)) or (NO_SITE,), color, blocks, nbytes))
+    return draw_flame(paths)
+
+
+def _timeline(findings: Findings, timeline: Timeline, colors: dict[str, str]) -> list[Markup]:
+    trace, request = findings.trace, findings.trace.failed_request
+    timed = trace._duration > 0
+    columns = {kind: column for column, kind in enumerate(colors)}
+    kinds = np.array([columns.get(findings.kind_of(stack), len(columns)) for stack in range(len(trace._stacks))])
+    layers = follow_layers(trace, kinds, len(columns) + 1)
+    legend = [*colors.items(), (_OTHER, _GREY)]
+    names = {kind: kind for kind in (*ROLES, _OTHER)} | {NO_SITE: NO_SITE if findings.has_sites else "live"}
+    keys = [
+        tag("span", tag("i", style=f"background: {color}"), names.get(kind) or f"from {shorten(kind)}")
+        for (kind, color), is_used in zip(legend, layers.nbytes.any(axis=0), strict=True)
+        if is_used
+    ]
+    failure = request and (request.time if timed else request.operations, request.live_bytes + request.nbytes)
+    peak = findings.peak_moment, trace.peak_live_bytes
+    chart = charts.draw_timeline(timeline, layers, [color for _, color in legend], timed, peak, failure)
+    return [
+        tag("div", _image(chart, "Live bytes by kind, and reserved bytes, over time"), class_="wide"),
+        tag("p", *keys, class_="legend"),
+    ]
+
+
+def _growing(findings: Findings) -> list[Markup]:
+    rows = [
+        _row("td", _origin(findings, each.stack), findings.format_rate(each), format_size(each.nbytes))
+        for each in (findings.growing or ())[:_ROWS_LISTED]
+    ]
+    return [tag("h2", "Likely leaks"), tag("table", _row("th", "Stack", "Rate", "Reached"), *rows)] if rows else []
+
+
+def _holders(findings: Findings, heading: str, live: Events) -> list[Markup]:
+    trace = findings.trace
+    folder = _shared_folder(trace.sites)
     largest = live[np.argsort(live["nbytes"], kind="stable")[::-1][:_LARGEST_BLOCKS]]
     blocks = [
         _row(
             "td",
-            trace._place(line) + (f", from {sites[site]}" if site else ""),
+            _origin(findings, stack) if stack else as_rows(trace._place(line)),
             trace.streams[stream],
             format_size(nbytes),
         )
-        for site, stream, line, nbytes in largest[["site", "stream", "line", "nbytes"]].tolist()
+        for stack, stream, line, nbytes in largest[["stack", "stream", "line", "nbytes"]].tolist()
     ]
+    by_site = totals_by_name(live, lambda stack: trace._site_of(stack).removeprefix(folder) or NO_SITE)
     return [
-        _tag("h2", heading),
-        _tag("p", remark),
-        *(_totals("Site", sites, total_by(live, "site")) if len(sites) > 1 else ()),
-        *_totals("Stream", trace.streams, total_by(live, "stream")),
-        _tag("table", _row("th", "Largest blocks", "Stream", "Size"), *blocks),
+        tag("h2", heading),
+        tag("p", f"{_amount(live)}." + (f" Sites are under {folder}" if folder else "")),
+        *(_totals("Site", by_site) if findings.has_sites else ()),
+        *_totals("Stream", totals_by_name(live, trace.streams.__getitem__, "stream")),
+        tag("table", _row("th", "Largest blocks", "Stream", "Size"), *blocks),
     ]
 
 
-def _totals(heading: str, names: Sequence[str], totals: list[tuple[int, int, int]]) -> list[_Markup]:
-    whole = sum(nbytes for _, _, nbytes in totals)
-    named = [(names[key], blocks, nbytes) for key, blocks, nbytes in totals]
+def _origin(findings: Findings, stack: int) -> Markup:
+    """Where a block came from, which opens to show the whole stack."""
+    frames = [tag("li", frame) for frame in findings.trace._stacks[stack]]
+    return tag("details", tag("summary", findings.place_of(stack)), tag("ol", *frames))
 
-    def table(rows: list[tuple[str, int, int]], most: int) -> _Markup:
+
+def _totals(heading: str, totals: list[Total]) -> list[Markup]:
+    whole = sum(total.nbytes for total in totals)
+
+    def table(rows: list[Total], most: int) -> Markup:
         if rest := rows[most:]:
-            rows = [*rows[:most], (f"{len(rest):,} more", sum(row[1] for row in rest), sum(row[2] for row in rest))]
+            more = Total(f"{len(rest):,} more", sum(row.blocks for row in rest), sum(row.nbytes for row in rest))
+            rows = [*rows[:most], more]
         cells = [
             _row("td", name, f"{blocks:,}", format_size(nbytes), f"{nbytes / whole:.1%}", _bar(nbytes / whole))
             for name, blocks, nbytes in rows
         ]
-        return _tag("table", _row("th", heading, "Blocks", "Bytes", "Share", ""), *cells)
+        return tag("table", _row("th", heading, "Blocks", "Bytes", "Share", ""), *cells)
 
-    parts = [table(named, _ROWS_SHOWN)]
-    if rest := named[_ROWS_SHOWN:]:
-        parts.append(_tag("details", _tag("summary", f"The other {len(rest):,}"), table(rest, _ROWS_LISTED)))
+    parts = [table(totals, _ROWS_SHOWN)]
+    if rest := totals[_ROWS_SHOWN:]:
+        parts.append(tag("details", tag("summary", f"The other {len(rest):,}"), table(rest, _ROWS_LISTED)))
     return parts
 
 
-def _shorten(sites: Sequence[str]) -> tuple[str, list[str]]:
-    """The folder that all the paths share, and the sites without it."""
+def _shared_folder(sites: tuple[str, ...]) -> str:
     prefix = os.path.commonprefix([site for site in sites if site.startswith("/")])  # noqa: RUF071
-    folder = prefix[: prefix.rfind("/") + 1] if prefix.count("/") > 1 else ""
-    return folder, [site.removeprefix(folder) or "(no site)" for site in sites]
+    return prefix[: prefix.rfind("/") + 1] if prefix.count("/") > 1 else ""
 
 
 def _amount(live: Events) -> str:
-    return f"{format_size(int(live['nbytes'].sum()))} in {len(live):,} block{'' if len(live) == 1 else 's'}"
+    return format_blocks(int(live["nbytes"].sum()), len(live))
 
 
-def _tag(name: str, *children: str, style_class: str = "") -> _Markup:
-    inside = "".join(child if isinstance(child, _Markup) else html.escape(child) for child in children)
-    attribute = f' class="{style_class}"' if style_class else ""
-    return _Markup(f"<{name}{attribute}>{inside}</{name}>")
+def _with_code(sentence: str) -> list[str]:
+    parts = re.split("`(gpualloc .*?)`", sentence)
+    return [tag("code", part) if index % 2 else part for index, part in enumerate(parts)]
 
 
-def _row(cell: str, *values: str) -> _Markup:
-    return _tag("tr", *(_tag(cell, value) for value in values))
+def _row(cell: str, *values: str) -> Markup:
+    return tag("tr", *(tag(cell, value) for value in values))
 
 
-def _alert(text: str) -> _Markup:
-    return _tag("p", f"{text[0].upper()}{text[1:]}.", style_class="alert")
+def _bar(share: float) -> Markup:
+    return tag("span", tag("span", style=f"width: {share:.1%}"), class_="bar")
 
 
-def _bar(share: float) -> _Markup:
-    return _tag("span", _Markup(f'<span style="width: {share:.1%}"></span>'), style_class="bar")
-
-
-def _image(svg: bytes, meaning: str) -> _Markup:
-    return _Markup(
-        f'<img alt="{html.escape(meaning)}" src="data:image/svg+xml;base64,{base64.b64encode(svg).decode()}">'
-    )
+def _image(svg: bytes, meaning: str) -> Markup:
+    return tag("img", alt=meaning, src=f"data:image/svg+xml;base64,{base64.b64encode(svg).decode()}")

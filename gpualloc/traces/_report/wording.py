@@ -38,3 +38,13 @@ def describe_failed_request(trace: Trace, request: FailedRequest) -> str:
         f"{trace._place(request.line)}: the trace ends in a failed request for {format_size(request.nbytes)}, "
         f"made with {format_size(request.live_bytes)} live"
     )
+
+
+def as_rows(text: str) -> str:
+    """Beside Python's line numbers, a line of the log is called a row."""
+    return "row" + text.removeprefix("line") if text.startswith("line ") else text
+
+
+def as_sentence(text: str) -> str:
+    text = as_rows(text)
+    return f"{text[0].upper()}{text[1:]}."
