@@ -1,26 +1,17 @@
 """One fast, stream-safe GPU memory pool for a whole Python process."""
 
 import os
-import sys
 
-from gpualloc._base import errors as _errors
-from gpualloc._base import methods as _methods
-from gpualloc._base import stats as _stats
 from gpualloc._base.errors import CorruptionError, DriverError, OutOfMemoryError
 from gpualloc._base.sizes import bitlog2
 from gpualloc._base.stats import Stats
 from gpualloc._core import Pool, Stack
-from gpualloc._memory import ranges as _ranges
-from gpualloc._memory import transfers as _transfers
 from gpualloc._memory.host import host_register, host_unregister
 from gpualloc._memory.managed import advise, prefetch
 from gpualloc._memory.transfers import copy_async, memset_async
-from gpualloc._objects import array as _array
 from gpualloc._objects.array import Array
 from gpualloc._objects.buffer import Buffer, WeakBuffer
-from gpualloc._pools import defaults as _defaults
-from gpualloc._pools import recording as _recording
-from gpualloc._pools import snapshot as _snapshot
+from gpualloc._pools import wiring as _wiring  # noqa: F401
 from gpualloc._pools.defaults import default_pool, set_default_pool
 from gpualloc._pools.nursery import Nursery
 from gpualloc._pools.scratch import scratch
@@ -58,17 +49,6 @@ __all__ = [
     "scratch",
     "set_default_pool",
 ]
-
-_methods.as_array = _array.array_over
-_methods.copy_from = _transfers.copy_from
-_methods.copy_to = _transfers.copy_to
-_methods.ipc_handle = _ranges.ipc_handle
-_methods.record = _recording.record
-_methods.snapshot = _snapshot.take
-_methods.pool_or_default = _defaults.pool_or_default
-
-# The names under which version 0.1 pickled its errors, statistics and snapshots.
-sys.modules.update({"gpualloc._errors": _errors, "gpualloc._stats": _stats, "gpualloc._snapshot": _snapshot})
 
 
 def get_include() -> str:

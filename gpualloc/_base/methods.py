@@ -1,7 +1,7 @@
 """Methods of Pool, Stack and Buffer whose code lies in a higher layer.
 
 A compiled class cannot be given methods later, and importing upwards would make a cycle. So each such method calls
-through a name here, which `gpualloc/__init__.py` binds once every layer has loaded.
+through a name here, which `_pools/wiring.py` binds once those layers have loaded.
 """
 
 from collections.abc import Callable

@@ -4,7 +4,7 @@ import math
 import operator
 from collections.abc import Iterable
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, SupportsIndex, final
+from typing import TYPE_CHECKING, Any, Protocol, SupportsIndex, final
 
 from gpualloc._base.types import StreamLike
 from gpualloc._objects.buffer import Buffer
@@ -15,8 +15,6 @@ from gpualloc._objects.queue import Queue
 if TYPE_CHECKING:
     import numpy
 
-    from gpualloc._core import Pool
-
 Shape = SupportsIndex | Iterable[SupportsIndex]
 
 _DLPACK_CPU = 1, 0
@@ -24,6 +22,10 @@ _DLPACK_DEVICE_TYPES = {"device": 2, "pinned": 3, "managed": 13}
 _DLPACK_ALIGNMENT = 256
 _NO_WAIT = -1
 _LEGACY_STREAM = 1
+
+
+class _Allocator(Protocol):
+    def allocate(self, nbytes: int, stream: StreamLike | None) -> Buffer: ...
 
 
 @final
@@ -169,7 +171,7 @@ class Array:
         return f"<gpualloc.Array {self._shape} of {self._dtype} over {self._buffer!r}>"
 
 
-def empty(pool: "Pool", shape: Shape, dtype: Any, stream: StreamLike | None) -> Array:
+def empty(pool: _Allocator, shape: Shape, dtype: Any, stream: StreamLike | None) -> Array:
     extents, item = _parse_shape(shape), parse_dtype(dtype)
     return _new_array(pool.allocate(math.prod(extents) * item.itemsize, stream), extents, item)
 

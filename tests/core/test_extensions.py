@@ -1,4 +1,4 @@
-"""The two example extensions, compiled against the installed package as a stranger would compile them."""
+"""The two example extensions, compiled as a stranger would: against the installed package, and against 0.1.0."""
 
 import ctypes
 import importlib.util
@@ -15,13 +15,14 @@ import pytest
 import gpualloc
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
+RELEASED = Path(__file__).with_name("released")  # the interface of version 0.1.0; never to be edited
 PACKAGE = Path(gpualloc.__file__).parent
 MIB = 1 << 20
 
 
-def build(folder, *command):
-    paths = [str(PACKAGE.parent), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
-    flags = f"-O0 -Wall -Wextra -Werror -I{gpualloc.get_include()}"
+def build(folder, *command, package=PACKAGE, include=PACKAGE / "include"):
+    paths = [str(package.parent), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
+    flags = f"-O0 -Wall -Wextra -Werror -I{include}"
     environment = os.environ | {"CFLAGS": flags, "PYTHONPATH": os.pathsep.join(filter(None, paths))}
     done = subprocess.run([sys.executable, *command], cwd=folder, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
@@ -32,13 +33,23 @@ def build(folder, *command):
     return module
 
 
-@pytest.fixture(scope="module", params=["cimport", "capsule"])
+def build_example(example, folder, **interface):
+    shutil.copytree(EXAMPLES / example, folder, ignore=shutil.ignore_patterns("build", "*.so"), dirs_exist_ok=True)
+    return build(folder, "setup.py", "build_ext", "--inplace", **interface)
+
+
+def build_for_release(example, folder, changed_files=()):
+    """The build finds a stand-in before the real package, and so sees nothing of today's."""
+    stand_in = shutil.copytree(RELEASED, folder / "gpualloc")
+    for name, text in {"__init__.py": f"def get_include(): return {str(stand_in)!r}", **dict(changed_files)}.items():
+        (stand_in / name).write_text(text)
+    return build_example(example, folder, package=stand_in, include=stand_in)
+
+
+@pytest.fixture(scope="module", params=["cimport", "capsule", "cimport-0.1", "capsule-0.1"])
 def extension(request, tmp_path_factory):
-    folder = tmp_path_factory.mktemp(request.param)
-    shutil.copytree(
-        EXAMPLES / request.param, folder, ignore=shutil.ignore_patterns("build", "*.so"), dirs_exist_ok=True
-    )
-    return build(folder, "setup.py", "build_ext", "--inplace")
+    example, _, release = request.param.partition("-")
+    return (build_for_release if release else build_example)(example, tmp_path_factory.mktemp(request.param))
 
 
 def handle(stream):
@@ -105,6 +116,19 @@ def test_the_wrong_object_is_refused(extension, device):
         extension.with_temporary(pool, 1, do_nothing, 0)
     with pytest.raises(OverflowError):
         extension.run_steps(pool, [-1], do_nothing, 0, 0)
+
+
+@pytest.mark.parametrize(
+    ("example", "name", "old", "new", "error"),
+    [
+        ("cimport", "_core.pxd", "    cdef object _state\n", "    cdef object _state, _more\n", "size changed"),
+        ("capsule", "gpualloc.h", "GA_API_VERSION 1", "GA_API_VERSION 99", "needs version 99"),
+    ],
+    ids=["cimport", "capsule"],
+)
+def test_an_extension_for_another_interface_does_not_load(tmp_path, example, name, old, new, error):
+    with pytest.raises((ValueError, ImportError), match=error):
+        build_for_release(example, tmp_path, {name: (RELEASED / name).read_text().replace(old, new)})
 
 
 def test_the_pxd_and_the_header_agree(tmp_path):

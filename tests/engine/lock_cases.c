@@ -1,7 +1,7 @@
 /* The pool's lock, one situation at a time, on a kernel that this file can make refuse a call. Prints one number.
  *
- * A store that lingers in a core's buffer cannot be had on demand, so it is acted out: the owner is inside, but its flag
- * reads 0 until the guest has made the kernel run a barrier on the owner's core.
+ * A store that lingers in a core's buffer cannot be had on demand, so it is acted out: the owner is inside, but its
+ * flag reads 0 until the guest has made the kernel run a barrier on the owner's core.
  */
 #define _GNU_SOURCE
 #include <limits.h>

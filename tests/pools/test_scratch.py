@@ -91,3 +91,10 @@ def test_bad_requests_are_refused(sim):
     with pytest.raises(TypeError, match="must be a Pool"):
         scratch(1, pool=sim)
     assert scratch(1, pool=pool).ptr == held.ptr
+
+
+def test_forgetting_dead_workspaces_loses_no_live_one(sim):
+    pool, streams = Pool(sim), [sim.stream() for _ in range(300)]
+    shares = [scratch(KIB, stream, pool) for stream in streams if scratch(KIB, sim.stream(), pool)]
+    assert [scratch(8, stream, pool).ptr for stream in streams] == [share.ptr for share in shares]
+    assert pool.stats().live_blocks == len(streams)

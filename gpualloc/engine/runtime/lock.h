@@ -142,12 +142,12 @@ static inline int ga_visit_every_core(void) {
 }
 
 /* For a system call filter that was installed after the lock got its owner. This runs once in a lock's life. If the
- * kernel gives no barrier at all, only the owner can tell that it is outside, and it does when it next wants the lock. */
+ * kernel gives no barrier at all, only the owner can tell that it is outside, which it does on its next use. */
 static __attribute__((noinline, cold, unused)) void ga_lock_do_without_membarrier(ga_lock* lock, ga_seat* owner) {
     lock->can_be_owned = 0;
     if (owner->thread == ga_this_thread() || ga_visit_every_core()) return;
-    fputs("gpualloc: membarrier and sched_setaffinity are both refused, so this thread waits until the pool's last user "
-          "uses it again. Allow either, or set GPUALLOC_NO_SHORTCUTS=ownership\n", stderr);
+    fputs("gpualloc: membarrier and sched_setaffinity are both refused, so this thread waits until the pool's "
+          "last user uses it again. Allow either call, or install the filter before making a pool.\n", stderr);
     __atomic_store_n(&lock->awaited, owner, __ATOMIC_RELEASE);
     for (unsigned spins = 1; __atomic_load_n(&lock->awaited, __ATOMIC_ACQUIRE) != NULL;) ga_back_off(&spins);
 }
