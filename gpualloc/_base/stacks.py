@@ -55,6 +55,7 @@ def describe(stack: Stack) -> str:
     nodes = [frame for frame in stack if frame.endswith(BACKWARD)]
     inside = stack[stack.index(nodes[-1]) + 1 :] if nodes else stack
     operators = [frame for frame in inside if not file_of(frame)]
+    operators.sort(key=lambda name: "::" not in name)  # an autograd.Function, such as a checkpoint, may wrap a model
     return ", ".join([*(nodes[-1:] or map(shorten, useful[-1:])), *operators[:1]])
 
 

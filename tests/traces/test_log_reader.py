@@ -64,6 +64,7 @@ SPELLINGS = {
     "blanks": CLEAN.replace(",", " , "),
     "upper case": CLEAN.upper(),
     "lower case": CLEAN.lower(),
+    "the word in RMM's documentation": CLEAN.replace("free", "deallocate"),
     "reordered": with_cells(lambda cells: cells[::-1]),
     "extra columns": with_cells(lambda cells: ["#1", *cells, '"a,""b"""']),
     "quoted": with_cells(lambda cells: [f'"{cell}"' for cell in cells]),

@@ -125,6 +125,7 @@ REFUSALS = [
     (b"\x80\x04Nr\xff\xff\xff\x7f.", "byte 8: the pickle is damaged"),  # a huge memo index
     (b"\x80\x04X\xff\xff\xff\xffabc", "cut short"),
     (b"\x80\x04})" + b"\x85" * 100_000 + b"Ns.", "damaged"),  # a deeply nested key
+    (gzip.compress(b"\x80\x04]" + (b"(" + b"}" * 1000 + b"e") * 49_000, 1), r"byte \d{6}: .* nearly empty objects"),
     ({"weights": 1}, "not a PyTorch memory snapshot"),
     ({"segments": 3}, "'segments' must be a list of dicts"),
     ({"device_traces": [[3]]}, "must be a list of dicts"),

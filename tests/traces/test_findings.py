@@ -1,0 +1,162 @@
+"""What the report concludes, from made-up training jobs whose answers are known."""
+
+import html
+import json
+import pickle
+import random
+import re
+import sys
+from pathlib import Path
+
+import pytest
+
+from gpualloc._base.stacks import cells_of, describe
+from gpualloc.cli import main
+from gpualloc.traces._report import flame
+
+MIB = 1 << 20
+TORCH = "/env/site-packages/torch"
+STEP = ("train.py:9 (<module>)", "/env/site-packages/kit/trainer.py:70 (train)")
+FORWARD = (*STEP, f"{TORCH}/nn/modules/module.py:5 (_call_impl)")
+WEIGHTS = ("train.py:3 (<module>)", f"{TORCH}/nn/modules/module.py:2 (_apply)", "aten::to")
+LOSS = (*FORWARD, "/env/site-packages/kit/loss.py:4 (entropy)", f"{TORCH}/nn/functional.py:8 (f)", "aten::softmax")
+LOGITS = (*FORWARD, "/env/site-packages/kit/model.py:6 (forward)", "aten::linear", "aten::empty")
+GRADIENT = ("SoftmaxBackward0 (backward pass)", "aten::softmax_backward")
+MOMENTS = (*STEP, f"{TORCH}/optim/adam.py:7 (_init_group)", "aten::zeros_like")
+
+pytestmark = pytest.mark.usefixtures("in_empty_folder")
+
+
+class Job:
+    """Writes a recording. A step takes a second."""
+
+    def __init__(self):
+        self.rows, self.numbers, self.second = ["Time,Action,Pointer,Size,Stream,Site,Stack,Frames"], {}, 0
+
+    def allocate(self, stack, nbytes):
+        is_new = stack not in self.numbers
+        number = self.numbers.setdefault(stack, len(self.numbers))
+        cells, frames = cells_of(stack[0].removesuffix(" (<module>)"), number, stack)
+        block = f"{len(self.rows):#x},{nbytes},0"
+        self.rows.append(f"{self.second},allocate,{block},{(cells + frames * is_new).decode()}")
+        return block
+
+    def free(self, *blocks):
+        self.rows += [f"{self.second},free,{block}" for block in blocks]
+
+    def train(self, steps=48, keeps=lambda step: False, scale=lambda step: 1):
+        self.allocate(WEIGHTS, 10 * MIB)
+        kept = []
+        for self.second in range(steps):
+            logits = self.allocate(LOGITS, 2 * MIB * scale(self.second))
+            self.free(self.allocate(LOSS, 50 * MIB), self.allocate(GRADIENT, 30 * MIB))
+            if self.second == 0:
+                self.allocate(MOMENTS, 8 * MIB)
+            (kept.append if keeps(self.second) else self.free)(logits)
+        return kept
+
+
+@pytest.fixture
+def job():
+    return Job()
+
+
+@pytest.fixture
+def report(job, capsys):
+    def report(*options, status=0):
+        Path("trace.csv").write_text("\n".join(job.rows) + "\n")
+        assert main(["report", "trace.csv", *options]) == status
+        out = capsys.readouterr().out
+        return json.loads(out) if "--json" in options else out
+
+    return report
+
+
+def test_the_peak_is_told_by_stack_and_by_role(job, report):
+    job.train()
+    found = report("--json")
+    shares = [(LOSS, 50), (GRADIENT, 30), (WEIGHTS, 10), (MOMENTS, 8), (LOGITS, 2)]
+    assert found["at_peak"] == [{"stack": list(stack), "bytes": size * MIB, "blocks": 1} for stack, size in shares]
+    assert found["findings"][1:4] == [
+        "That is 52% activations; 30% gradients and backward temporaries; 10% weights and other set-up; "
+        "8% optimizer state and temporaries.",
+        "50% of the peak, 50.00 MiB in 1 block, comes from loss.py:4 (entropy), aten::softmax, under train.py:9.",
+        "30% of the peak, 30.00 MiB in 1 block, comes from SoftmaxBackward0 (backward pass), aten::softmax_backward.",
+    ]
+    assert (found["growing"], found["notes"]) == ([], []) and not Path("report.html").exists()
+
+
+def test_the_findings_are_printed_without_matplotlib(job, report, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    job.train()
+    assert report(status=2).splitlines() == report("--json")["findings"]
+
+
+def test_the_page_opens_with_the_findings_and_its_flame_graph_adds_up(job, report):
+    job.train()
+    report()
+    page = html.unescape(Path("report.html").read_text())
+    assert page.index("50% of the peak") < page.index('class="flame"') < page.index("<img") < page.index("Largest")
+    bars = dict(re.findall(r'title="(.*)\n.*, ([\d.]+%)"', page))
+    assert [bars[frame] for frame in ("everything", "activations", LOSS[-1])] == ["100.0%", "52.0%", "50.0%"]
+
+
+def test_a_flame_graph_of_very_many_forks_stops_nesting():
+    stacks = [(("f.py:1",) * depth, "#000000", 1, 1) for depth in range(1, 1500)]
+    assert flame.draw_flame(stacks).count("<label") == flame._MOST_FORKS + 1
+
+
+@pytest.mark.parametrize("frees_at_the_end", [False, True])
+@pytest.mark.parametrize("every", [1, 4])
+def test_a_leak_is_named_with_its_rate(job, report, every, frees_at_the_end):
+    kept = job.train(keeps=lambda step: step % every == 0)
+    job.free(*kept * frees_at_the_end)
+    found = report("--json")
+    [leak] = found["growing"]
+    assert leak["stack"] == list(LOGITS) and leak["bytes"] == leak["blocks"] * 2 * MIB >= len(kept) * 2 * MIB
+    assert leak["bytes_per_second"] == pytest.approx(2 * MIB / every, rel=0.15)
+    assert any("leak: memory from model.py:6 (forward), aten::linear" in sentence for sentence in found["findings"])
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        {"keeps": lambda step: step < 24},
+        {"keeps": lambda step: step == 45},
+        {"scale": lambda step: step + 1},
+        {"scale": lambda step: random.Random(step).randrange(1, 100)},
+    ],
+    ids=["warm-up", "one late block", "longer and longer inputs", "ragged"],
+)
+def test_these_are_no_leaks(job, report, shape):
+    job.train(**shape)
+    assert report("--json")["growing"] == []
+
+
+def test_the_gradients_of_a_single_step_are_no_leak(job, report):
+    job.allocate(LOGITS, MIB)
+    for job.second in range(100):
+        job.allocate(GRADIENT, MIB)
+    assert report("--json")["growing"] == []
+
+
+def test_a_row_of_the_log_is_not_called_a_line(job, report):
+    job.rows += ["0,allocate,0x10,4096,0", "0,free,0x20,1,0", "0,allocate failure,(nil),8192,0"]
+    assert "Row 4: the trace ends in a failed request" in report()
+    page = Path("report.html").read_text()
+    assert "row 2" in page and "row 3" in page and not re.search(r"[Ll]ine \d", page)
+
+
+def test_a_snapshot_of_pytorch_gets_the_same(capsys):
+    names = ["at::_ops::add_Tensor::call(at::Tensor const&)", "torch::autograd::generated::MulBackward0::apply()"]
+    frames = [{"filename": "??", "line": 0, "name": name} for name in ("malloc", *names)]
+    history = [{"action": "alloc", "addr": 1 + step, "size": MIB, "frames": frames} for step in range(64)]
+    Path("snapshot.pickle").write_bytes(pickle.dumps({"device_traces": [history]}))
+    assert main(["report", "snapshot.pickle", "--json"]) == 0
+    found = json.loads(capsys.readouterr().out)
+    entry = {"stack": ["MulBackward0 (backward pass)", "aten::add"], "bytes": 64 * MIB, "blocks": 64}
+    assert found["at_peak"] == [entry] and found["growing"] == [entry | {"bytes_per_second": None}]
+
+
+def test_an_operator_says_more_than_the_function_that_wraps_it():
+    assert describe((*LOGITS[:-2], "CheckpointFunction", *LOGITS[-2:])) == "model.py:6 (forward), aten::linear"
