@@ -19,14 +19,16 @@ from gpualloc.devices.current cimport resolve_device
 from gpualloc.engine.api cimport FORKED, IN_FORKED_CHILD, LOST_CONTEXT, BlockHandle, PoolState, Recorder, StackState
 from gpualloc.engine.api cimport has_flag, is_forked, pool_allocate, pool_attach_stream, pool_cap_idle, pool_check
 from gpualloc.engine.api cimport pool_detach_stream, pool_free, pool_grant_peer, pool_largest_allocatable
-from gpualloc.engine.api cimport pool_record_stream, pool_reset_peaks, pool_start_debugging, pool_start_recording
-from gpualloc.engine.api cimport pool_stop_recording, recorder_close, recorder_open
-from gpualloc.engine.api cimport stack_allocate, stack_copy, stack_free, stack_reset_peaks, stack_trim, unlikely
+from gpualloc.engine.api cimport pool_record_stream, pool_reset_peaks, pool_set_slack, pool_shrink_cutoffs
+from gpualloc.engine.api cimport pool_start_debugging, pool_start_recording, pool_stop_recording, recorder_close
+from gpualloc.engine.api cimport recorder_open, stack_allocate, stack_copy, stack_free, stack_reset_peaks, stack_trim
+from gpualloc.engine.api cimport unlikely
 
 import os
 
 from gpualloc._base import methods
 from gpualloc._base.sizes import format_size, parse_size
+from gpualloc._base.slack import parse_slack
 from gpualloc._objects.array import empty
 from gpualloc._objects.internals import BACKINGS, KINDS
 
@@ -93,10 +95,11 @@ cdef inline StackInternals internals_of_stack(Stack stack):
 cdef class Pool:
     """A pool of one device's memory, shared safely by all its streams and graphs.
 
-    `limit` caps the reserved bytes, and `headroom` is what the pool leaves free on the card.
+    `limit` caps the reserved bytes, `headroom` is what the pool leaves free on the card, and `slack` trades memory for
+    fewer driver calls.
     """
 
-    def __init__(self, device=None, *, kind="device", backing=None, limit=None, headroom=None, debug=False):
+    def __init__(self, device=None, *, kind="device", backing=None, limit=None, headroom=None, slack=None, debug=False):
         if self.handle != NULL:
             raise RuntimeError("a Pool cannot be initialised twice")
         if not isinstance(debug, bool):
@@ -106,6 +109,7 @@ cdef class Pool:
         self.handle = <ga_pool*>internals.engine
         self.limit = limit
         self.headroom = headroom
+        self.slack = slack
         if debug:
             self._start_debugging()
 
@@ -129,7 +133,7 @@ cdef class Pool:
 
     @property
     def backing(self):
-        return BACKINGS[<int>internals_of(self).engine.backing]
+        return BACKINGS[<int>internals_of(self).engine.space.backing]
 
     @property
     def limit(self):
@@ -151,6 +155,21 @@ cdef class Pool:
     def headroom(self, value):
         cdef PoolInternals internals = internals_of(self)
         internals.set_budget(&internals.engine.headroom, "headroom", value, 0)
+
+    @property
+    def slack(self):
+        """How far past its peak demand the pool may grow before it moves pages, as a fraction. None is adaptive."""
+        cdef double slack = internals_of(self).engine.slack
+        return None if slack < 0 else slack
+
+    @slack.setter
+    def slack(self, value):
+        cdef PoolState* engine = internals_of(self).engine
+        cdef double slack = -1 if value is None else parse_slack(value)
+        cdef int status
+        with nogil:
+            status = pool_set_slack(engine, slack)
+        check_status(status)
 
     @property
     def on_out_of_memory(self):
@@ -237,6 +256,9 @@ cdef class Pool:
         cdef PoolState* engine = internals_of(self).engine
         return (not has_flag(engine, IN_FORKED_CHILD | LOST_CONTEXT)
                 and engine.context.driver.is_alive(&engine.context))
+
+    def _shrink_cutoffs(self):
+        check_status(call_without_gil(pool_shrink_cutoffs, internals_of(self).engine))
 
     def _cap_idle(self, size_t nbytes):
         cdef PoolState* engine = internals_of(self).engine

@@ -36,7 +36,6 @@ def test_a_use_that_the_pool_is_not_told_of_is_caught(monkeypatch):
             stress_threads(gpualloc.SimulatedDevice("1GiB"), "paged", 20_000, threads=1, seed=seed)
 
 
-@pytest.mark.xfail(strict=False, reason="a search that is cut short corrupts the heap")
 @pytest.mark.parametrize(("seed", "operations"), [(6, 80_000), (15, 150_000)], ids=["64 streams", "2 under a limit"])
 def test_a_crowd_has_no_wrong_bytes_and_no_leak(seed, operations, monkeypatch):
     """In a process of its own, because a corrupt heap often crashes it."""

@@ -105,7 +105,7 @@ def ipc_handle(Buffer buffer not None):
     cdef BaseDevice device = allocation.internals.device
     cdef char[IPC_HANDLE_BYTES] handle
     cdef Scope scope
-    if allocation.internals.stack != NULL or allocation.internals.engine.backing != EXACT:
+    if allocation.internals.stack != NULL or allocation.internals.engine.space.backing != EXACT:
         raise ValueError("an IPC handle needs an allocation of its own: use a Nursery, or Pool(backing='exact')")
     if allocation.internals.engine.kind != DEVICE_MEMORY:
         raise ValueError(f"only device memory has an IPC handle, and this is {buffer.pool.kind} memory")

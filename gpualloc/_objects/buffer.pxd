@@ -8,7 +8,7 @@ from gpualloc.devices.base cimport BaseDevice
 from gpualloc.engine.api cimport BlockHandle, PoolState, StackState
 
 
-cdef class Internals:                  # what a Pool or a Stack keeps behind its opaque field
+cdef class Internals:               # what a Pool or a Stack keeps behind its opaque field
     cdef PoolState* engine
     cdef StackState* stack          # NULL for a Pool
     cdef BaseDevice device
@@ -26,13 +26,14 @@ cdef class Allocation:              # a block with several shares; the last shar
     cdef StreamRef stream
     cdef Py_ssize_t shares          # not the reference count: without the GIL, another thread's last decref is late
     cdef dict used_on               # handle -> StreamRef, kept alive until the free has been fenced
+    cdef Py_ssize_t tidy_above      # the size of `used_on` past which its ended streams are dropped
     cdef object __weakref__
 
 
 @cython.final
 cdef class Buffer:
-    cdef BlockHandle block                # this share's range; the token is 0 once `shared` has the block
-    cdef Internals internals              # None once freed
+    cdef BlockHandle block          # this share's range; the token is 0 once `shared` has the block
+    cdef Internals internals        # None once freed
     cdef object allocator           # the Pool or Stack, kept alive
     cdef StreamRef own_stream       # None for the legacy stream
     cdef Allocation shared          # None until a second share, a weak one or another stream needs it

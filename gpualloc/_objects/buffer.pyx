@@ -4,12 +4,13 @@ from libc.stdint cimport uintptr_t
 
 from gpualloc._driver cimport LEGACY_STREAM
 from gpualloc._objects.cpython cimport gc_track, gc_untrack, has_weak_references, revive, small_int
+from gpualloc._objects.retry cimport Request, attempt, retry
 from gpualloc._objects.shortcuts cimport Destructor, install_dealloc
 from gpualloc._objects.status cimport check_status
-from gpualloc._objects.streams cimport resolve_stream
-from gpualloc.engine.api cimport OK, OUT_OF_MEMORY, BlockHandle, PoolState, StackState, handle_clear, last_failure
-from gpualloc.engine.api cimport likely, pool_allocate, pool_free, pool_record_stream, pool_try_allocate, pool_try_free
-from gpualloc.engine.api cimport stack_allocate, stack_free, stack_try_allocate, stack_try_free, unlikely
+from gpualloc._objects.streams cimport is_abandoned, resolve_stream
+from gpualloc.engine.api cimport OK, BlockHandle, PoolState, StackState, handle_clear, likely, pool_end_use, pool_free
+from gpualloc.engine.api cimport pool_record_stream, pool_try_allocate, pool_try_free, stack_free, stack_try_allocate
+from gpualloc.engine.api cimport stack_try_free, unlikely
 
 import weakref
 
@@ -54,20 +55,16 @@ cdef Buffer allocate_buffer(allocator, PyObject* internals, nbytes, stream):
     return buffer
 
 
-cdef int attempt(PoolState* engine, StackState* stack, size_t size, void* stream, BlockHandle* out) noexcept:
-    with nogil:
-        return pool_allocate(engine, size, stream, out) if stack == NULL else stack_allocate(stack, size, stream, out)
+cdef int reclaim_for(buffer, size_t size) except -1:
+    return (<Buffer>buffer).internals.reclaim((<Buffer>buffer).allocator, size)
 
 
 cdef int allocate_slowly(Buffer buffer, size_t size, void* stream) except -1:
-    cdef Internals internals = buffer.internals
-    cdef int status = attempt(internals.engine, internals.stack, size, stream, &buffer.block)
-    cdef bint made_room = True
-    while status == OUT_OF_MEMORY and made_room and last_failure().can_reclaim:
-        made_room = internals.reclaim(buffer.allocator, size)
-        if not last_failure().is_declined:      # room may have been made where no pool can see it
-            status = attempt(internals.engine, internals.stack, size, stream, &buffer.block)
-    return check_status(status)
+    cdef Request request = Request(buffer.internals.engine, buffer.internals.stack, 0, size, stream, &buffer.block, 0)
+    cdef int status
+    with nogil:
+        status = attempt(&request)
+    return check_status(retry(&request, status, reclaim_for, buffer))
 
 
 cdef inline bint try_give_back(PoolState* engine, StackState* stack, BlockHandle* block) noexcept:
@@ -95,6 +92,20 @@ cdef int drop_share(Allocation allocation) noexcept:
         if allocation.shares > 0:
             return OK
     return give_back(allocation.internals.engine, allocation.internals.stack, &allocation.block)
+
+
+cdef int drop_ended_streams(Allocation allocation) except -1:
+    """Or a long-lived buffer would keep every stream that it was ever used on."""
+    cdef StreamRef ref
+    cdef bint has_ended
+    for handle, ref in allocation.used_on.copy().items():
+        if ref.attached_to != NULL and is_abandoned(ref):
+            with nogil:
+                has_ended = pool_end_use(ref.attached_to, &allocation.block, ref.handle)
+            if has_ended:
+                allocation.used_on.pop(handle, None)
+    allocation.tidy_above = 2 * len(allocation.used_on) + 2
+    return 0
 
 
 cdef Buffer share_of(Allocation allocation, void* ptr, size_t nbytes):
@@ -168,6 +179,8 @@ cdef class Buffer:
                 allocation.used_on = {}
         if type(stream) is not int:
             allocation.used_on.setdefault(<uintptr_t>ref.handle, ref)
+            if len(allocation.used_on) > allocation.tidy_above:
+                drop_ended_streams(allocation)
         return ref
 
     cdef bint drop(self, int* status) except -1:

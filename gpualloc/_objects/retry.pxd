@@ -3,7 +3,7 @@
 from libc.stdint cimport uint64_t
 
 from gpualloc.engine.api cimport OUT_OF_MEMORY, BlockHandle, PoolState, StackState, last_failure, pool_allocate
-from gpualloc.engine.api cimport pool_allocate_in_arena, stack_allocate
+from gpualloc.engine.api cimport pool_allocate_in_space, stack_allocate
 
 cdef struct Request:
     PoolState* pool
@@ -21,7 +21,7 @@ cdef inline int attempt(Request* request) noexcept nogil:
     if request.stack != NULL:
         return stack_allocate(request.stack, request.nbytes, request.stream, request.out)
     if request.arena != 0:
-        return pool_allocate_in_arena(request.pool, request.nbytes, request.stream, request.arena, request.out)
+        return pool_allocate_in_space(request.pool, request.nbytes, request.stream, request.arena, request.out)
     return pool_allocate(request.pool, request.nbytes, request.stream, request.out)
 
 

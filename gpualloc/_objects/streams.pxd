@@ -34,6 +34,7 @@ cdef class StreamCache:             # the streams that one pool holds
 
 
 cdef StreamRef stream_ref(const Context* context, stream)       # borrowed; None is the legacy stream
+cdef bint is_abandoned(StreamRef ref) noexcept      # for a held stream: it is closed, or only the pool still has it
 
 
 cdef inline bint context_lives(PoolState* pool) noexcept:

@@ -1,8 +1,8 @@
 # The engine's only door: code outside the engine cimports these names from here, and nothing else of it.
 
 # Allocating and freeing
-from gpualloc.engine.pool cimport pool_allocate, pool_allocate_in_arena, pool_attach_stream, pool_detach_stream
-from gpualloc.engine.pool cimport pool_free, pool_record_stream, pool_try_allocate, pool_try_free
+from gpualloc.engine.pool cimport pool_allocate, pool_allocate_in_space, pool_attach_stream, pool_detach_stream
+from gpualloc.engine.pool cimport pool_end_use, pool_free, pool_record_stream, pool_try_allocate, pool_try_free
 from gpualloc.engine.stack cimport stack_allocate, stack_copy, stack_create, stack_destroy, stack_free
 from gpualloc.engine.stack cimport stack_reset_peaks, stack_trim, stack_try_allocate, stack_try_free
 from gpualloc.engine.state cimport ALIGNMENT, DEBUGGING, EXACT, FAULT_BYTES, IN_FORKED_CHILD, LOST_CONTEXT, PAGED, SLAB
@@ -12,21 +12,22 @@ from gpualloc.engine.state cimport WANT_SITES, Backing, Counters, PoolState, Sta
 from gpualloc.engine.order.lanes cimport is_legacy, may_be_capturing
 
 # Policy and backing
+from gpualloc.engine.heap.tokens cimport handle_clear
+from gpualloc.engine.policy.largest cimport pool_largest_allocatable
+from gpualloc.engine.policy.settings cimport pool_cap_idle, pool_grant_peer, pool_set_budget, pool_set_slack
+from gpualloc.engine.policy.settings cimport pool_shrink_cutoffs, pool_start_debugging
 from gpualloc.engine.policy.trim cimport pool_trim
 
 # Counting, checking and recording
 from gpualloc.engine.observe.check cimport pool_check, pool_take_fault
-from gpualloc.engine.observe.counters cimport handle_clear
 from gpualloc.engine.observe.recorder cimport LONGEST_CELLS, Recorder, Site, recorder_close, recorder_open
-from gpualloc.engine.observe.survey cimport BlockRecord, Pressure, Usage, has_eased, pool_counters
-from gpualloc.engine.observe.survey cimport pool_largest_allocatable, pool_pressure, pool_records, pool_reset_peaks
-from gpualloc.engine.observe.survey cimport pool_shortage, pool_usage
+from gpualloc.engine.observe.recording cimport pool_start_recording, pool_stop_recording
+from gpualloc.engine.observe.survey cimport BlockRecord, Pressure, Usage, has_eased, pool_counters, pool_pressure
+from gpualloc.engine.observe.survey cimport pool_records, pool_reset_peaks, pool_shortage, pool_usage
 
 # Lifetime, settings and failures
 from gpualloc.engine.runtime.failure cimport Failure, last_failure
-from gpualloc.engine.runtime.lifecycle cimport pool_cap_idle, pool_create, pool_grant_peer, pool_release
-from gpualloc.engine.runtime.lifecycle cimport pool_set_budget, pool_start_debugging, pool_start_recording
-from gpualloc.engine.runtime.lifecycle cimport pool_stop_recording, pools_reap
+from gpualloc.engine.runtime.lifecycle cimport pool_create, pool_release, pools_reap
 from gpualloc.engine.runtime.platform cimport CONTEXT_LOST, CORRUPTED, DRIVER_ERROR, FORKED, INVALID_ARGUMENT
 from gpualloc.engine.runtime.platform cimport INVALID_STREAM, OK, OUT_OF_HOST_MEMORY, OUT_OF_MEMORY, BlockHandle
 from gpualloc.engine.runtime.platform cimport atomic_add, atomic_load, is_exiting, likely, unlikely

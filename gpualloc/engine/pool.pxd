@@ -3,27 +3,27 @@
 from libc.stdint cimport uint64_t
 
 from gpualloc.engine.heap.bins cimport bins_pop, bins_push
-from gpualloc.engine.heap.index cimport QUICK_LOOK, index_find, tighter
-from gpualloc.engine.heap.ranges cimport heap_release, heap_take
-from gpualloc.engine.observe.counters cimport block_hand_out, block_of, handle_clear, is_held_by, ledger_close
-from gpualloc.engine.observe.counters cimport ledger_open
+from gpualloc.engine.heap.index cimport index_find, tighter
+from gpualloc.engine.heap.ranges cimport heap_list_by_size, heap_release, heap_take
+from gpualloc.engine.heap.tokens cimport block_hand_out, block_of, handle_clear, is_held_by, is_worn_out
+from gpualloc.engine.observe.counters cimport count_allocation, count_free
 from gpualloc.engine.order.fences cimport lane_stamp
 from gpualloc.engine.order.lanes cimport lane_find, may_be_capturing
 from gpualloc.engine.runtime.platform cimport OK, BlockHandle, atomic_load, likely, lock_release, lock_try, unlikely
-from gpualloc.engine.state cimport CAPS_IDLE, EXACT, SIZE_BITS, SMALL_LIMIT, WATCH_CONTEXT, Block, Lane, PoolState
-from gpualloc.engine.state cimport SlowPath
+from gpualloc.engine.state cimport CAPS_IDLE, EXACT, SIZE_BITS, SMALL_LIMIT, WATCH_CONTEXT, Block, Index, Lane
+from gpualloc.engine.state cimport PoolState, SlowPath
 
-
-
-
-# Graphs that are captured with the same `arena_key`, if it is not 0, reuse each other's freed blocks.
-cdef int pool_allocate_in_arena(PoolState* pool, size_t nbytes, void* stream, uint64_t arena_key,
+# Graphs that are captured with the same `space_key`, if it is not 0, reuse each other's freed blocks.
+cdef int pool_allocate_in_space(PoolState* pool, size_t nbytes, void* stream, uint64_t space_key,
                                 BlockHandle* out) noexcept nogil
 cdef int pool_free_slowly(PoolState* pool, BlockHandle* handle) noexcept nogil
-cdef Block* take_after_emptying_bins(PoolState* pool, Lane* lane, size_t size) noexcept nogil
+cdef void pool_leave(SlowPath* slow) noexcept nogil     # ends a slow path that may have woken a lane or recorded a row
+cdef Block* take_otherwise(PoolState* pool, Lane* lane, size_t size) noexcept nogil
 cdef int pool_obtain(SlowPath* slow, Lane* lane, size_t size, Block** found) noexcept nogil
 cdef bint is_known(PoolState* pool, BlockHandle* handle) noexcept nogil
 cdef int pool_record_stream(PoolState* pool, BlockHandle* handle, void* stream) noexcept nogil    # a stack's block too
+# For a held stream that will get no more work: the block's use there ends now. False if the stream may yet get some.
+cdef bint pool_end_use(PoolState* pool, BlockHandle* handle, void* stream) noexcept nogil
 cdef int pool_attach_stream(PoolState* pool, void* stream) noexcept nogil
 cdef int pool_detach_stream(PoolState* pool, void* stream) noexcept nogil
 
@@ -52,28 +52,32 @@ cdef inline int* enter_to_free(PoolState* pool, BlockHandle* handle) noexcept no
 
 cdef inline Block* take_from_heap(PoolState* pool, Lane* lane, size_t size) noexcept nogil:
     cdef int number = size >= SMALL_LIMIT
+    cdef Index* ready = &pool.space.heaps[number].ready
     cdef Block* block = NULL
-    if likely(pool.reuses_in_order):
-        block = index_find(&lane.indexes[number], size, QUICK_LOOK)
-    if pool.heaps[number].ready.summary != 0:
-        block = tighter(block, index_find(&pool.heaps[number].ready, size, QUICK_LOOK))
-    if unlikely(block == NULL or pool.blocks.spare == NULL or (pool.backing == EXACT and block.size != size)):
+    if likely(pool.space.reuses_in_order):
+        block = index_find(&lane.cache.indexes[number], size, pool.cutoffs.quick_look)
+    if ready.summary != 0:
+        block = tighter(block, index_find(ready, size, pool.cutoffs.quick_look))
+    if unlikely(block == NULL or pool.blocks.spare == NULL):
         return NULL
     heap_take(pool, block, size)
     return block
 
 
 cdef inline Block* take_cached(PoolState* pool, Lane* lane, size_t size) noexcept nogil:
-    cdef Block* block = bins_pop(&lane.bins, size) if size < pool.bin_limit else NULL
-    if block == NULL:
+    cdef Block* block = bins_pop(&lane.cache.bins, size) if size < pool.space.bin_limit else NULL
+    if block == NULL and likely(pool.space.backing != EXACT):
         block = take_from_heap(pool, lane, size)
-    return block if likely(block != NULL) else take_after_emptying_bins(pool, lane, size)
+    return block if likely(block != NULL) else take_otherwise(pool, lane, size)
 
 
 cdef inline void put_cached(PoolState* pool, Lane* lane, Block* block) noexcept nogil:
-    """For a block whose only fence is on `lane`."""
-    if not (block.size < pool.bin_limit and bins_push(&lane.bins, block)):
-        heap_release(pool, lane, block)
+    """For a block whose only fence is on `lane`, which is of the default space and has a cache."""
+    if block.size < pool.space.bin_limit and bins_push(&lane.cache.bins, block, pool.cutoffs.bin_depth):
+        return
+    if unlikely(pool.space.backing == EXACT):
+        heap_list_by_size(block)
+    heap_release(pool, lane, block)
 
 
 cdef inline bint pool_try_allocate(PoolState* pool, size_t nbytes, void* stream, BlockHandle* out) noexcept nogil:
@@ -83,10 +87,10 @@ cdef inline bint pool_try_allocate(PoolState* pool, size_t nbytes, void* stream,
     cdef Lane* lane = lane_find(pool, stream)
     cdef Block* block = NULL
     if likely(lane != NULL):
-        block = take_cached(pool, lane, (nbytes + pool.rounding) & ~pool.rounding)
+        block = take_cached(pool, lane, (nbytes + pool.space.rounding) & ~pool.space.rounding)
     if likely(block != NULL):
         block_hand_out(block, lane, nbytes, out)
-        ledger_open(pool, block, NULL)
+        count_allocation(pool, block, NULL)
     lock_release(ticket)
     return block != NULL
 
@@ -97,11 +101,12 @@ cdef inline bint pool_try_free(PoolState* pool, BlockHandle* handle) noexcept no
         return False
     cdef Block* block = block_of(handle)
     cdef Lane* lane = block.fence.lane
-    cdef bint is_hit = is_held_by(handle, pool) and lane.is_lazy and block.fence.next == NULL
+    cdef bint is_hit = is_held_by(handle, pool) and lane.frees_inline and block.fence.next == NULL
+    is_hit = is_hit and not is_worn_out(pool, block)
     if likely(is_hit):
-        lane.users -= 1
+        lane.blocks -= 1
         block.fence.sequence = lane_stamp(lane)
-        ledger_close(pool, block, lane.stream)
+        count_free(pool, block, lane.stream)
         put_cached(pool, lane, block)
         handle_clear(handle)
     lock_release(ticket)
@@ -111,7 +116,7 @@ cdef inline bint pool_try_free(PoolState* pool, BlockHandle* handle) noexcept no
 cdef inline int pool_allocate(PoolState* pool, size_t nbytes, void* stream, BlockHandle* out) noexcept nogil:
     if likely(pool_try_allocate(pool, nbytes, stream, out)):
         return OK
-    return pool_allocate_in_arena(pool, nbytes, stream, 0, out)
+    return pool_allocate_in_space(pool, nbytes, stream, 0, out)
 
 
 cdef inline int pool_free(PoolState* pool, BlockHandle* handle) noexcept nogil:

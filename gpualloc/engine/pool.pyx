@@ -1,50 +1,67 @@
 from gpualloc._driver cimport DRIVER_CAPTURE_INVALIDATED, PER_THREAD_STREAM
+from gpualloc.engine.heap.index cimport index_remove
 from gpualloc.engine.heap.ranges cimport heap_empty_bins, heap_insert
+from gpualloc.engine.heap.runs cimport Requester, exact_find
 from gpualloc.engine.heap.store cimport store_contains
+from gpualloc.engine.heap.tokens cimport block_renew
+from gpualloc.engine.observe.counters cimport record_row
 from gpualloc.engine.observe.debug cimport GUARD_BYTES, debug_guard, debug_quarantine, debug_refuse
-from gpualloc.engine.observe.recorder cimport ACTION_FAILURE, recorder_write
-from gpualloc.engine.order.lanes cimport is_legacy, lane_attach, lane_attached_to, lane_resolve, lane_seal
-from gpualloc.engine.order.lanes cimport lanes_are_capturing
-from gpualloc.engine.order.uses cimport uses_add, uses_seal
+from gpualloc.engine.observe.recorder cimport ACTION_FAILURE
+from gpualloc.engine.observe.recording cimport recording_pause
+from gpualloc.engine.order.awake cimport lane_attach, lane_equip
+from gpualloc.engine.order.lanes cimport is_legacy, lane_attached_to, lane_resolve, lane_seal
+from gpualloc.engine.order.progress cimport lanes_are_capturing, lanes_tidy
+from gpualloc.engine.order.uses cimport uses_add, uses_end, uses_seal
 from gpualloc.engine.policy.miss cimport miss_refill
 from gpualloc.engine.policy.trim cimport trim_finished, trim_to, trim_to_budget
 from gpualloc.engine.runtime.failure cimport Failure, last_failure
-from gpualloc.engine.runtime.platform cimport DRIVER_ERROR, FORKED, INVALID_ARGUMENT, INVALID_STREAM, OUT_OF_MEMORY
-from gpualloc.engine.runtime.platform cimport is_exiting
+from gpualloc.engine.runtime.platform cimport DRIVER_ERROR, FORKED, INVALID_ARGUMENT, INVALID_STREAM, OUT_OF_HOST_MEMORY
+from gpualloc.engine.runtime.platform cimport OUT_OF_MEMORY, is_exiting
 from gpualloc.engine.runtime.slow_path cimport has_flag, is_forked, slow_path_begin, slow_path_end
-from gpualloc.engine.state cimport DEBUGGING, OVER_LIMIT, WANT_SITES
+from gpualloc.engine.state cimport DEBUGGING, OVER_LIMIT, RECORDER_BEHIND, WANT_SITES
 
 
 cdef bint could_ever_fit(PoolState* pool, size_t size) noexcept nogil:
     return is_sane_size(size) and size <= min(pool.limit, pool.capacity)
 
 
-cdef Block* take_after_emptying_bins(PoolState* pool, Lane* lane, size_t size) noexcept nogil:
-    """The one remedy that needs no driver call."""
-    if size >= pool.bin_limit or lane.bins.summary == 0:
+cdef Block* take_otherwise(PoolState* pool, Lane* lane, size_t size) noexcept nogil:
+    """The rarer ways to a block that need no driver call."""
+    cdef Lane* own = lane if pool.space.reuses_in_order else NULL
+    cdef Block* block
+    if pool.space.backing == EXACT:
+        block = exact_find(&pool.space, size, Requester(own, False), pool.cutoffs.quick_look)
+        if block != NULL:
+            index_remove(block)
+        return block
+    if size >= pool.space.bin_limit or lane.cache.bins.summary == 0:
         return NULL
     heap_empty_bins(pool, lane)
     return take_from_heap(pool, lane, size)
-
-
-cdef int shed_excess(SlowPath* slow, Lane* lane) noexcept nogil:
-    """Or else the cache would go on serving requests from memory that a lowered limit no longer allows."""
-    lane.users += 1                 # keeps it from being retired while the lock is released
-    cdef int status = trim_to_budget(slow)
-    lane.users -= 1
-    return status
 
 
 cdef int pool_obtain(SlowPath* slow, Lane* lane, size_t size, Block** found) noexcept nogil:
     cdef PoolState* pool = slow.pool
     if not could_ever_fit(pool, size):
         return OUT_OF_MEMORY
-    cdef int status = shed_excess(slow, lane) if has_flag(pool, OVER_LIMIT) else OK
-    if status != OK:
-        return status
-    size = (size + pool.rounding) & ~pool.rounding
-    found[0] = take_cached(pool, lane, size)
-    return OK if found[0] != NULL else miss_refill(slow, lane, size, found)
+    if not lane_equip(lane):
+        return OUT_OF_HOST_MEMORY
+    lane.pins += 1
+    # Without the trim, the cache would go on serving requests from memory that a lowered limit no longer allows.
+    cdef int status = trim_to_budget(slow) if has_flag(pool, OVER_LIMIT) else OK
+    if status == OK:
+        size = (size + pool.space.rounding) & ~pool.space.rounding
+        found[0] = take_cached(pool, lane, size)
+        status = OK if found[0] != NULL else miss_refill(slow, lane, size, found)
+    lane.pins -= 1
+    return status
+
+
+cdef void pool_leave(SlowPath* slow) noexcept nogil:
+    lanes_tidy(slow)
+    if has_flag(slow.pool, RECORDER_BEHIND):
+        recording_pause(slow)
+    slow_path_end(slow)
 
 
 cdef void note_shortage(SlowPath* slow, Lane* lane, size_t nbytes, const char* site) noexcept nogil:
@@ -55,11 +72,10 @@ cdef void note_shortage(SlowPath* slow, Lane* lane, size_t nbytes, const char* s
     failure.lacks_addresses = slow.lacks_addresses
     failure.is_declined = False
     failure.can_reclaim = could_ever_fit(pool, nbytes) and not lane.is_graph and not lanes_are_capturing(slow)
-    if pool.recorder != NULL:
-        recorder_write(pool.recorder, ACTION_FAILURE, 0, nbytes, lane.stream, site)
+    record_row(pool, ACTION_FAILURE, 0, nbytes, lane.stream, site)
 
 
-cdef int pool_allocate_in_arena(PoolState* pool, size_t nbytes, void* stream, uint64_t arena_key,
+cdef int pool_allocate_in_space(PoolState* pool, size_t nbytes, void* stream, uint64_t space_key,
                                 BlockHandle* out) noexcept nogil:
     handle_clear(out)
     if is_forked(pool):
@@ -71,28 +87,30 @@ cdef int pool_allocate_in_arena(PoolState* pool, size_t nbytes, void* stream, ui
     cdef Lane* lane = NULL
     cdef Block* block = NULL
     cdef SlowPath slow
-    cdef int status = slow_path_begin(&slow, pool) or lane_resolve(&slow, stream, arena_key, &lane)
+    cdef int status = slow_path_begin(&slow, pool) or lane_resolve(&slow, stream, space_key, &lane)
     if status == OK:
         status = pool_obtain(&slow, lane, nbytes + GUARD_BYTES if is_guarded else nbytes, &block)
     if status == OK:
         block_hand_out(block, lane, nbytes, out)
-        ledger_open(pool, block, site)
+        count_allocation(pool, block, site)
         if is_guarded:
             debug_guard(&slow, block)
     elif status == OUT_OF_MEMORY:
         note_shortage(&slow, lane, nbytes, site)
-    slow_path_end(&slow)
+    pool_leave(&slow)
     return status
 
 
 cdef int free_block(SlowPath* slow, Block* block) noexcept nogil:
     cdef PoolState* pool = slow.pool
     cdef Lane* lane = block.fence.lane
-    ledger_close(pool, block, lane.stream)
+    count_free(pool, block, lane.stream)
+    if is_worn_out(pool, block):
+        block = block_renew(pool, block)
     uses_seal(slow, block)
     if block.is_guarded:
         return debug_quarantine(slow, block)
-    if block.fence.next == NULL and block.fence.lane == lane and not lane.is_graph:
+    if block.fence.next == NULL and block.fence.lane == lane and not lane.is_graph and lane_equip(lane):
         put_cached(pool, lane, block)
     else:
         heap_insert(pool, block)
@@ -121,7 +139,7 @@ cdef int pool_free_slowly(PoolState* pool, BlockHandle* handle) noexcept nogil:
         status = free_block(&slow, block)
     elif has_flag(pool, DEBUGGING):
         debug_refuse(&slow, handle)
-    slow_path_end(&slow)
+    pool_leave(&slow)
     return status
 
 
@@ -134,11 +152,23 @@ cdef int pool_record_stream(PoolState* pool, BlockHandle* handle, void* stream) 
     cdef int status = slow_path_begin(&slow, pool)
     if not (is_known(pool, handle) and is_held_by(handle, block.owner) and block.fence.lane.pool == pool):
         status = INVALID_ARGUMENT
-    status = status or lane_resolve(&slow, stream, 0, &lane) or uses_add(pool, block, lane)
-    slow_path_end(&slow)
+    status = status or lane_resolve(&slow, stream, 0, &lane) or uses_add(&slow, block, lane)
+    pool_leave(&slow)
     if status == DRIVER_ERROR and last_failure().code == DRIVER_CAPTURE_INVALIDATED:
         return OK                   # nothing that a broken capture has queued will run
     return status
+
+
+cdef bint pool_end_use(PoolState* pool, BlockHandle* handle, void* stream) noexcept nogil:
+    cdef SlowPath slow
+    if handle.token == 0 or is_exiting() or slow_path_begin(&slow, pool) == FORKED:
+        return False
+    cdef Lane* lane = lane_attached_to(pool, stream)
+    cdef bint ends = lane != NULL and lane.blocks == 0      # a block of its own could still give the stream back
+    if ends:
+        uses_end(&slow, block_of(handle), lane)
+    pool_leave(&slow)
+    return ends
 
 
 cdef int pool_attach_stream(PoolState* pool, void* stream) noexcept nogil:
@@ -155,7 +185,7 @@ cdef int pool_attach_stream(PoolState* pool, void* stream) noexcept nogil:
         status = INVALID_STREAM
     if status == OK:
         lane_attach(lane, 1)
-    slow_path_end(&slow)
+    pool_leave(&slow)
     return status
 
 
@@ -169,5 +199,5 @@ cdef int pool_detach_stream(PoolState* pool, void* stream) noexcept nogil:
         lane_attach(lane, -1)
         if not lane.attached and lane.stamped > lane.recorded:      # the last chance to give its frees an event
             lane_seal(&slow, lane, &sequence)
-    slow_path_end(&slow)
+    pool_leave(&slow)
     return OK if lane != NULL else INVALID_ARGUMENT

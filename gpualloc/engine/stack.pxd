@@ -4,15 +4,12 @@
 
 from libc.stdint cimport uintptr_t
 
-from gpualloc.engine.observe.counters cimport block_hand_out, block_of, handle_clear, is_held_by
+from gpualloc.engine.heap.tokens cimport block_hand_out, block_of, handle_clear, is_held_by, is_worn_out
 from gpualloc.engine.order.fences cimport lane_stamp
 from gpualloc.engine.order.lanes cimport lane_find
 from gpualloc.engine.pool cimport enter_to_allocate, enter_to_free
 from gpualloc.engine.runtime.platform cimport OK, BlockHandle, likely, lock_release, unlikely
 from gpualloc.engine.state cimport ALIGNMENT, BURIED, SPARE, Block, Lane, LastUser, PoolState, StackState
-
-
-
 
 # With `base` 0 the region comes from the pool. Otherwise it is the caller's, and `holder` its handle, if it has one.
 cdef int stack_create(PoolState* pool, uintptr_t base, size_t size, BlockHandle* holder, StackState** out) noexcept nogil
@@ -71,11 +68,11 @@ cdef inline bint stack_try_free(StackState* stack, BlockHandle* handle) noexcept
     cdef Lane* lane = stack.sole_lane
     cdef LastUser* user = stack.users
     cdef bint is_hit = (
-        entry == stack.top and is_held_by(handle, stack) and entry.fence.lane == lane and lane.is_lazy
-        and entry.fence.next == NULL and entry.before.state != BURIED
+        entry == stack.top and is_held_by(handle, stack) and entry.fence.lane == lane and lane.frees_inline
+        and entry.fence.next == NULL and entry.before.state != BURIED and not is_worn_out(stack.pool, entry)
     )
     if likely(is_hit):
-        lane.users -= 1
+        lane.blocks -= 1
         if unlikely(user.end < stack.head):
             user.end = stack.head
         stack_pop(stack)

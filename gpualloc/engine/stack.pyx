@@ -4,27 +4,22 @@ from libc.string cimport memcpy
 
 from gpualloc.engine.heap.ranges cimport heap_insert
 from gpualloc.engine.heap.store cimport store_give, store_reserve, store_take
-from gpualloc.engine.observe.counters cimport ledger_open
+from gpualloc.engine.heap.tokens cimport block_make_live, block_renew
+from gpualloc.engine.observe.counters cimport count_allocation
 from gpualloc.engine.observe.debug cimport debug_refuse
-from gpualloc.engine.order.fences cimport fences_clear, host_await, lane_publish
+from gpualloc.engine.order.awake cimport lane_equip
+from gpualloc.engine.order.fences cimport fences_clear, fences_count, host_await, lane_publish
 from gpualloc.engine.order.lanes cimport lane_resolve, lane_seal
 from gpualloc.engine.order.last_users cimport stack_give_back, users_add, users_admit, users_pass_to_region
 from gpualloc.engine.order.last_users cimport users_reserve, users_tidy
 from gpualloc.engine.order.uses cimport uses_seal
-from gpualloc.engine.pool cimport is_known, is_sane_size, pool_allocate, pool_free, pool_obtain
+from gpualloc.engine.pool cimport is_known, is_sane_size, pool_allocate, pool_free, pool_leave, pool_obtain
 from gpualloc.engine.runtime.lifecycle cimport pool_release
 from gpualloc.engine.runtime.platform cimport FORKED, INVALID_ARGUMENT, OUT_OF_HOST_MEMORY, OUT_OF_MEMORY, is_exiting
 from gpualloc.engine.runtime.platform cimport lock_acquire
 from gpualloc.engine.runtime.registry cimport registry_hold
 from gpualloc.engine.runtime.slow_path cimport has_flag, is_forked, slow_path_begin, slow_path_end
 from gpualloc.engine.state cimport DEBUGGING, Fence, SlowPath
-
-
-
-
-
-cdef size_t fence_count(Fence* fence) noexcept nogil:
-    return 0 if fence == NULL else 1 + fence_count(fence.next)
 
 
 cdef void follow_holder(SlowPath* slow, StackState* stack) noexcept nogil:
@@ -47,7 +42,7 @@ cdef int stack_create(PoolState* pool, uintptr_t base, size_t size, BlockHandle*
         return status
     cdef Block* region = block_of(holder) if holder != NULL else NULL
     cdef StackState* stack = <StackState*>calloc(1, sizeof(StackState)) if status == OK else NULL
-    if stack != NULL and users_reserve(stack, fence_count(&region.fence) if region != NULL else 1):
+    if stack != NULL and users_reserve(stack, fences_count(&region.fence) if region != NULL else 1):
         stack.pool = pool
         stack.base = base
         stack.size = size
@@ -130,26 +125,25 @@ cdef bint stack_destroy(StackState* stack) noexcept nogil:
 cdef int take_region(SlowPath* slow, StackState* stack, Lane* lane) noexcept nogil:
     cdef PoolState* pool = slow.pool
     cdef Block* region = NULL
-    cdef BlockHandle handle
     if stack.retry_below != 0 and pool.counters.live_bytes + 1 >= stack.retry_below:
         return OK
     cdef int status = pool_obtain(slow, lane, stack.size, &region)
     if status != OK:
         stack.retry_below = pool.counters.live_bytes + 1 if status == OUT_OF_MEMORY else 0
         return OK if status == OUT_OF_MEMORY else status
-    block_hand_out(region, lane, stack.size, &handle)
+    block_make_live(region, lane, stack.size)
     if stack.region != NULL:        # another thread brought one while the lock was released
         uses_seal(slow, region)
         heap_insert(pool, region)
         return OK
-    ledger_open(pool, region, NULL)
+    count_allocation(pool, region, NULL)
     stack.region = region
     stack.base = region.address
     stack.retry_below = 0
-    if pool.reuses_in_order:        # else it has no unfinished user
+    if pool.space.reuses_in_order:  # else it has no unfinished user
         follow_holder(slow, stack)
     region.fence.lane = NULL        # the last users speak for it from here on, and its first stream may go
-    lane.users -= 1
+    lane.blocks -= 1
     return OK
 
 
@@ -159,6 +153,8 @@ cdef int push_if_possible(SlowPath* slow, StackState* stack, Lane* lane, size_t 
     # A graph must own what it uses, and only the pool's blocks get guard bytes.
     if lane.is_graph or nbytes > stack.size or (stack.owns_region and has_flag(pool, DEBUGGING)):
         return OK
+    if not lane_equip(lane):
+        return OUT_OF_HOST_MEMORY
     if stack.base == 0:
         status = take_region(slow, stack, lane)
     cdef size_t size = min(entry_size(nbytes), stack.size - stack.head)
@@ -188,7 +184,7 @@ cdef int stack_allocate_slowly(StackState* stack, size_t nbytes, void* stream, B
         status = status or push_if_possible(&slow, stack, lane, nbytes, out)
         if out.token != 0:
             block_of(out).site = site
-        slow_path_end(&slow)
+        pool_leave(&slow)
     if status == OK and out.token == 0:
         status = pool_allocate(stack.pool, nbytes, stream, out)
         if status == OK:
@@ -199,11 +195,15 @@ cdef int stack_allocate_slowly(StackState* stack, size_t nbytes, void* stream, B
 cdef int bury(SlowPath* slow, StackState* stack, Block* entry) noexcept nogil:
     """Frees an entry. The head falls, and last users are noted, only once those above it are freed too."""
     cdef Fence* fence
+    cdef bint is_top = entry == stack.top
+    if is_worn_out(slow.pool, entry):
+        entry = block_renew(slow.pool, entry)
+        stack.top = entry if is_top else stack.top
     uses_seal(slow, entry)
     entry.state = BURIED
     while stack.top.state == BURIED:
         fence = &stack.top.fence
-        if not users_reserve(stack, fence_count(fence)):
+        if not users_reserve(stack, fences_count(fence)):
             return OUT_OF_HOST_MEMORY
         while fence != NULL:
             users_add(stack, stack.head - stack.top.size, stack.head, fence.lane, fence.sequence)
@@ -228,7 +228,7 @@ cdef int stack_free_slowly(StackState* stack, BlockHandle* handle) noexcept nogi
         handle_clear(handle)
     elif not is_overflow and has_flag(pool, DEBUGGING):
         debug_refuse(&slow, handle)
-    slow_path_end(&slow)
+    pool_leave(&slow)
     if is_overflow:
         count_overflow(stack, 0, handle.nbytes)
         status = pool_free(pool, handle)

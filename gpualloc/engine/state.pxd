@@ -1,12 +1,11 @@
 # Every struct of the engine. All of it is on the host, and guarded by the pool's lock unless a comment says otherwise.
+# docs/architecture.md has a glossary, and a worked example.
 
-from libc.stdint cimport uint16_t, uint64_t, uint8_t, uintptr_t
+from libc.stdint cimport uint16_t, uint32_t, uint64_t, uint8_t, uintptr_t
 
 from gpualloc._driver cimport Context, MemoryKind, Scope
 from gpualloc.engine.observe.recorder cimport Recorder
 from gpualloc.engine.runtime.platform cimport Lock
-
-
 
 
 cdef enum:
@@ -20,7 +19,7 @@ cdef enum:
     CLASS_COUNT = 1152              # covers every such size
     CLASS_WORDS = 18
     MARK_COUNT = 16
-    LANE_BUCKETS = 64
+    FIRST_BUCKETS = 16
     FAULT_BYTES = 512
 
 cdef enum:
@@ -28,19 +27,21 @@ cdef enum:
     LARGE_HEAP
     HEAP_COUNT
 
-cdef enum Backing:
+cdef enum Backing:                  # where a space's memory comes from
     PAGED
     SLAB
     EXACT
+    BORROWED                        # ranges of the default space, which it gets back when this one closes
 
-cdef enum PoolFlag:                   # reasons to leave the fast path; bits of PoolState.flags
-    WATCH_CONTEXT = 1               # whole allocations die with their context, so each hit asks after it
+cdef enum PoolFlag:                 # reasons to leave the fast path; bits of PoolState.flags
+    WATCH_CONTEXT = 1               # whole allocations die with their context, so each hit asks whether it lives
     WANT_SITES = 2
     DEBUGGING = 4
     CAPS_IDLE = 8                   # a free may have to give memory back
     LOST_CONTEXT = 16
     IN_FORKED_CHILD = 32
     OVER_LIMIT = 64                 # the limit was lowered beneath what could be released then
+    RECORDER_BEHIND = 128           # its reader is slow, so calls pause for it
 
 cdef enum BlockState:
     SPARE                           # a node that describes nothing
@@ -52,6 +53,31 @@ cdef enum BlockState:
     RETIRING                        # addresses whose pages went elsewhere, mapped until their fence finishes
     HOLE                            # addresses with nothing mapped
     EDGE                            # joins the two ends of a region
+
+
+cdef struct Cutoffs:                # each bounds time or host memory, never what is right; tests shrink them all
+    unsigned bin_depth              # blocks in a bin. They do not merge, so only so many are kept
+    unsigned generations            # times that a block's node is handed out before it is replaced
+    size_t quick_look               # entries of one list that a hit examines
+    size_t sweep                    # ranges or holes that a search examines, unless it is thorough
+    size_t uses                     # fences of one block that are searched for a duplicate
+    size_t last_users               # entries of a stack before one lane's are joined
+    size_t unused_lanes             # lanes that stay awake with nothing to do, and that nothing names
+    size_t quiet_lanes              # the same, but that a block or a holder names
+    int marks                       # events of one lane; at most MARK_COUNT
+
+
+cdef struct Link:                   # an entry of a Table, inside the struct that it lists
+    uint64_t key
+    Link* next
+    Link** referrer                 # the pointer that leads here; NULL while it is in no table
+
+
+cdef struct Table:                  # a hash table that grows. Keys may repeat
+    Link** buckets
+    unsigned shift                  # 64 - log2 of the number of buckets
+    size_t count
+    Link* first_buckets[FIRST_BUCKETS]
 
 
 cdef struct Fence:                  # "everything queued on `lane` up to `sequence`"
@@ -68,24 +94,32 @@ cdef struct Block:                  # a range of addresses. Blocks tile their re
     Block* before                   # neighbours by address; for a stack entry, those beneath and above
     Block* after
     Index* index                    # the one that lists it, else NULL
+    uint32_t generation             # part of the token, so that a stale token is refused
     uint16_t size_class             # in that index; in a bin, how many lie beneath it
-    uint16_t generation             # part of the token, so that a stale token is refused
     uint8_t state
     uint8_t is_guarded              # debug mode wrote guard bytes after `requested`
     Fence fence                     # the first of a list; a live block's own lane
     size_t requested
     void* owner                     # the PoolState or StackState that frees it
-    Heap* heap
+    Heap* heap                      # the one that has its addresses, even while another space borrows it
     const char* site                # the line that allocated it; never freed
+    size_t uses_until_tidy          # how many more streams may be recorded before its ended uses are dropped
+
+
+cdef struct Granule:                # the driver's unit of addresses, 2 MiB. A page is mapped at one or more in a row
+    uint64_t page                   # the driver's handle
+    uint32_t position               # of this granule in that page
+    uint32_t count                  # of that page's granules
 
 
 cdef struct Region:                 # one address reservation, or one whole allocation
     Block edge                      # comes first, so an edge can be cast to its region
+    Link by_size                    # comes second, for the same reason; the exact backing lists free regions by it
     Region* next
     Region* previous
-    uintptr_t base                  # as the driver gave them; `edge` has the usable part
+    uintptr_t base
     size_t size
-    uint64_t* pages                 # the handle mapped at each page
+    Granule* granules               # for the paged backing: what is mapped where
 
 
 cdef struct Index:                  # free ranges by size class: a two-level segregated fit
@@ -101,16 +135,20 @@ cdef struct Bins:                   # small blocks that were just freed, by exac
     Block* heads[BIN_COUNT]
 
 
+cdef struct Cache:                  # the free ranges that only one lane may still use, and so can take back at once
+    Bins bins
+    Index indexes[HEAP_COUNT]
+
+
 cdef struct Heap:
     int number                      # SMALL_HEAP or LARGE_HEAP
-    size_t page_size
+    Space* space
     size_t reserved
     Region* regions
-    Block* retiring
-    uint64_t retiring_swept         # the pool's `progress` when every retiring range was last looked at
-    uint64_t multi_lane_swept          # and every multi-lane one
+    Block* retired                  # ranges whose pages went elsewhere, and that can be unmapped now
+    uint64_t pending_swept          # the pool's `progress` when every pending range was last looked at
     Index ready                     # free ranges that nothing uses any more
-    Index multi_lane                # free ranges that several lanes may still use
+    Index pending                   # free ranges that several lanes may still use, or one that has no cache
     Index holes
 
 
@@ -119,43 +157,35 @@ cdef struct Mark:                   # an event, and the last sequence number tha
     uint64_t sequence
 
 
-cdef struct Lane:                   # one stream, or one stream's part in an arena
+cdef struct Lane:                   # one stream, or one stream's part in a graph
     # A free is stamped with `clock`, and recording an event advances it: finished <= recorded < clock. Lanes are
     # reused but never freed, and their clocks never go back, so a fence may outlive the stream that it names.
+    Link by_stream                  # comes first, so it can be cast to its lane
+    Cache* cache                    # NULL until it needs one, and while it sleeps
     uint64_t clock
     uint64_t stamped                # the latest stamp; above `recorded` while some free has no event
-    size_t users                    # live blocks and uses that name this lane
-    bint is_lazy                    # a free needs no driver call
-    int attached                    # holders who keep the stream alive; the legacy lane has one
+    size_t blocks                   # live blocks that were allocated on it
+    bint frees_inline               # a free can be a hit: it has a cache, and its stream is held
     void* stream
+    size_t uses                     # recorded uses of other lanes' live blocks
+    size_t attached                 # holders who keep the stream alive; the legacy lane has one
+    size_t pins                     # slow paths that need it to stay awake while they release the lock
     uint64_t stream_id              # tells it from a later stream with the same handle
     PoolState* pool
-    Lane* next_in_bucket
-    Lane* next
+    Space* space                    # whose ranges its cache holds
+    bint is_awake                   # it is in its space's list. A lane with nothing to do sleeps, and costs no time
+    bint is_graph                   # its fences cannot be waited for, and finish when its graphs are gone
+    Lane* next                      # in that list, or among the spare lanes
+    Lane* next_made
     uint64_t recorded
     uint64_t finished
-    uint64_t settled                # `finished` when its indexes were last swept
-    bint is_graph                   # its fences cannot be waited for, and finish when the arena dies
-    Arena* arena                    # NULL once that has happened
+    uint64_t settled                # `finished` when its cache was last swept
+    uint64_t seen_by_tidy           # the last pass over a block's uses that met this lane
+    Block* oldest_retiring          # a queue of the ranges that it may still use, though their pages went elsewhere
+    Block* newest_retiring
     int oldest_mark
     int mark_count
     Mark marks[MARK_COUNT]          # a ring
-    Index indexes[HEAP_COUNT]       # free ranges that only this lane may still use
-    Bins bins
-
-
-cdef struct Arena:                  # the memory of one captured graph, or of several that share a key
-    Arena* next
-    uint64_t key                    # 0 if it is not shared
-    uint64_t capture_id             # of the latest capture that retained it
-    int graphs                      # atomic: the driver's thread counts it down
-
-
-cdef struct Store:                  # nodes of one size, in chunks that never move
-    void* spare
-    size_t spare_count
-    size_t node_size
-    void* chunks
 
 
 cdef struct Counters:
@@ -167,37 +197,67 @@ cdef struct Counters:
     size_t pages_moved
 
 
-cdef struct PoolState:
-    int flags                     # atomic: read before the lock is taken
+cdef struct Space:                  # memory that shares a fate: the pool's ordinary memory, or that of some graphs
+    Link by_key                     # comes first, so it can be cast to its space. Graphs with one key share a space
+    Backing backing
     bint reuses_in_order            # device memory: a lane may take back what it freed before that has finished
     size_t rounding                 # sizes are rounded up to a multiple of this + 1
     size_t bin_limit                # smaller blocks use the bins
-    Lane* legacy
+    Lane* lanes                     # those that are awake, the latest first
+    size_t lane_count
+    size_t holders                  # graphs that keep it open
+    size_t demand                   # the most bytes ever wanted at once; unlike the peaks, only a trim resets it
+    size_t repeated_moves           # bytes moved, or passed between the heaps, that new demand does not explain
+    Table free_by_size              # for the exact backing, whose blocks fit only their own size
+    Space* next
+    Space* previous
+    Heap heaps[HEAP_COUNT]
+
+
+cdef struct Capture:                # one captured graph's hold on its space
+    Link by_id                      # comes first, so it can be cast to its capture
+    PoolState* pool
+    Space* space
+    Capture* next_ended
+
+
+cdef struct Store:                  # nodes of one size, in chunks that never move
+    void* spare
+    size_t spare_count
+    size_t node_size
+    size_t worn_out                 # nodes that are never used again
+    void* chunks
+
+
+cdef struct PoolState:
+    int flags                       # atomic: read before the lock is taken
     Recorder* recorder
-    Counters counters
+    Counters counters               # of all its spaces together
+    Cutoffs cutoffs
     Store blocks
     Lock lock
+    Lane legacy
+    Table lanes_by_stream
 
     Context context
     MemoryKind kind
-    Backing backing
     size_t capacity                 # the most that this kind of memory could ever hold
     size_t limit
     size_t headroom
+    double slack                    # as a share of the demand; negative for the adaptive one
     size_t idle_limit               # a free that leaves more than this idle gives memory back
-    uint64_t peers                  # a bit for each other device that may touch the pages
-    int releasing                   # threads that are freeing slabs without the lock; those still count as reserved
-    size_t demand                   # the most bytes ever wanted at once; unlike the peaks, only a trim resets it
-    size_t repeated_moves                    # bytes moved, or passed between the heaps, that new demand does not explain
+    int* peers                      # the other devices that may touch the pages
+    size_t peer_count
+    size_t releasing                # threads that are freeing slabs without the lock; those still count as reserved
 
     Store fences
     uint64_t progress               # rises whenever a fence may have finished
-    Lane* lanes
+    uint64_t tidies                 # counts the passes over blocks' uses
     Lane* spare_lanes
-    size_t lane_count
-    size_t lanes_before_sweep
-    Lane* buckets[LANE_BUCKETS]     # by stream handle
-    Arena* arenas
+    size_t lanes_after_tidy         # how many stayed awake the last time that any could be put to sleep
+    Table captures_by_id
+    Table spaces_by_key
+    Capture* ended_captures         # atomic: the driver's thread adds to it
     StackState* stacks
 
     const char* (*find_site)() noexcept nogil   # may take the GIL
@@ -208,10 +268,10 @@ cdef struct PoolState:
     char fault[FAULT_BYTES]         # what `check` or debug mode found, until it is raised
 
     PoolState* next                 # these three belong to the registry's lock
-    int holders
-    int pins
+    size_t holders
+    size_t pins
 
-    Heap heaps[HEAP_COUNT]
+    Space space                     # the default one, which heads the list of them all. Inline, for a hit's sake
 
 
 cdef struct LastUser:               # part of a stack's region, and the work that may still touch it
@@ -241,11 +301,13 @@ cdef struct StackState:
     Block floor                     # not an entry; the lowest one lies on it
 
 
-cdef struct SlowPath:                  # one stay on a slow path: the lock is held, and the pool's context is current
+cdef struct SlowPath:               # one stay on a slow path: the lock is held, and the pool's context is current
     PoolState* pool
     int* ticket
     Scope scope
     bint can_call                   # False if the context could not be entered
     bint can_wait                   # the asking stream can be made to wait for an event
+    bint is_thorough                # searches ignore their cutoffs, since the request would otherwise fail
     bint device_is_short            # it was the device, not the limit, that refused to grow
+    bint asks_driver                # rather than believe what it reports as free
     bint lacks_addresses            # the process had no range of addresses as long as the request

@@ -217,7 +217,7 @@ def test_a_pool_outgrows_its_first_reservation(sim):
     pool = Pool(sim, limit=2 * MIB)
     first = pool.allocate(2 * MIB)
     pool.limit = None
-    buffers = [pool.allocate(100 * MIB) for _ in range(3)]
+    buffers = [pool.allocate(96 * MIB) for _ in range(3)]
     assert pool.stats().reserved_bytes == first.nbytes + sum(buffer.nbytes for buffer in buffers)
     pool.check()
 

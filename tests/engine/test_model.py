@@ -22,10 +22,12 @@ def samples(buffer):
 
 
 class PoolMachine(RuleBasedStateMachine):
-    def __init__(self, kernels, backing):
+    def __init__(self, kernels, backing, shrinks_cutoffs):
         super().__init__()
         self.kernels = kernels
         self.pool = Pool(kernels.device, backing=backing, limit=LIMIT)
+        if shrinks_cutoffs:
+            self.pool._shrink_cutoffs()
         self.stack = Stack(3 * MIB, self.pool)
         self.owned = [kernels.device.stream() for _ in range(3)]
         self.streams = [0, 2, self.owned[0], self.owned[1], self.owned[2].handle]
@@ -88,9 +90,10 @@ class PoolMachine(RuleBasedStateMachine):
 
 
 @pytest.mark.parametrize("backing", BACKINGS)
-def test_random_programs(kernels, backing):
+@pytest.mark.parametrize("shrinks_cutoffs", [False, True], ids=["usual cutoffs", "tiny cutoffs"])
+def test_random_programs(kernels, backing, shrinks_cutoffs):
     run_state_machine_as_test(
-        lambda: PoolMachine(kernels, backing),
+        lambda: PoolMachine(kernels, backing, shrinks_cutoffs),
         settings=settings(
             max_examples=30,
             stateful_step_count=60,

@@ -11,11 +11,8 @@ from gpualloc.engine.runtime.slow_path cimport has_flag, slow_path_relock, slow_
 from gpualloc.engine.state cimport EXACT, LOST_CONTEXT, RETIRING, PoolState, Region
 
 
-
-
-
 cdef size_t slab_size(SlowPath* slow, size_t size) noexcept nogil:
-    return size if slow.pool.backing == EXACT else round_up(size, SLAB_STEP)
+    return size if slow.pool.space.backing == EXACT else round_up(size, SLAB_STEP)
 
 
 cdef const char* allocating_call(PoolState* pool) noexcept nogil:
@@ -29,12 +26,12 @@ cdef int slabs_grow(SlowPath* slow, Heap* heap, size_t size, Block** first) noex
     cdef Context* context = &pool.context
     if pool.counters.reserved_bytes + slab_size(slow, size) <= pool.limit:
         size = slab_size(slow, size)
-    cdef int status = budget_allows(slow, size)
+    cdef int status = budget_allows(slow, size, 0)
     if status != OK:
         return status
     cdef Region* region = <Region*>calloc(1, sizeof(Region))
     status = OUT_OF_HOST_MEMORY
-    if region != NULL and heap_reserve_splits(pool, 2):
+    if region != NULL and heap_reserve_splits(pool, 2, 0):
         status = memory_status(context.driver.allocate(context, pool.kind, size, &region.base), allocating_call(pool))
     if status != OK:
         slow.device_is_short |= status == OUT_OF_MEMORY

@@ -4,9 +4,6 @@ from gpualloc.engine.heap.index cimport bit
 from gpualloc.engine.runtime.platform cimport lowest_bit
 from gpualloc.engine.state cimport ALIGNMENT_BITS, BINNED, Bins, Block
 
-cdef enum:
-    BIN_DEPTH = 16                  # binned blocks do not merge, so only so many are kept
-
 
 cdef inline Block* bins_pop(Bins* bins, size_t size) noexcept nogil:
     cdef Block* block = bins.heads[size >> ALIGNMENT_BITS]
@@ -15,7 +12,7 @@ cdef inline Block* bins_pop(Bins* bins, size_t size) noexcept nogil:
     return block
 
 
-cdef inline bint bins_push(Bins* bins, Block* block) noexcept nogil:
+cdef inline bint bins_push(Bins* bins, Block* block, unsigned depth) noexcept nogil:
     cdef size_t number = block.size >> ALIGNMENT_BITS
     cdef Block* head = bins.heads[number]
     if head == NULL:
@@ -23,7 +20,7 @@ cdef inline bint bins_push(Bins* bins, Block* block) noexcept nogil:
         if not bins.words[number >> 6] & bit(number):
             bins.words[number >> 6] |= bit(number)
             bins.summary |= bit(number >> 6)
-    elif head.size_class < BIN_DEPTH - 1:
+    elif head.size_class + 1 < depth:
         block.size_class = head.size_class + 1
     else:
         return False

@@ -6,13 +6,6 @@ from gpualloc.engine.runtime.platform cimport highest_bit, lowest_bit
 from gpualloc.engine.state cimport ALIGNMENT_BITS, Block, Index
 
 
-
-
-cdef enum:
-    QUICK_LOOK = 4                  # ranges of the request's own class that a hit examines
-    FULL_LOOK = 0x7fffffff
-
-
 cdef inline uint64_t bit(unsigned position) noexcept nogil:
     return <uint64_t>1 << (position & 63)
 
@@ -76,8 +69,8 @@ cdef inline Block* tighter(Block* one, Block* other) noexcept nogil:
     return other if one == NULL or (other != NULL and other.size < one.size) else one
 
 
-cdef inline Block* index_find(Index* index, size_t size, int look) noexcept nogil:
-    """A range of at least `size`. Its own class comes first, though some there are too small: it has the exact fits."""
+cdef inline Block* index_find(Index* index, size_t size, size_t look) noexcept nogil:
+    """A range of at least `size`. The first `look` of its own class come first, since the exact fits are there."""
     cdef unsigned size_class = class_of(size)
     cdef Block* block = index.heads[size_class]
     cdef Block* best = NULL

@@ -1,26 +1,29 @@
-# Splitting and merging. A free range is listed by who may still use it: nobody, one lane, or several.
-# Neighbours in one index are always merged, except multi-lane ones; others are joined only when a request needs both.
+# Splitting and merging. A free range is listed by who may still use it: nobody (ready), one lane (its cache), or more
+# (pending). Neighbours in one index are always merged, except pending ones; others are joined only when a request
+# needs both, so that streams do not come to wait for each other by accident.
 
 from gpualloc.engine.heap.index cimport index_insert, index_remove
 from gpualloc.engine.heap.store cimport store_give, store_take
 from gpualloc.engine.state cimport FREE, SPARE, Block, Heap, Index, Lane, PoolState, Region
 
-cdef struct Cursor:                 # a walk over a heap's free ranges: ready ones, each lane's, then multi-lane ones
+cdef struct Cursor:                 # a walk over a heap's free ranges: ready ones, each lane's, then pending ones
     Heap* heap
-    Lane* lane                      # the next one whose index is to be walked
+    Lane* lane                      # the next one whose cache is to be walked
     Index* index
     unsigned size_class
     Block* block
 
-cdef Block* cursor_start(Cursor* cursor, PoolState* pool, Heap* heap, size_t smallest) noexcept nogil
+cdef Block* cursor_start(Cursor* cursor, Heap* heap, size_t smallest) noexcept nogil
 cdef Block* cursor_advance(Cursor* cursor) noexcept nogil
 
-cdef bint heap_reserve_splits(PoolState* pool, size_t count) noexcept nogil
+cdef bint heap_reserve_splits(PoolState* pool, size_t count, size_t fences) noexcept nogil
 cdef Block* heap_split(PoolState* pool, Block* block, size_t size) noexcept nogil
 cdef void heap_insert(PoolState* pool, Block* block) noexcept nogil
 cdef void heap_empty_bins(PoolState* pool, Lane* lane) noexcept nogil
 cdef void heap_settle_bins(PoolState* pool, Lane* lane) noexcept nogil
 cdef void heap_settle(PoolState* pool, Index* index) noexcept nogil
+cdef void heap_settle_pending(PoolState* pool, Heap* heap) noexcept nogil
+cdef void heap_list_by_size(Block* block) noexcept nogil    # for the exact backing, when a block becomes free
 
 cdef Block* heap_add_region(PoolState* pool, Heap* heap, Region* region) noexcept nogil
 cdef void heap_remove_region(PoolState* pool, Region* region) noexcept nogil
@@ -72,9 +75,9 @@ cdef inline Block* heap_merge_into(PoolState* pool, Index* index, Block* block) 
 
 
 cdef inline void heap_release(PoolState* pool, Lane* lane, Block* block) noexcept nogil:
-    """For a block whose only fence is on `lane`."""
+    """For a block whose only fence is on `lane`, which has a cache."""
     block.state = FREE
-    heap_merge_into(pool, &lane.indexes[block.heap.number], block)
+    heap_merge_into(pool, &lane.cache.indexes[block.heap.number], block)
 
 
 cdef inline void heap_take(PoolState* pool, Block* block, size_t size) noexcept nogil:

@@ -3,17 +3,15 @@ from libc.stdlib cimport free
 from gpualloc.engine.heap.bins cimport bins_pop_any
 from gpualloc.engine.heap.index cimport class_of, index_first, index_following
 from gpualloc.engine.heap.store cimport store_reserve
+from gpualloc.engine.heap.table cimport table_add, table_remove
 from gpualloc.engine.order.fences cimport fence_has_finished, fences_copy, fences_prune
-from gpualloc.engine.state cimport EDGE, Fence
+from gpualloc.engine.state cimport EDGE, EXACT, Fence
 
 
-
-
-
-cdef Block* cursor_start(Cursor* cursor, PoolState* pool, Heap* heap, size_t smallest) noexcept nogil:
+cdef Block* cursor_start(Cursor* cursor, Heap* heap, size_t smallest) noexcept nogil:
     """Leaves out most, not all, ranges below `smallest`. No range may be listed or unlisted during the walk."""
     cursor.heap = heap
-    cursor.lane = pool.lanes
+    cursor.lane = heap.space.lanes
     cursor.index = &heap.ready
     cursor.size_class = class_of(smallest)
     cursor.block = index_first(cursor.index, cursor.size_class)
@@ -26,18 +24,20 @@ cdef Block* cursor_advance(Cursor* cursor) noexcept nogil:
 
 
 cdef Block* cursor_skip_empty(Cursor* cursor) noexcept nogil:
-    while cursor.block == NULL and cursor.index != &cursor.heap.multi_lane:
+    while cursor.block == NULL and cursor.index != &cursor.heap.pending:
+        while cursor.lane != NULL and cursor.lane.cache == NULL:
+            cursor.lane = cursor.lane.next
         if cursor.lane == NULL:
-            cursor.index = &cursor.heap.multi_lane
+            cursor.index = &cursor.heap.pending
         else:
-            cursor.index = &cursor.lane.indexes[cursor.heap.number]
+            cursor.index = &cursor.lane.cache.indexes[cursor.heap.number]
             cursor.lane = cursor.lane.next
         cursor.block = index_first(cursor.index, cursor.size_class)
     return cursor.block
 
 
-cdef bint heap_reserve_splits(PoolState* pool, size_t count) noexcept nogil:
-    return store_reserve(&pool.blocks, count) and store_reserve(&pool.fences, count * pool.lane_count)
+cdef bint heap_reserve_splits(PoolState* pool, size_t count, size_t fences) noexcept nogil:
+    return store_reserve(&pool.blocks, count) and store_reserve(&pool.fences, fences)
 
 
 cdef Block* heap_split(PoolState* pool, Block* block, size_t size) noexcept nogil:
@@ -47,31 +47,47 @@ cdef Block* heap_split(PoolState* pool, Block* block, size_t size) noexcept nogi
     return rest
 
 
+cdef void heap_list_by_size(Block* block) noexcept nogil:
+    cdef Region* region = <Region*>block.before
+    if region.by_size.referrer == NULL:
+        table_add(&block.heap.space.free_by_size, &region.by_size, block.size)
+
+
+cdef Heap* heap_holding(Block* block) noexcept nogil:
+    """A range that a graph may still use is lent to that graph's space, where no other request has to look at it."""
+    cdef Fence* fence = &block.fence
+    while fence != NULL and not fence.lane.is_graph:
+        fence = fence.next
+    return block.heap if fence == NULL else &fence.lane.space.heaps[block.heap.number]
+
+
 cdef void heap_insert(PoolState* pool, Block* block) noexcept nogil:
     """Lists a range where its unfinished fences say."""
     fences_prune(pool, &block.fence)
     block.state = FREE
+    if block.heap.space.backing == EXACT:
+        heap_list_by_size(block)
     if block.fence.lane == NULL:
         heap_merge_into(pool, &block.heap.ready, block)
-    elif block.fence.next == NULL:
+    elif block.fence.next == NULL and block.fence.lane.cache != NULL:
         heap_release(pool, block.fence.lane, block)
     else:
-        index_insert(&block.heap.multi_lane, block)
+        index_insert(&heap_holding(block).pending, block)
 
 
 cdef void heap_empty_bins(PoolState* pool, Lane* lane) noexcept nogil:
-    cdef Block* block = bins_pop_any(&lane.bins)
+    cdef Block* block = bins_pop_any(&lane.cache.bins)
     while block != NULL:
         heap_release(pool, lane, block)
-        block = bins_pop_any(&lane.bins)
+        block = bins_pop_any(&lane.cache.bins)
 
 
 cdef void heap_settle_bins(PoolState* pool, Lane* lane) noexcept nogil:
     """Like `heap_empty_bins`, but the lane does not keep what has finished."""
-    cdef Block* block = bins_pop_any(&lane.bins)
+    cdef Block* block = bins_pop_any(&lane.cache.bins)
     while block != NULL:
         heap_insert(pool, block)
-        block = bins_pop_any(&lane.bins)
+        block = bins_pop_any(&lane.cache.bins)
 
 
 cdef bint some_fence_has_finished(Fence* fence) noexcept nogil:
@@ -81,7 +97,7 @@ cdef bint some_fence_has_finished(Fence* fence) noexcept nogil:
 
 
 cdef void heap_settle(PoolState* pool, Index* index) noexcept nogil:
-    """Lists anew those ranges of a lane's or the multi-lane index that have a fence which has finished."""
+    """Lists anew those ranges of a cache's or a pending index that have a fence which has finished."""
     cdef Block* block = index_first(index, 0)
     cdef Block* following
     while block != NULL:
@@ -90,6 +106,12 @@ cdef void heap_settle(PoolState* pool, Index* index) noexcept nogil:
             index_remove(block)
             heap_insert(pool, block)
         block = following
+
+
+cdef void heap_settle_pending(PoolState* pool, Heap* heap) noexcept nogil:
+    if heap.pending_swept != pool.progress:
+        heap.pending_swept = pool.progress
+        heap_settle(pool, &heap.pending)
 
 
 cdef Block* heap_add_region(PoolState* pool, Heap* heap, Region* region) noexcept nogil:
@@ -113,5 +135,6 @@ cdef void heap_remove_region(PoolState* pool, Region* region) noexcept nogil:
         region.previous.next = region.next
     else:
         region.edge.heap.regions = region.next
-    free(region.pages)
+    table_remove(&region.edge.heap.space.free_by_size, &region.by_size)
+    free(region.granules)
     free(region)

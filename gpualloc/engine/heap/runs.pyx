@@ -1,21 +1,14 @@
 from libc.stdint cimport SIZE_MAX
 
-from gpualloc.engine.backing.regions cimport whole_page_bytes
-from gpualloc.engine.heap.index cimport FULL_LOOK, class_of, index_find, index_first, index_following, index_insert
-from gpualloc.engine.heap.index cimport index_remove, tighter
-from gpualloc.engine.heap.ranges cimport Cursor, block_join_next, cursor_advance, cursor_start, heap_insert
-from gpualloc.engine.heap.ranges cimport heap_reserve_splits, heap_split
-from gpualloc.engine.order.fences cimport fence_has_finished, fences_add, fences_clear, fences_prune, stream_await_all
+from gpualloc.engine.heap.index cimport class_of, index_find, index_first, index_following, index_insert, index_remove
+from gpualloc.engine.heap.index cimport tighter
+from gpualloc.engine.heap.ranges cimport Cursor, block_join_next, cursor_advance, cursor_start, heap_reserve_splits
+from gpualloc.engine.heap.ranges cimport heap_split
+from gpualloc.engine.heap.table cimport table_find, table_find_next, table_remove
+from gpualloc.engine.order.fences cimport fence_has_finished, fences_clear, fences_count, stream_await_all
 from gpualloc.engine.runtime.platform cimport OK, OUT_OF_HOST_MEMORY
-from gpualloc.engine.state cimport EXACT, FREE, Fence, Index
-
-
-
-
-# No index lists runs, so they are found by a sweep. Stopping it keeps a miss's time flat, and loses no memory: before a
-# request fails the host waits, and ranges that have finished merge.
-cdef enum:
-    LONGEST_SWEEP = 1024
+from gpualloc.engine.runtime.slow_path cimport invariant_broken, sweep_of
+from gpualloc.engine.state cimport EXACT, FREE, Fence, Index, Link
 
 
 cdef bint range_suits(Block* block, Requester requester) noexcept nogil:
@@ -30,151 +23,156 @@ cdef bint range_suits(Block* block, Requester requester) noexcept nogil:
     return True
 
 
-cdef Block* run_start(Block* following, Requester requester) noexcept nogil:
-    """The first range of the run that ends just before `following`, or `following` if there is none."""
-    while range_suits(following.before, requester):
+cdef size_t run_below(Block* following, Requester requester, size_t enough, size_t looks) noexcept nogil:
+    cdef size_t size = 0
+    while size < enough and looks > 0 and range_suits(following.before, requester):
         following = following.before
-    return following
-
-
-cdef size_t run_size(Block* first, Requester requester, size_t enough) noexcept nogil:
-    """A very long run is measured only until it holds `enough`."""
-    cdef size_t size = 0, count = 0
-    while range_suits(first, requester) and (size < enough or count < LONGEST_SWEEP):
-        size += first.size
-        count += 1
-        first = first.after
+        size += following.size
+        looks -= 1
     return size
 
 
-cdef Block* find_in(Index* index, size_t size, Requester requester) noexcept nogil:
-    cdef Block* block = index_find(index, size, FULL_LOOK)
-    if block != NULL and not range_suits(block, requester):
-        block = index_first(index, class_of(size))
-        while block != NULL and not (block.size >= size and range_suits(block, requester)):
-            block = index_following(block)
-    return block
+cdef size_t run_from(Block* first, Requester requester, size_t enough, size_t looks) noexcept nogil:
+    cdef size_t size = 0
+    while size < enough and looks > 0 and range_suits(first, requester):
+        size += first.size
+        first = first.after
+        looks -= 1
+    return size
 
 
-cdef Block* find_single(PoolState* pool, Heap* heap, size_t size, Requester requester) noexcept nogil:
-    cdef Block* best = find_in(&heap.ready, size, requester)
-    cdef Lane* lane = pool.lanes
+cdef Block* exact_find(Space* space, size_t size, Requester requester, size_t looks) noexcept nogil:
+    """Handing a block out leaves it in the table, which spares that path a test. It is taken off here instead."""
+    cdef Link* link = table_find(&space.free_by_size, size)
+    cdef Link* following
+    cdef Block* block
+    while link != NULL and looks > 0:
+        block = (<Block*>link - 1).after    # the link follows its region's edge
+        if range_suits(block, requester) and (requester.waits or block.fence.next == NULL):
+            return block
+        following = table_find_next(link)
+        if block.state == FREE:
+            looks -= 1
+        else:
+            table_remove(&space.free_by_size, link)
+        link = following
+    return NULL
+
+
+cdef Block* find_in(Index* index, size_t size, Requester requester, size_t looks) noexcept nogil:
+    cdef Block* block = index_find(index, size, looks)
+    if block == NULL or range_suits(block, requester):
+        return block
+    block = index_first(index, class_of(size))
+    while block != NULL and looks > 0 and not (block.size >= size and range_suits(block, requester)):
+        block = index_following(block)
+        looks -= 1
+    return block if looks > 0 else NULL
+
+
+cdef Block* find_single(Heap* heap, size_t size, Requester requester, size_t looks) noexcept nogil:
+    cdef Block* best = find_in(&heap.ready, size, requester, looks)
+    cdef Lane* lane = heap.space.lanes if requester.waits else NULL
+    if requester.lane != NULL:
+        best = tighter(best, find_in(&requester.lane.cache.indexes[heap.number], size, requester, looks))
     while lane != NULL:
-        if lane == requester.lane or (requester.waits and not lane.is_graph):
-            best = tighter(best, find_in(&lane.indexes[heap.number], size, requester))
+        if lane.cache != NULL and lane != requester.lane:
+            best = tighter(best, find_in(&lane.cache.indexes[heap.number], size, requester, looks))
         lane = lane.next
-    return tighter(best, find_in(&heap.multi_lane, size, requester)) if requester.waits else best
+    return tighter(best, find_in(&heap.pending, size, requester, looks)) if requester.waits else best
 
 
-cdef bint may_have_runs(PoolState* pool, Heap* heap, size_t size, Requester requester) noexcept nogil:
+cdef bint may_have_runs(Heap* heap, size_t size, Requester requester) noexcept nogil:
     """Spares the sweep where one index holds all that suits, as it does in a program with one stream."""
-    cdef size_t total = heap.ready.bytes
-    cdef size_t most = total
-    cdef Lane* lane = pool.lanes
+    cdef size_t total = heap.ready.bytes, most = heap.ready.bytes, own = 0
+    cdef Lane* lane = heap.space.lanes if requester.waits else NULL
+    if requester.lane != NULL:
+        own = requester.lane.cache.indexes[heap.number].bytes
     while lane != NULL:
-        if lane == requester.lane or requester.waits:
-            total += lane.indexes[heap.number].bytes
-            most = max(most, lane.indexes[heap.number].bytes)
+        if lane.cache != NULL and lane != requester.lane:
+            total += lane.cache.indexes[heap.number].bytes
+            most = max(most, lane.cache.indexes[heap.number].bytes)
         lane = lane.next
-    if requester.waits:
-        total += heap.multi_lane.bytes
-    return total >= size and total > most
+    total += own + (heap.pending.bytes if requester.waits else 0)
+    return total >= size and total > max(most, own)
 
 
 cdef Block* run_find(SlowPath* slow, Heap* heap, size_t size, Requester requester) noexcept nogil:
-    """The first range of the tightest run that holds `size`. A single range is preferred: it has fewer fences."""
-    cdef PoolState* pool = slow.pool
-    cdef Block* best = find_single(pool, heap, size, requester)
-    if pool.backing == EXACT:
-        return best if best != NULL and best.size == size else NULL
-    if best != NULL or not may_have_runs(pool, heap, size, requester):
+    """The first range of a run that holds `size`. A single range is preferred, since it has fewer fences."""
+    cdef size_t sweep = sweep_of(slow), looks = 0, best_size = 0, below, found_size
+    if heap.space.backing == EXACT:
+        return exact_find(heap.space, size, requester, SIZE_MAX)
+    cdef Block* best = find_single(heap, size, requester, sweep)
+    if best != NULL or not may_have_runs(heap, size, requester):
         return best
 
-    cdef size_t best_size = 0, found_size, looks = 0
+    # A short run has a range that is a fair part of it, so a quick search starts at those. A thorough one looks at
+    # every range, and measures each run once: from its first range in this space.
     cdef Cursor cursor
-    cdef Block* block = cursor_start(&cursor, pool, heap, 0)
-    while block != NULL and looks < LONGEST_SWEEP:
-        looks += 1
-        if not range_suits(block.before, requester):
-            found_size = run_size(block, requester, size)
+    cdef Block* block = cursor_start(&cursor, heap, 0 if slow.is_thorough else size // 8)
+    while block != NULL and looks < sweep:
+        if range_suits(block, requester) and not (slow.is_thorough and follows_in_sweep(block, requester)):
+            below = run_below(block, requester, SIZE_MAX, sweep)
+            found_size = below + run_from(block, requester, SIZE_MAX, sweep)
             if found_size >= size and (best == NULL or found_size < best_size):
-                best, best_size = block, found_size
+                best, best_size = block_at(block, block.address - below), found_size
+        looks += 1
         block = cursor_advance(&cursor)
     return best
 
 
-cdef bint splits_a_page(Block* first, Requester requester) noexcept nogil:
-    """Whether the run has an idle page that lies in no one of its ranges."""
-    cdef size_t page_size = first.heap.page_size
-    cdef size_t whole = whole_page_bytes(first.address, run_size(first, requester, SIZE_MAX), page_size)
-    while range_suits(first, requester):
-        whole -= whole_page_bytes(first.address, first.size, page_size)
-        first = first.after
-    return whole > 0
+cdef bint follows_in_sweep(Block* block, Requester requester) noexcept nogil:
+    """Whether the range before it is of the same run, and one that the cursor visits: a graph's own is not."""
+    cdef Lane* lane = block.before.fence.lane
+    return range_suits(block.before, requester) and (lane == NULL or not lane.is_graph)
 
 
-cdef void run_join(PoolState* pool, Block* first, Requester requester) noexcept nogil:
-    cdef Fence* fence
-    index_remove(first)
-    fences_prune(pool, &first.fence)
-    while range_suits(first.after, requester):
-        fence = &first.after.fence
-        while fence != NULL:
-            if not fence_has_finished(fence):
-                fences_add(pool, &first.fence, fence.lane, fence.sequence)
-            fence = fence.next
-        fences_clear(pool, &first.after.fence)
-        index_remove(first.after)
-        block_join_next(pool, first)
-    heap_insert(pool, first)
-
-
-cdef bint runs_join_split_pages(PoolState* pool, Heap* heap, Requester requester) noexcept nogil:
-    """Makes one range, with all their fences, of each run that splits a page. False if there was none."""
-    cdef bint has_joined = False
-    cdef size_t looks = 0
-    cdef Cursor cursor
-    if not may_have_runs(pool, heap, heap.page_size, requester):
-        return False
-    cdef Block* block = cursor_start(&cursor, pool, heap, 0)
-    while block != NULL and looks < LONGEST_SWEEP:
-        looks += 1
-        if looks == LONGEST_SWEEP:  # it may have seen nothing but the middle of one long run
-            block = run_start(block, requester)
-        if range_suits(block.before, requester) or not range_suits(block, requester) or not splits_a_page(block, requester):
-            block = cursor_advance(&cursor)
-        elif heap_reserve_splits(pool, 1):
-            run_join(pool, block, requester)
-            has_joined, looks = True, 0
-            block = cursor_start(&cursor, pool, heap, 0)
-        else:
+cdef int run_await(SlowPath* slow, Lane* lane, Block* first, uintptr_t end) noexcept nogil:
+    """Also checks what every search and plan promises: that the ranges are free, and that `lane` can wait for them."""
+    cdef int status = OK
+    while status == OK:
+        if not range_suits(first, Requester(lane, slow.can_wait)):
+            return invariant_broken(slow.pool, "a request was about to get addresses that are not free for it")
+        status = stream_await_all(slow, lane, &first.fence)
+        if first.address + first.size >= end:
             break
-    return has_joined
+        first = first.after
+    return status
 
 
-cdef int run_take(SlowPath* slow, Lane* lane, Block* first, size_t size) noexcept nogil:
-    """Makes `first` an unlisted block of `size` bytes with no fences, after making the lane wait for them."""
-    cdef PoolState* pool = slow.pool
-    cdef Block* block = first
-    cdef size_t covered = 0
-    cdef int status = OK if heap_reserve_splits(pool, 1) else OUT_OF_HOST_MEMORY
-    while status == OK and covered < size:
-        status = stream_await_all(slow, lane, &block.fence)
-        covered += block.size
-        block = block.after
-    if status != OK:
-        return status
+cdef size_t run_carving_fences(Block* first, uintptr_t end) noexcept nogil:
+    cdef Block* last = first
+    while last.address + last.size < end:
+        last = last.after
+    return fences_count(&first.fence) + fences_count(&last.fence)
 
-    cdef Block* last = block.before
-    cdef Index* index = last.index
-    block = first
-    while block != last.after:
-        index_remove(block)
-        block = block.after
-    if covered > size:
-        index_insert(index, heap_split(pool, last, last.size - (covered - size)))
+
+cdef Block* run_carve(PoolState* pool, Block* first, uintptr_t address, size_t size) noexcept nogil:
+    cdef Block* last = first
+    cdef Index* index = first.index
+    index_remove(first)
+    if first.address < address:
+        last = heap_split(pool, first, address - first.address)
+        index_insert(index, first)
+        first = last
+    while last.address + last.size < address + size:
+        last = last.after
+        index = last.index
+        index_remove(last)
+    if last.address + last.size > address + size:
+        index_insert(index, heap_split(pool, last, address + size - last.address))
     fences_clear(pool, &first.fence)
     while first.size < size:
         fences_clear(pool, &first.after.fence)
         block_join_next(pool, first)
+    return first
+
+
+cdef int run_take(SlowPath* slow, Lane* lane, Block* first, size_t size) noexcept nogil:
+    cdef int status = run_await(slow, lane, first, first.address + size)
+    if status != OK:
+        return status
+    if not heap_reserve_splits(slow.pool, 1, run_carving_fences(first, first.address + size)):
+        return OUT_OF_HOST_MEMORY
+    run_carve(slow.pool, first, first.address, size)
     return OK

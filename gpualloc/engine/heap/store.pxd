@@ -2,6 +2,10 @@
 
 from gpualloc.engine.state cimport Store
 
+cdef enum:
+    NODE_ALIGNMENT_BITS = 7         # a Block's size. A token leaves these bits of its address out
+    ADDRESS_BITS = 48               # and those above, which no node's address has
+
 cdef bint store_grow(Store* store, size_t count) noexcept nogil
 cdef bint store_contains(Store* store, void* node) noexcept nogil
 cdef size_t store_taken(Store* store) noexcept nogil

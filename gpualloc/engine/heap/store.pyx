@@ -1,4 +1,9 @@
-from libc.stdlib cimport calloc, free
+from libc.stdint cimport uintptr_t
+from libc.stdlib cimport free
+from libc.string cimport memset
+
+cdef extern from "<stdlib.h>" nogil:
+    void* aligned_alloc(size_t alignment, size_t size)
 
 cdef enum:
     CHUNK_NODES = 1024              # the first of them links the chunks
@@ -8,9 +13,11 @@ cdef bint store_grow(Store* store, size_t count) noexcept nogil:
     cdef char* chunk
     cdef size_t position
     while store.spare_count < count:
-        chunk = <char*>calloc(CHUNK_NODES, store.node_size)
-        if chunk == NULL:
+        chunk = <char*>aligned_alloc(1 << NODE_ALIGNMENT_BITS, CHUNK_NODES * store.node_size)
+        if chunk == NULL or <uintptr_t>(chunk + CHUNK_NODES * store.node_size) >> ADDRESS_BITS:
+            free(chunk)
             return False
+        memset(chunk, 0, CHUNK_NODES * store.node_size)
         (<void**>chunk)[0] = store.chunks
         store.chunks = chunk
         for position in range(CHUNK_NODES - 1, 0, -1):
@@ -35,7 +42,7 @@ cdef size_t store_taken(Store* store) noexcept nogil:
     while chunk != NULL:
         total += CHUNK_NODES - 1
         chunk = (<void**>chunk)[0]
-    return total - store.spare_count
+    return total - store.spare_count - store.worn_out
 
 
 cdef void store_destroy(Store* store) noexcept nogil:

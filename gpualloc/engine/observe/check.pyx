@@ -1,19 +1,17 @@
 from libc.stdint cimport uint64_t, uintptr_t
-from libc.stdio cimport snprintf
 from libc.string cimport memcpy, memset
 
+from gpualloc.engine.backing.regions cimport Page, page_at
 from gpualloc.engine.heap.index cimport bit, class_of
 from gpualloc.engine.heap.store cimport store_taken
 from gpualloc.engine.observe.debug cimport debug_drain
+from gpualloc.engine.order.fences cimport fence_has_finished, lane_has_caught_up
 from gpualloc.engine.runtime.failure cimport last_failure
 from gpualloc.engine.runtime.platform cimport CORRUPTED, FORKED, OK, lock_acquire, lock_release
-from gpualloc.engine.runtime.slow_path cimport slow_path_begin, slow_path_end
+from gpualloc.engine.runtime.slow_path cimport invariant_broken, slow_path_begin, slow_path_end
 from gpualloc.engine.state cimport ALIGNMENT, BIN_COUNT, BINNED, BURIED, CLASS_COUNT, CLASS_WORDS, EDGE, FAULT_BYTES
-from gpualloc.engine.state cimport FREE, HEAP_COUNT, HOLE, LIVE, MARK_COUNT, PAGED, QUARANTINED, RETIRING, Block, Fence
-from gpualloc.engine.state cimport Heap, Index, Lane, Region, SlowPath, StackState
-
-
-
+from gpualloc.engine.state cimport FREE, HEAP_COUNT, HOLE, LIVE, MARK_COUNT, PAGED, QUARANTINED, RETIRING, Bins, Block
+from gpualloc.engine.state cimport Fence, Heap, Index, Lane, Region, SlowPath, Space, StackState
 
 cdef struct Audit:                  # the walk by address adds to these, and the walk by list takes it off again
     const char* broken
@@ -22,6 +20,7 @@ cdef struct Audit:                  # the walk by address adds to these, and the
     size_t binned
     size_t retiring
     size_t uses
+    size_t awake
     size_t live_bytes
     size_t live_blocks
 
@@ -40,14 +39,28 @@ cdef void count_uses(Audit* audit, Block* block) noexcept nogil:
         fence = fence.next
 
 
-cdef Index* index_due(Block* block) noexcept nogil:
-    if block.state == HOLE:
-        return &block.heap.holes
+cdef bint is_listed_rightly(Block* block) noexcept nogil:
+    cdef Fence* fence = &block.fence
+    cdef int number = block.heap.number
     if block.state != FREE:
-        return NULL
-    if block.fence.lane == NULL:
-        return &block.heap.ready
-    return &block.fence.lane.indexes[block.heap.number] if block.fence.next == NULL else &block.heap.multi_lane
+        return block.index == (&block.heap.holes if block.state == HOLE else NULL)
+    if fence.lane == NULL:
+        return block.index == &block.heap.ready
+    if fence.next == NULL and fence.lane.cache != NULL and block.index == &fence.lane.cache.indexes[number]:
+        return True
+    cdef bint may_be_lent = False
+    while fence != NULL:
+        if fence.lane.is_graph and not fence_has_finished(fence):
+            may_be_lent = True
+            if block.index == &fence.lane.space.heaps[number].pending:
+                return True
+        fence = fence.next
+    return not may_be_lent and block.index == &block.heap.pending
+
+
+cdef bint is_pending(Block* block) noexcept nogil:
+    cdef Lane* lane = block.fence.lane
+    return lane != NULL and (lane.cache == NULL or block.index != &lane.cache.indexes[block.heap.number])
 
 
 cdef void check_block(Audit* audit, PoolState* pool, Heap* heap, Block* block) noexcept nogil:
@@ -55,10 +68,10 @@ cdef void check_block(Audit* audit, PoolState* pool, Heap* heap, Block* block) n
     expect(audit, block.after.before == block, "neighbours disagree")
     expect(audit, block.size > 0 and block.address % ALIGNMENT == 0, "a block is empty or misaligned")
     expect(audit, block.heap == heap and block.owner == <void*>pool, "a block is in the wrong heap")
-    expect(audit, block.index == index_due(block), "a range is not listed where its fences say")
+    expect(audit, is_listed_rightly(block), "a range is not listed where its fences say")
     if block.index != NULL:
         audit.listed += 1
-        expect(audit, block.after.index != block.index or block.index == &heap.multi_lane, "neighbours are not merged")
+        expect(audit, block.after.index != block.index or is_pending(block), "neighbours are not merged")
     elif block.state == LIVE:
         expect(audit, 0 < block.requested <= block.size, "a block is smaller than was asked for")
         audit.live_bytes += block.requested
@@ -67,25 +80,36 @@ cdef void check_block(Audit* audit, PoolState* pool, Heap* heap, Block* block) n
     elif block.state == BINNED:
         audit.binned += 1
     elif block.state == RETIRING:
-        audit.retiring += pool.backing == PAGED
+        audit.retiring += heap.space.backing == PAGED
     else:
         expect(audit, block.state == QUARANTINED, "a block is in no valid state")
 
 
+cdef void check_pages(Audit* audit, PoolState* pool, Heap* heap, uintptr_t start, uintptr_t end) noexcept nogil:
+    cdef Page page
+    while start < end:
+        page = page_at(pool, heap, start)
+        if not expect(audit, page.address == start and 0 < page.size <= end - start, "pages do not tile their blocks"):
+            return
+        start += page.size
+
+
 cdef size_t check_region(Audit* audit, PoolState* pool, Heap* heap, Region* region) noexcept nogil:
-    cdef uintptr_t address = region.edge.address
+    cdef uintptr_t address = region.base, backed_from = region.base
     cdef size_t backed = 0
+    cdef bint is_paged = heap.space.backing == PAGED
     cdef Block* block = region.edge.after
     while block.state != EDGE and expect(audit, block.address == address, "blocks do not tile their region"):
         check_block(audit, pool, heap, block)
-        if pool.backing == PAGED and (block.state == HOLE or block.state == RETIRING):
-            expect(audit, (block.address | block.size) % heap.page_size == 0, "a hole is not made of whole pages")
+        if is_paged and (block.state == HOLE or block.state == RETIRING):
+            check_pages(audit, pool, heap, backed_from, address)
+            backed_from = address + block.size
         else:
             backed += block.size
         address += block.size
         block = block.after
-    expect(audit, address - region.base <= region.size < address - region.edge.address + heap.page_size + 1,
-           "blocks do not fill their region")
+    if expect(audit, address == region.base + region.size, "blocks do not fill their region") and is_paged:
+        check_pages(audit, pool, heap, backed_from, address)
     return backed
 
 
@@ -108,42 +132,73 @@ cdef void check_index(Audit* audit, Index* index) noexcept nogil:
     expect(audit, total == index.bytes, "an index miscounts its bytes")
 
 
+cdef void count_retiring(Audit* audit, Block* block) noexcept nogil:
+    while block != NULL:
+        audit.retiring -= 1
+        block = block.next
+
+
 cdef void check_heap(Audit* audit, PoolState* pool, Heap* heap) noexcept nogil:
     cdef size_t backed = 0
     cdef Region* region = heap.regions
-    cdef Block* block = heap.retiring
     while region != NULL:
         backed += check_region(audit, pool, heap, region)
         region = region.next
     expect(audit, backed == heap.reserved, "a heap miscounts its reserved bytes")
-    while block != NULL:
-        audit.retiring -= 1
-        block = block.next
+    count_retiring(audit, heap.retired)
     check_index(audit, &heap.ready)
-    check_index(audit, &heap.multi_lane)
+    check_index(audit, &heap.pending)
     check_index(audit, &heap.holes)
+
+
+cdef void check_cache(Audit* audit, Lane* lane) noexcept nogil:
+    cdef Bins* bins = &lane.cache.bins
+    cdef Block* block
+    cdef size_t number
+    for number in range(HEAP_COUNT):
+        check_index(audit, &lane.cache.indexes[number])
+    for number in range(BIN_COUNT):
+        block = bins.heads[number]
+        expect(audit, block == NULL or bins.words[number >> 6] & bit(number) != 0, "a bin's bit is wrong")
+        while block != NULL and expect(audit, block.state == BINNED, "a bin holds a block that is not free"):
+            expect(audit, block.size == number * ALIGNMENT and block.fence.lane == lane, "a block is in the wrong bin")
+            audit.binned -= 1
+            block = block.next
 
 
 cdef void check_lane(Audit* audit, Lane* lane) noexcept nogil:
     cdef uint64_t sequence = lane.finished
-    cdef Block* block
     cdef size_t number
-    audit.uses -= lane.users
+    audit.uses -= lane.blocks + lane.uses
+    audit.awake += lane.is_awake
     expect(audit, lane.finished <= lane.recorded and lane.stamped <= lane.clock, "a lane's clock ran backwards")
     for number in range(<size_t>lane.mark_count):
         expect(audit, lane.marks[(lane.oldest_mark + number) % MARK_COUNT].sequence <= lane.recorded,
                "a lane's event is ahead of its clock")
         sequence = max(sequence, lane.marks[(lane.oldest_mark + number) % MARK_COUNT].sequence)
     expect(audit, sequence == lane.recorded, "a recorded fence has no event")
+    expect(audit, lane.is_awake or (lane_has_caught_up(lane) and lane.mark_count == 0 and lane.cache == NULL),
+           "a lane sleeps with work pending")
+    count_retiring(audit, lane.oldest_retiring)
+    if lane.cache != NULL:
+        check_cache(audit, lane)
+
+
+cdef size_t check_space(Audit* audit, PoolState* pool, Space* space) noexcept nogil:
+    cdef Lane* lane = space.lanes
+    cdef size_t reserved = 0, lane_count = 0
+    cdef int number
     for number in range(HEAP_COUNT):
-        check_index(audit, &lane.indexes[number])
-    for number in range(BIN_COUNT):
-        block = lane.bins.heads[number]
-        expect(audit, block == NULL or lane.bins.words[number >> 6] & bit(number) != 0, "a bin's bit is wrong")
-        while block != NULL and expect(audit, block.state == BINNED, "a bin holds a block that is not free"):
-            expect(audit, block.size == number * ALIGNMENT and block.fence.lane == lane, "a block is in the wrong bin")
-            audit.binned -= 1
-            block = block.next
+        check_heap(audit, pool, &space.heaps[number])
+        reserved += space.heaps[number].reserved
+    while lane != NULL:
+        expect(audit, lane.space == space and lane.is_awake, "a lane is in the wrong space")
+        lane_count += 1
+        lane = lane.next
+    audit.awake -= lane_count
+    expect(audit, lane_count == space.lane_count, "a space miscounts its lanes")
+    expect(audit, space == &pool.space or space.holders > 0, "a space is open that nothing holds")
+    return reserved
 
 
 cdef void check_stack(Audit* audit, StackState* stack) noexcept nogil:
@@ -164,23 +219,24 @@ cdef void check_stack(Audit* audit, StackState* stack) noexcept nogil:
 
 cdef const char* find_broken(PoolState* pool) noexcept nogil:
     cdef Audit audit
-    cdef Lane* lane = pool.lanes
+    cdef Lane* lane = &pool.legacy
+    cdef Space* space = &pool.space
     cdef StackState* stack = pool.stacks
     cdef size_t reserved = 0
-    cdef int number
     memset(&audit, 0, sizeof(Audit))
-    for number in range(HEAP_COUNT):
-        check_heap(&audit, pool, &pool.heaps[number])
-        reserved += pool.heaps[number].reserved
+    while space != NULL:
+        reserved += check_space(&audit, pool, space)
+        space = space.next
     while lane != NULL:
         check_lane(&audit, lane)
-        lane = lane.next
+        lane = lane.next_made
     while stack != NULL:
         check_stack(&audit, stack)
         stack = stack.next
     expect(&audit, audit.listed == 0 and audit.binned == 0 and audit.retiring == 0, "a free block is in no list")
     expect(&audit, audit.nodes == store_taken(&pool.blocks), "a block's node has been lost")
-    expect(&audit, <Py_ssize_t>audit.uses <= 0, "a lane could be retired while in use")     # a miss pins its lane too
+    expect(&audit, <Py_ssize_t>audit.uses <= 0, "a lane could be retired while in use")
+    expect(&audit, audit.awake == 0, "a lane that is awake is in no space")
     expect(&audit, audit.live_bytes == pool.counters.live_bytes, "the live bytes are miscounted")
     expect(&audit, audit.live_blocks == pool.counters.live_blocks, "the live blocks are miscounted")
     expect(&audit, reserved == pool.counters.reserved_bytes, "the reserved bytes are miscounted")
@@ -194,7 +250,7 @@ cdef int pool_check(PoolState* pool) noexcept nogil:
     debug_drain(&slow, 0)
     cdef const char* broken = find_broken(pool)
     if broken != NULL:
-        snprintf(pool.fault, FAULT_BYTES, "broken invariant: %s", broken)
+        invariant_broken(pool, broken)
     cdef int status = CORRUPTED if pool.fault[0] != 0 else OK
     slow_path_end(&slow)
     last_failure().pool = pool

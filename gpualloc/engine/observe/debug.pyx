@@ -5,16 +5,13 @@ from libc.stdlib cimport free, malloc
 from gpualloc._driver cimport DRIVER_OK, Context
 from gpualloc.engine.heap.ranges cimport heap_insert
 from gpualloc.engine.heap.store cimport store_contains
-from gpualloc.engine.observe.counters cimport block_of, is_latest
+from gpualloc.engine.heap.tokens cimport block_of, is_latest
 from gpualloc.engine.order.fences cimport fence_has_finished, fences_clear, host_await, lane_publish
 from gpualloc.engine.runtime.failure cimport last_failure
 from gpualloc.engine.runtime.platform cimport CORRUPTED, OK, lock_acquire, lock_release
 from gpualloc.engine.runtime.registry cimport registry_next
 from gpualloc.engine.runtime.slow_path cimport has_flag, slow_path_relock, slow_path_unlock
 from gpualloc.engine.state cimport DEBUGGING, FAULT_BYTES, LIVE, MIB, QUARANTINED, Fence, PoolState
-
-
-
 
 cdef enum:
     GUARD = 0xFD

@@ -4,9 +4,6 @@ from libc.stdint cimport uintptr_t
 
 from gpualloc.engine.state cimport Block, Counters, PoolState
 
-
-
-
 cdef enum Use:
     USE_LIVE
     USE_IDLE
@@ -46,7 +43,6 @@ cdef int pool_reset_peaks(PoolState* pool) noexcept nogil
 cdef int pool_usage(PoolState* pool, Usage* usage) noexcept nogil
 cdef int pool_shortage(PoolState* pool, Usage* usage, BlockRecord* largest, size_t count) noexcept nogil
 cdef int pool_records(PoolState* pool, BlockRecord** records, size_t* count) noexcept nogil     # free() the records
-cdef int pool_largest_allocatable(PoolState* pool, size_t* largest) noexcept nogil
 
 
 cdef inline bint has_eased(Pressure before, Pressure now) noexcept nogil:

@@ -1,35 +1,25 @@
 from libc.stdlib cimport malloc
 from libc.string cimport memset
 
-from gpualloc._driver cimport DEVICE_MEMORY
-from gpualloc.engine.backing.regions cimport regions_page_size, whole_page_bytes
-from gpualloc.engine.backing.slabs cimport SLAB_STEP, is_whole_slab
 from gpualloc.engine.heap.index cimport index_first, index_following
-from gpualloc.engine.heap.ranges cimport Cursor, cursor_advance, cursor_start
-from gpualloc.engine.heap.runs cimport Requester, range_suits
-from gpualloc.engine.observe.debug cimport GUARD_BYTES
 from gpualloc.engine.order.fences cimport fence_has_finished, lane_has_caught_up
-from gpualloc.engine.order.lanes cimport lanes_gather, lanes_poll
-from gpualloc.engine.policy.budget cimport budget_room
-from gpualloc.engine.policy.trim cimport trim_to_budget
+from gpualloc.engine.order.progress cimport lanes_poll
 from gpualloc.engine.runtime.platform cimport FORKED, OK, OUT_OF_HOST_MEMORY, lock_acquire, lock_release
 from gpualloc.engine.runtime.registry cimport pools_compete, registry_next
-from gpualloc.engine.runtime.slow_path cimport has_flag, is_forked, slow_path_begin, slow_path_end
-from gpualloc.engine.state cimport BIN_COUNT, DEBUGGING, EDGE, HEAP_COUNT, HOLE, LARGE_HEAP, LIVE, OVER_LIMIT, PAGED
-from gpualloc.engine.state cimport RETIRING, SMALL_HEAP, Fence, Index, Lane, Region, SlowPath, StackState
-
-
-
+from gpualloc.engine.runtime.slow_path cimport is_forked, slow_path_begin, slow_path_end
+from gpualloc.engine.state cimport BIN_COUNT, EDGE, HEAP_COUNT, HOLE, LIVE, RETIRING, Cache, Fence, Index, Lane, Region
+from gpualloc.engine.state cimport SlowPath, Space, StackState
 
 
 cdef Block* first_from(PoolState* pool, int number, Region* region) noexcept nogil:
-    if region == NULL and number == SMALL_HEAP:
-        region = pool.heaps[LARGE_HEAP].regions
+    while region == NULL and number + 1 < HEAP_COUNT:
+        number += 1
+        region = pool.space.heaps[number].regions
     return region.edge.after if region != NULL else NULL
 
 
 cdef Block* first_block(PoolState* pool) noexcept nogil:
-    return first_from(pool, SMALL_HEAP, pool.heaps[SMALL_HEAP].regions)
+    return first_from(pool, 0, pool.space.heaps[0].regions)
 
 
 cdef Block* following_block(PoolState* pool, Block* block) noexcept nogil:
@@ -113,32 +103,43 @@ cdef void tally_index(Usage* usage, Index* index) noexcept nogil:
         block = index_following(block)
 
 
-cdef void measure(SlowPath* slow, Usage* usage) noexcept nogil:
-    """Leaves every block where it is, so that watching a pool does not change its layout."""
-    cdef PoolState* pool = slow.pool
-    cdef Lane* lane = pool.lanes
+cdef void tally_cache(Usage* usage, Lane* lane) noexcept nogil:
+    cdef Cache* cache = lane.cache
     cdef Block* block
+    cdef int number
+    for number in range(HEAP_COUNT):
+        if lane_has_caught_up(lane):
+            usage.idle_bytes += cache.indexes[number].bytes
+        else:
+            tally_index(usage, &cache.indexes[number])
+    for number in range(BIN_COUNT if cache.bins.summary != 0 else 0):
+        block = cache.bins.heads[number]
+        while block != NULL:
+            tally(usage, block)
+            block = block.next
+
+
+cdef void measure(SlowPath* slow, Usage* usage) noexcept nogil:
+    """Leaves the default space's blocks where they are, so that watching a pool does not change its layout."""
+    cdef PoolState* pool = slow.pool
+    cdef Space* space = &pool.space
+    cdef Lane* lane
     cdef int number
     lanes_poll(slow, NULL)
     memset(usage, 0, sizeof(Usage))
     usage.counters = pool.counters
     usage.limit = pool.limit
     usage.idle_bytes = pool.quarantined_bytes
-    for number in range(HEAP_COUNT):
-        usage.idle_bytes += pool.heaps[number].ready.bytes
-        tally_index(usage, &pool.heaps[number].multi_lane)
-    while lane != NULL:
+    while space != NULL:
         for number in range(HEAP_COUNT):
-            if lane_has_caught_up(lane):
-                usage.idle_bytes += lane.indexes[number].bytes
-            else:
-                tally_index(usage, &lane.indexes[number])
-        for number in range(BIN_COUNT if lane.bins.summary != 0 else 0):
-            block = lane.bins.heads[number]
-            while block != NULL:
-                tally(usage, block)
-                block = block.next
-        lane = lane.next
+            usage.idle_bytes += space.heaps[number].ready.bytes
+            tally_index(usage, &space.heaps[number].pending)
+        lane = space.lanes
+        while lane != NULL:
+            if lane.cache != NULL:
+                tally_cache(usage, lane)
+            lane = lane.next
+        space = space.next
 
 
 cdef int pool_usage(PoolState* pool, Usage* usage) noexcept nogil:
@@ -205,44 +206,3 @@ cdef int pool_records(PoolState* pool, BlockRecord** records, size_t* count) noe
     count[0] = write_records(pool, records[0])
     slow_path_end(&slow)
     return OK if records[0] != NULL else OUT_OF_HOST_MEMORY
-
-
-cdef size_t growth_step(PoolState* pool) noexcept nogil:
-    if pool.backing == PAGED:       # the small heap takes any request that the large one's pages do not fit
-        return regions_page_size(pool, &pool.heaps[SMALL_HEAP])
-    return SLAB_STEP if pool.kind == DEVICE_MEMORY else pool.rounding + 1
-
-
-cdef size_t releasable_bytes(PoolState* pool, Block* block) noexcept nogil:
-    if pool.backing == PAGED:
-        return whole_page_bytes(block.address, block.size, block.heap.page_size)
-    return block.size if is_whole_slab(block) else 0
-
-
-cdef int pool_largest_allocatable(PoolState* pool, size_t* largest) noexcept nogil:
-    """The larger of the largest free range, and what could be made of all that a trim would release."""
-    cdef SlowPath slow
-    cdef int status = slow_path_begin(&slow, pool)
-    if status == FORKED:
-        return status
-    cdef Requester requester = Requester(NULL, True)
-    cdef size_t releasable = 0, longest = 0, room = 0
-    cdef Cursor cursor
-    cdef Block* block
-    cdef int number
-    if status == OK and has_flag(pool, OVER_LIMIT):   # as an allocation would
-        status = trim_to_budget(&slow)
-    lanes_gather(&slow, NULL)
-    for number in range(HEAP_COUNT):
-        block = cursor_start(&cursor, pool, &pool.heaps[number], 0)
-        while block != NULL:
-            if range_suits(block, requester):
-                longest = max(longest, block.size)
-                releasable += releasable_bytes(pool, block)
-            block = cursor_advance(&cursor)
-    status = status or budget_room(&slow, releasable, &room)
-    largest[0] = min(max(longest, room - room % growth_step(pool)), pool.limit)
-    if has_flag(pool, DEBUGGING):
-        largest[0] -= min(largest[0], GUARD_BYTES)
-    slow_path_end(&slow)
-    return status

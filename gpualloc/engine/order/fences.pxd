@@ -4,12 +4,11 @@ from libc.stdint cimport uint64_t
 
 from gpualloc.engine.state cimport Fence, Lane, PoolState, SlowPath
 
-
-
-
 # A list starts with a Fence that is part of its block. Adding and copying need reserved nodes.
 cdef void fences_add(PoolState* pool, Fence* fences, Lane* lane, uint64_t sequence) noexcept nogil
+cdef size_t fences_count(Fence* fences) noexcept nogil
 cdef void fences_copy(PoolState* pool, Fence* target, Fence* source) noexcept nogil
+cdef void fences_drop_next(PoolState* pool, Fence* fence) noexcept nogil
 cdef void fences_clear(PoolState* pool, Fence* fences) noexcept nogil
 cdef void fences_prune(PoolState* pool, Fence* fences) noexcept nogil       # drops those that have finished
 

@@ -7,12 +7,15 @@ from gpualloc.engine.state cimport MARK_COUNT, Mark
 
 
 cdef void fences_add(PoolState* pool, Fence* fences, Lane* lane, uint64_t sequence) noexcept nogil:
+    """In a long list a lane may come to stand twice, which costs a node and changes nothing."""
     cdef Fence* fence = fences
-    while fence != NULL:
+    cdef size_t looks = 0
+    while fence != NULL and looks < pool.cutoffs.uses:
         if fence.lane == lane and fence.sequence != 0 and sequence != 0:
             fence.sequence = max(fence.sequence, sequence)
             return
         fence = fence.next
+        looks += 1
     fence = fences
     if fences.lane != NULL:
         fence = <Fence*>store_take(&pool.fences)
@@ -22,15 +25,23 @@ cdef void fences_add(PoolState* pool, Fence* fences, Lane* lane, uint64_t sequen
     fence.sequence = sequence
 
 
+cdef size_t fences_count(Fence* fences) noexcept nogil:
+    cdef size_t count = 0
+    while fences != NULL:
+        count += 1
+        fences = fences.next
+    return count
+
+
 cdef void fences_copy(PoolState* pool, Fence* target, Fence* source) noexcept nogil:
-    target.lane = NULL
-    target.next = NULL
-    while source != NULL:
-        fences_add(pool, target, source.lane, source.sequence)
-        source = source.next
+    target[0] = source[0]
+    while source.next != NULL:
+        target.next = <Fence*>store_take(&pool.fences)
+        target, source = target.next, source.next
+        target[0] = source[0]
 
 
-cdef void drop_next(PoolState* pool, Fence* fence) noexcept nogil:
+cdef void fences_drop_next(PoolState* pool, Fence* fence) noexcept nogil:
     cdef Fence* dropped = fence.next
     fence.next = dropped.next
     store_give(&pool.fences, dropped)
@@ -39,14 +50,14 @@ cdef void drop_next(PoolState* pool, Fence* fence) noexcept nogil:
 cdef void fences_clear(PoolState* pool, Fence* fences) noexcept nogil:
     fences.lane = NULL
     while fences.next != NULL:
-        drop_next(pool, fences)
+        fences_drop_next(pool, fences)
 
 
 cdef void fences_prune(PoolState* pool, Fence* fences) noexcept nogil:
     cdef Fence* fence = fences
     while fence.next != NULL:
         if fence_has_finished(fence.next):
-            drop_next(pool, fence)
+            fences_drop_next(pool, fence)
         else:
             fence = fence.next
     if fence_has_finished(fences):
@@ -54,7 +65,7 @@ cdef void fences_prune(PoolState* pool, Fence* fences) noexcept nogil:
         if fences.next != NULL:
             fences.lane = fences.next.lane
             fences.sequence = fences.next.sequence
-            drop_next(pool, fences)
+            fences_drop_next(pool, fences)
 
 
 cdef inline Mark* mark_at(Lane* lane, int position) noexcept nogil:
@@ -71,10 +82,10 @@ cdef Mark* mark_covering(Lane* lane, uint64_t sequence) noexcept nogil:
 cdef int lane_mark(SlowPath* slow, Lane* lane) noexcept nogil:
     cdef Context* context = &slow.pool.context
     cdef int status = OK
-    if lane.mark_count == MARK_COUNT:
+    if lane.mark_count >= slow.pool.cutoffs.marks:
         lane_poll(slow, lane)
     # A full ring moves its newest event forward: the older ones stay, so that a busy stream is seen to progress.
-    cdef int position = min(lane.mark_count, MARK_COUNT - 1)
+    cdef int position = lane.mark_count - (lane.mark_count >= slow.pool.cutoffs.marks)
     cdef Mark* mark = mark_at(lane, position)
     if mark.event == NULL:
         status = driver_status(context.driver.event_create(context, &mark.event), "cuEventCreate")

@@ -1,79 +1,87 @@
-from libc.stdint cimport UINT64_MAX
 from libc.stdlib cimport calloc, free
 
 from gpualloc._driver cimport Context
-from gpualloc.engine.order.fences cimport lane_finish
+from gpualloc.engine.heap.table cimport table_add, table_find, table_find_next, table_remove
 from gpualloc.engine.runtime.failure cimport driver_status
-from gpualloc.engine.runtime.platform cimport OK, OUT_OF_HOST_MEMORY, atomic_add, atomic_load
-from gpualloc.engine.state cimport Lane
-
-
-
+from gpualloc.engine.runtime.platform cimport OK, OUT_OF_HOST_MEMORY, atomic_add, atomic_exchange, atomic_load
+from gpualloc.engine.runtime.platform cimport atomic_replace
+from gpualloc.engine.runtime.slow_path cimport has_flag
+from gpualloc.engine.space cimport space_close, space_open, space_return_ranges
+from gpualloc.engine.state cimport LOST_CONTEXT, Capture
 
 cdef int graphs_in_process = 0
 
 
-cdef void count_graph(Arena* arena, int change) noexcept nogil:
-    atomic_add(&graphs_in_process, change)
-    atomic_add(&arena.graphs, change)
-
-
-cdef void on_graph_destroyed(void* arena) noexcept nogil:
-    count_graph(<Arena*>arena, -1)
+cdef void on_graph_destroyed(void* ended) noexcept nogil:
+    """Runs on the driver's thread, which may not wait for the pool's lock. So it only leaves a note."""
+    cdef Capture* capture = <Capture*>ended
+    cdef void** notes = <void**>&capture.pool.ended_captures
+    atomic_add(&graphs_in_process, -1)
+    while not atomic_replace(notes, <void**>&capture.next_ended, capture):
+        pass
 
 
 cdef bint any_graph_exists() noexcept nogil:
     return atomic_load(&graphs_in_process) != 0
 
 
-cdef int arena_of_capture(SlowPath* slow, void* stream, uint64_t key, Arena** found) noexcept nogil:
+cdef Space* space_with_key(PoolState* pool, uint64_t key) noexcept nogil:
+    cdef Space* space = <Space*>table_find(&pool.spaces_by_key, key)
+    if space == NULL:
+        space = space_open(pool)
+        if space != NULL and key != 0:
+            table_add(&pool.spaces_by_key, &space.by_key, key)
+    return space
+
+
+cdef void capture_end(PoolState* pool, Capture* capture) noexcept nogil:
+    table_remove(&pool.captures_by_id, &capture.by_id)
+    capture.space.holders -= 1
+    if capture.space.holders == 0:
+        space_close(pool, capture.space)
+    free(capture)
+
+
+cdef int space_of_capture(SlowPath* slow, void* stream, uint64_t key, Space** found) noexcept nogil:
     cdef PoolState* pool = slow.pool
     cdef Context* context = &pool.context
     cdef uint64_t capture_id
     cdef int status = driver_status(context.driver.capture_id(context, stream, &capture_id), "cuStreamGetCaptureInfo")
     if status != OK:
         return status
-
-    cdef Arena* arena = pool.arenas
-    while arena != NULL and not (arena.key == key if key != 0 else arena.capture_id == capture_id):
-        arena = arena.next
-    if arena == NULL:
-        arena = <Arena*>calloc(1, sizeof(Arena))
-        if arena == NULL:
-            return OUT_OF_HOST_MEMORY
-        arena.key = key
-        arena.capture_id = UINT64_MAX
-        arena.next = pool.arenas
-        pool.arenas = arena
-
-    found[0] = arena
-    if arena.capture_id == capture_id:
+    cdef Capture* capture = <Capture*>table_find(&pool.captures_by_id, capture_id)
+    while capture != NULL and key != 0 and capture.space.by_key.key != key:
+        capture = <Capture*>table_find_next(&capture.by_id)
+    if capture != NULL:
+        found[0] = capture.space
         return OK
-    count_graph(arena, 1)
+
+    capture = <Capture*>calloc(1, sizeof(Capture))
+    found[0] = space_with_key(pool, key) if capture != NULL else NULL
+    if found[0] == NULL:
+        free(capture)
+        return OUT_OF_HOST_MEMORY
+    capture.pool = pool
+    capture.space = found[0]
+    capture.space.holders += 1
+    table_add(&pool.captures_by_id, &capture.by_id, capture_id)
+    atomic_add(&graphs_in_process, 1)
     status = driver_status(
-        context.driver.capture_retain(context, stream, on_graph_destroyed, arena), "cuGraphRetainUserObject"
+        context.driver.capture_retain(context, stream, on_graph_destroyed, capture), "cuGraphRetainUserObject"
     )
-    if status == OK:
-        arena.capture_id = capture_id
-    else:
-        count_graph(arena, -1)
+    if status != OK:
+        atomic_add(&graphs_in_process, -1)
+        capture_end(pool, capture)
     return status
 
 
-cdef void arenas_reap(PoolState* pool) noexcept nogil:
-    cdef Arena** link = &pool.arenas
-    cdef Arena* arena
-    cdef Lane* lane
-    while link[0] != NULL:
-        arena = link[0]
-        if atomic_load(&arena.graphs) != 0:
-            link = &arena.next
-            continue
-        lane = pool.lanes
-        while lane != NULL:
-            if lane.arena == arena:
-                lane.arena = NULL
-                lane_finish(lane, UINT64_MAX)
-            lane = lane.next
-        link[0] = arena.next
-        free(arena)
+cdef void graphs_reap(PoolState* pool) noexcept nogil:
+    cdef Capture* ended = <Capture*>atomic_exchange(<void**>&pool.ended_captures, NULL)
+    cdef Capture* capture
+    while ended != NULL:
+        capture, ended = ended, ended.next_ended
+        capture_end(pool, capture)
+    cdef Space* space = pool.space.next if has_flag(pool, LOST_CONTEXT) else NULL
+    while space != NULL:            # their graphs may live on, but can never run again
+        space_return_ranges(pool, space)
+        space = space.next

@@ -1,34 +1,21 @@
-# From a stream to its lane: finding, opening, polling and retiring lanes.
+# From a stream to its lane, and from the work queued there to a fence.
 
 from libc.stdint cimport uint64_t, uintptr_t
 
 from gpualloc._driver cimport DRIVER_OK, LEGACY_STREAM, NOT_CAPTURING, CaptureStatus, Context
-from gpualloc.engine.state cimport LANE_BUCKETS, Lane, PoolState, SlowPath
+from gpualloc.engine.heap.table cimport table_find
+from gpualloc.engine.runtime.platform cimport likely
+from gpualloc.engine.state cimport Lane, PoolState, SlowPath
 
-
-
-
-cdef Lane* lane_open(PoolState* pool, void* stream) noexcept nogil
-cdef Lane* lane_lookup(PoolState* pool, void* stream) noexcept nogil    # for a stream that is not capturing
-cdef int lane_resolve(SlowPath* slow, void* stream, uint64_t arena_key, Lane** found) noexcept nogil
+cdef Lane* lane_lookup(PoolState* pool, void* stream) noexcept nogil
+cdef int lane_resolve(SlowPath* slow, void* stream, uint64_t space_key, Lane** found) noexcept nogil
 cdef Lane* lane_attached_to(PoolState* pool, void* stream) noexcept nogil
 cdef Lane* lane_before_capture(PoolState* pool, void* stream) noexcept nogil
-cdef void lane_attach(Lane* lane, int change) noexcept nogil
 cdef Lane* lane_seal(SlowPath* slow, Lane* lane, uint64_t* sequence) noexcept nogil
-
-cdef void lanes_poll(SlowPath* slow, Lane* spared) noexcept nogil
-cdef void lanes_gather(SlowPath* slow, Lane* spared) noexcept nogil
-cdef int lanes_await(SlowPath* slow) noexcept nogil
-cdef bint lanes_are_capturing(SlowPath* slow) noexcept nogil      # of those whose streams are known to be alive
-cdef void lanes_destroy(SlowPath* slow) noexcept nogil
 
 
 cdef inline bint is_legacy(void* stream) noexcept nogil:
     return <uintptr_t>stream <= LEGACY_STREAM
-
-
-cdef inline Lane** bucket_of(PoolState* pool, void* stream) noexcept nogil:
-    return &pool.buckets[(<uint64_t><uintptr_t>stream * 0x9E3779B97F4A7C15ULL >> 40) % LANE_BUCKETS]
 
 
 cdef inline bint may_be_capturing(PoolState* pool, void* stream) noexcept nogil:
@@ -40,5 +27,14 @@ cdef inline bint may_be_capturing(PoolState* pool, void* stream) noexcept nogil:
     return context.driver.stream_capture_status(context, stream, &capture) != DRIVER_OK or capture != NOT_CAPTURING
 
 
+cdef inline Lane* first_lane_of(PoolState* pool, void* stream) noexcept nogil:
+    """A handle may have several: it passes to a new stream when its own is destroyed, and handle 2 is per thread."""
+    return <Lane*>table_find(&pool.lanes_by_stream, <uintptr_t>stream)
+
+
 cdef inline Lane* lane_find(PoolState* pool, void* stream) noexcept nogil:
-    return pool.legacy if is_legacy(stream) else lane_lookup(pool, stream)
+    """For a hit, on a stream that is not capturing: its lane, if that has a cache."""
+    if is_legacy(stream):
+        return &pool.legacy
+    cdef Lane* lane = first_lane_of(pool, stream)
+    return lane if likely(lane != NULL and lane.frees_inline) else lane_lookup(pool, stream)

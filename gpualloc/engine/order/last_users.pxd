@@ -4,9 +4,6 @@ from libc.stdint cimport uint64_t
 
 from gpualloc.engine.state cimport Lane, PoolState, SlowPath, StackState
 
-
-
-
 cdef bint users_reserve(StackState* stack, size_t count) noexcept nogil
 cdef void users_add(StackState* stack, size_t start, size_t end, Lane* lane, uint64_t sequence) noexcept nogil
 cdef void users_tidy(SlowPath* slow, StackState* stack) noexcept nogil

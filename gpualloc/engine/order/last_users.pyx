@@ -2,16 +2,10 @@ from libc.stdlib cimport realloc
 
 from gpualloc.engine.heap.ranges cimport heap_insert
 from gpualloc.engine.heap.store cimport store_reserve
-from gpualloc.engine.observe.counters cimport ledger_close
+from gpualloc.engine.observe.counters cimport count_free
 from gpualloc.engine.order.fences cimport fences_add, lane_poll, lane_publish, stream_await
 from gpualloc.engine.runtime.platform cimport OK
 from gpualloc.engine.state cimport LastUser
-
-
-
-
-cdef enum:
-    LONGEST_LIST = 32               # past this, a lane's entries are joined across the gaps between them
 
 
 cdef bint users_reserve(StackState* stack, size_t count) noexcept nogil:
@@ -29,9 +23,10 @@ cdef bint users_reserve(StackState* stack, size_t count) noexcept nogil:
 cdef void users_add(StackState* stack, size_t start, size_t end, Lane* lane, uint64_t sequence) noexcept nogil:
     cdef LastUser* user
     cdef size_t position
+    cdef bint is_long = stack.user_count >= stack.pool.cutoffs.last_users   # then entries are joined across gaps too
     for position in range(stack.user_count):
         user = &stack.users[position]
-        if user.lane == lane and ((user.start <= end and start <= user.end) or stack.user_count >= LONGEST_LIST):
+        if user.lane == lane and ((user.start <= end and start <= user.end) or is_long):
             user[0] = LastUser(min(user.start, start), max(user.end, end), lane, max(user.sequence, sequence))
             return
     stack.users[stack.user_count] = LastUser(start, end, lane, sequence)
@@ -45,16 +40,16 @@ cdef void users_tidy(SlowPath* slow, StackState* stack) noexcept nogil:
     stack.user_count = 0
     for position in range(count):
         user = stack.users[position]
-        if count >= LONGEST_LIST:
+        if count >= slow.pool.cutoffs.last_users:
             lane_poll(slow, user.lane)
         if user.end > stack.head and user.sequence > user.lane.finished:
             users_add(stack, max(user.start, stack.head), user.end, user.lane, user.sequence)
-    stack.sole_lane = stack.users[0].lane if stack.user_count == 1 and stack.users[0].lane.is_lazy else NULL
+    stack.sole_lane = stack.users[0].lane if stack.user_count == 1 and stack.users[0].lane.frees_inline else NULL
 
 
 cdef bint users_admit(SlowPath* slow, StackState* stack, Lane* lane, size_t end) noexcept nogil:
     """Orders `lane` after the last users between the head and `end`. False if a capture, or the host, forbids it."""
-    cdef bint in_stream_order = slow.pool.reuses_in_order
+    cdef bint in_stream_order = slow.pool.space.reuses_in_order
     cdef LastUser* user
     cdef size_t position
     for position in range(stack.user_count):
@@ -92,7 +87,7 @@ cdef size_t stack_give_back(StackState* stack) noexcept nogil:
     stack.retry_below = 0
     if not stack.owns_region or stack.region == NULL or stack.head != 0 or not users_pass_to_region(stack):
         return 0
-    ledger_close(stack.pool, stack.region, NULL)
+    count_free(stack.pool, stack.region, NULL)
     heap_insert(stack.pool, stack.region)
     stack.region = NULL
     stack.base = 0

@@ -1,21 +1,83 @@
+from libc.stdint cimport UINT64_MAX, uintptr_t
+
+from gpualloc._driver cimport PER_THREAD_STREAM
 from gpualloc.engine.heap.store cimport store_give, store_reserve
-from gpualloc.engine.order.fences cimport fences_add
+from gpualloc.engine.order.awake cimport lane_wake
+from gpualloc.engine.order.fences cimport fence_has_finished, fences_add, fences_drop_next
 from gpualloc.engine.order.lanes cimport lane_before_capture, lane_resolve, lane_seal
+from gpualloc.engine.order.progress cimport lanes_poll
 from gpualloc.engine.runtime.platform cimport OK, OUT_OF_HOST_MEMORY
-from gpualloc.engine.state cimport Fence
+from gpualloc.engine.state cimport Fence, PoolState
 
 
-cdef int uses_add(PoolState* pool, Block* block, Lane* lane) noexcept nogil:
+cdef bint is_needless(PoolState* pool, Fence* use) noexcept nogil:
+    if use.sequence != 0:
+        return fence_has_finished(use)
+    return use.lane.seen_by_tidy == pool.tidies or use.lane.finished == UINT64_MAX      # twice, or a graph that is gone
+
+
+cdef void let_go(Lane* lane) noexcept nogil:
+    lane.uses -= 1
+    lane_wake(lane)                 # so that it can be retired
+
+
+cdef void tidy(SlowPath* slow, Block* block) noexcept nogil:
+    """Keeps a long-lived block from collecting a use for every stream, thread and graph that the program has had."""
+    cdef PoolState* pool = slow.pool
+    cdef Fence* kept = &block.fence
+    cdef Fence* use
+    lanes_poll(slow, NULL)
+    pool.tidies += 1
+    block.uses_until_tidy = pool.cutoffs.uses
+    while kept.next != NULL:
+        use = kept.next
+        if use.sequence == 0 and <uintptr_t>use.lane.stream == PER_THREAD_STREAM and not use.lane.is_graph:
+            let_go(use.lane)        # its thread may have ended unseen. The legacy stream is ordered after it
+            use.lane = &pool.legacy
+            use.lane.uses += 1
+        if is_needless(pool, use):
+            if use.sequence == 0:
+                let_go(use.lane)
+            fences_drop_next(pool, kept)
+        else:
+            if use.sequence == 0:
+                use.lane.seen_by_tidy = pool.tidies
+            block.uses_until_tidy += 1
+            kept = use
+
+
+cdef int uses_add(SlowPath* slow, Block* block, Lane* lane) noexcept nogil:
+    cdef PoolState* pool = slow.pool
     cdef Fence* use = block.fence.next
-    while use != NULL and not (use.lane == lane and use.sequence == 0):
-        use = use.next
-    if use != NULL or lane == block.fence.lane:
+    cdef size_t looks = 0
+    if lane == block.fence.lane:
         return OK
+    while use != NULL and looks < pool.cutoffs.uses:
+        if use.lane == lane and use.sequence == 0:
+            return OK
+        use = use.next
+        looks += 1
     if not store_reserve(&pool.fences, 1):
         return OUT_OF_HOST_MEMORY
+    block.uses_until_tidy = pool.cutoffs.uses if block.fence.next == NULL else max(block.uses_until_tidy, 1) - 1
     fences_add(pool, &block.fence, lane, 0)
-    lane.users += 1
+    lane.uses += 1
+    if block.uses_until_tidy == 0:
+        tidy(slow, block)
     return OK
+
+
+cdef void seal_use(SlowPath* slow, Fence* use) noexcept nogil:
+    use.lane.uses -= 1
+    use.lane = lane_seal(slow, use.lane, &use.sequence)
+
+
+cdef void uses_end(SlowPath* slow, Block* block, Lane* lane) noexcept nogil:
+    cdef Fence* use = block.fence.next
+    while use != NULL:
+        if use.lane == lane and use.sequence == 0:
+            seal_use(slow, use)
+        use = use.next
 
 
 cdef void add_uses_since_capture(SlowPath* slow, Block* block) noexcept nogil:
@@ -23,19 +85,14 @@ cdef void add_uses_since_capture(SlowPath* slow, Block* block) noexcept nogil:
     cdef Lane* born = block.fence.lane
     cdef Lane* lane = NULL
     if slow.can_call and lane_resolve(slow, born.stream, 0, &lane) == OK:
-        uses_add(slow.pool, block, lane)
+        uses_add(slow, block, lane)
     if lane == born:
         return
-    uses_add(slow.pool, block, slow.pool.legacy)  # graphs are mostly launched, and their results read, on it
+    uses_add(slow, block, &slow.pool.legacy)    # graphs are mostly launched, and their results read, on it
     if slow.can_call and (lane == NULL or lane.is_graph):
         lane = lane_before_capture(slow.pool, born.stream)
         if lane != NULL:
-            uses_add(slow.pool, block, lane)
-
-
-cdef void seal(SlowPath* slow, Fence* use) noexcept nogil:
-    use.lane.users -= 1
-    use.lane = lane_seal(slow, use.lane, &use.sequence)
+            uses_add(slow, block, lane)
 
 
 cdef void uses_seal(SlowPath* slow, Block* block) noexcept nogil:
@@ -45,11 +102,12 @@ cdef void uses_seal(SlowPath* slow, Block* block) noexcept nogil:
     cdef Fence* node = block.fence.next
     cdef Fence fence
     block.fence.next = NULL
-    seal(slow, &block.fence)
+    block.fence.lane.blocks -= 1
+    block.fence.lane = lane_seal(slow, block.fence.lane, &block.fence.sequence)
     while node != NULL:
         fence = node[0]
         store_give(&slow.pool.fences, node)
         if fence.sequence == 0:
-            seal(slow, &fence)
+            seal_use(slow, &fence)
         fences_add(slow.pool, &block.fence, fence.lane, fence.sequence)
         node = fence.next

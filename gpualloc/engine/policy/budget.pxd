@@ -4,7 +4,7 @@ from gpualloc.engine.state cimport Heap, PoolState, SlowPath
 
 # What the limit and the device would allow once `released` bytes had been given back.
 cdef int budget_room(SlowPath* slow, size_t released, size_t* room) noexcept nogil
-cdef int budget_allows(SlowPath* slow, size_t nbytes) noexcept nogil  # OK, or OUT_OF_MEMORY
+cdef int budget_allows(SlowPath* slow, size_t nbytes, size_t released) noexcept nogil    # OK, or OUT_OF_MEMORY
 cdef void budget_reserve(PoolState* pool, Heap* heap, size_t nbytes) noexcept nogil
 cdef void budget_release(PoolState* pool, Heap* heap, size_t nbytes) noexcept nogil
 cdef void budget_watch_limit(PoolState* pool) noexcept nogil

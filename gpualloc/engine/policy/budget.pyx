@@ -1,13 +1,10 @@
-from libc.stdint cimport SIZE_MAX
+from libc.stdint cimport SIZE_MAX, uint64_t
 
-from gpualloc._driver cimport DEVICE_MEMORY, Context
+from gpualloc._driver cimport DEVICE_MEMORY, DRIVER_OK, Context
 from gpualloc.engine.runtime.failure cimport driver_status
 from gpualloc.engine.runtime.platform cimport OK, OUT_OF_MEMORY
 from gpualloc.engine.runtime.slow_path cimport set_flag
-from gpualloc.engine.state cimport MIB, OVER_LIMIT, SMALL_HEAP
-
-
-
+from gpualloc.engine.state cimport MIB, OVER_LIMIT, PAGED, SMALL_HEAP, Space
 
 # Slack, as a share of the demand. A pool that is still growing gets next to none. Moves that recur earn slack byte for
 # byte, which ends most repeating patterns of moves within a few percent. Beyond that, a pattern is unlikely to end, and
@@ -42,12 +39,27 @@ cdef int budget_room(SlowPath* slow, size_t released, size_t* room) noexcept nog
     return status
 
 
-cdef int budget_allows(SlowPath* slow, size_t nbytes) noexcept nogil:
+cdef bint driver_has(PoolState* pool, size_t nbytes) noexcept nogil:
+    """It reports too little as free on an integrated GPU, and while its own pool has idle memory. One page of the
+    whole size finds that out at once, where a request's many pages would be made one by one until it refused."""
+    cdef Context* context = &pool.context
+    cdef uint64_t page
+    if pool.space.backing != PAGED:
+        return True                 # the allocation itself is that one call
+    nbytes += context.unusable_bytes + context.granularity - 1
+    if context.driver.page_create(context, nbytes - nbytes % context.granularity, &page) != DRIVER_OK:
+        return False
+    if context.driver.page_release(context, page) != DRIVER_OK:
+        context.driver.page_release(context, page)      # nothing else knows of the page, so this is its last chance
+    return True
+
+
+cdef int budget_allows(SlowPath* slow, size_t nbytes, size_t released) noexcept nogil:
     cdef size_t room = SIZE_MAX
-    if slow.pool.counters.reserved_bytes + nbytes > slow.pool.limit:
+    if slow.pool.counters.reserved_bytes - released + nbytes > slow.pool.limit:
         return OUT_OF_MEMORY
-    cdef int status = device_room(slow, 0, &room) if nbytes > 0 else OK
-    if status == OK and nbytes > room:
+    cdef int status = device_room(slow, released, &room) if nbytes > 0 else OK
+    if status == OK and nbytes > room and not (slow.asks_driver and driver_has(slow.pool, surplus(nbytes, released))):
         slow.device_is_short = True
         return OUT_OF_MEMORY
     return status
@@ -70,18 +82,20 @@ cdef void budget_watch_limit(PoolState* pool) noexcept nogil:
 
 
 cdef void budget_note_demand(PoolState* pool, size_t size) noexcept nogil:
-    cdef size_t demand = pool.counters.live_bytes + size
-    if demand > pool.demand:
-        pool.repeated_moves = surplus(pool.repeated_moves, (demand - pool.demand) * MOVES_EXCUSED_PER_BYTE)
-        pool.demand = demand
+    cdef Space* space = &pool.space
+    cdef size_t rise = surplus(pool.counters.live_bytes + size, space.demand)
+    space.repeated_moves = surplus(space.repeated_moves, rise * MOVES_EXCUSED_PER_BYTE)
+    space.demand += rise
 
 
 cdef size_t budget_slack(PoolState* pool, Heap* heap) noexcept nogil:
     """The bytes by which `heap` may grow rather than wait for another stream or move a page."""
     cdef double slack = min(
-        LEAST_SLACK * pool.demand + pool.repeated_moves,
-        QUICK_SLACK * pool.demand + SLOW_SLACK_PER_BYTE * pool.repeated_moves,
-        MOST_SLACK * pool.demand,
+        LEAST_SLACK * pool.space.demand + pool.space.repeated_moves,
+        QUICK_SLACK * pool.space.demand + SLOW_SLACK_PER_BYTE * pool.space.repeated_moves,
+        MOST_SLACK * pool.space.demand,
     )
-    cdef size_t room = surplus(pool.demand + <size_t>slack, pool.counters.reserved_bytes)
+    if pool.slack >= 0:
+        slack = min(pool.slack * pool.space.demand, <double>pool.capacity)
+    cdef size_t room = surplus(pool.space.demand + <size_t>slack, pool.counters.reserved_bytes)
     return max(room, surplus(SMALL_HEAP_ALLOWANCE, heap.reserved)) if heap.number == SMALL_HEAP else room

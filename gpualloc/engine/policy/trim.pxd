@@ -2,6 +2,11 @@
 
 from gpualloc.engine.state cimport Heap, PoolState, SlowPath
 
+cdef struct Idle:                   # what is free, or can be waited for
+    size_t releasable               # the bytes that a trim would give back
+    size_t longest                  # the longest range
+
+cdef Idle trim_foresee(PoolState* pool) noexcept nogil      # keeps the lock, and changes nothing
 cdef int trim_heap(SlowPath* slow, Heap* heap, size_t keep) noexcept nogil    # only what is listed as ready
 cdef int trim_finished(SlowPath* slow, size_t keep) noexcept nogil
 cdef int trim_to(SlowPath* slow, size_t keep) noexcept nogil      # waits for pending frees if that is not enough

@@ -1,27 +1,49 @@
 from gpualloc._driver cimport DEVICE_MEMORY
-from gpualloc.engine.backing.pages cimport pages_release
+from gpualloc.engine.backing.pages cimport pages_release, whole_page_bytes
 from gpualloc.engine.backing.regions cimport regions_drop_unused
-from gpualloc.engine.backing.slabs cimport slabs_release
+from gpualloc.engine.backing.slabs cimport is_whole_slab, slabs_release
+from gpualloc.engine.heap.ranges cimport Cursor, cursor_advance, cursor_start
+from gpualloc.engine.heap.runs cimport Requester, range_suits
 from gpualloc.engine.observe.debug cimport debug_drain
-from gpualloc.engine.order.lanes cimport lanes_await, lanes_gather
 from gpualloc.engine.order.last_users cimport stacks_give_back
+from gpualloc.engine.order.progress cimport lanes_await, lanes_gather
 from gpualloc.engine.runtime.failure cimport driver_status
 from gpualloc.engine.runtime.platform cimport CONTEXT_LOST, FORKED, OK
 from gpualloc.engine.runtime.registry cimport pools_compete, registry_next
 from gpualloc.engine.runtime.slow_path cimport slow_path_begin, slow_path_end, slow_path_relock, slow_path_unlock
-from gpualloc.engine.state cimport LARGE_HEAP, PAGED, SMALL_HEAP
+from gpualloc.engine.state cimport HEAP_COUNT, PAGED, Block
 
 
 cdef int trim_heap(SlowPath* slow, Heap* heap, size_t keep) noexcept nogil:
-    if slow.pool.backing != PAGED:
+    if heap.space.backing != PAGED:
         return slabs_release(slow, heap, keep)
-    return pages_release(slow, heap, keep) or regions_drop_unused(slow, heap)
+    return pages_release(slow, heap, keep, 0) or regions_drop_unused(slow, heap)
 
 
 cdef int trim_finished(SlowPath* slow, size_t keep) noexcept nogil:
-    cdef Heap* heaps = slow.pool.heaps
+    cdef int number, status = OK
     lanes_gather(slow, NULL)
-    return trim_heap(slow, &heaps[LARGE_HEAP], keep) or trim_heap(slow, &heaps[SMALL_HEAP], keep)
+    for number in reversed(range(HEAP_COUNT)):
+        status = status or trim_heap(slow, &slow.pool.space.heaps[number], keep)
+    return status
+
+
+cdef Idle trim_foresee(PoolState* pool) noexcept nogil:
+    cdef Idle idle = Idle(0, 0)
+    cdef Cursor cursor
+    cdef Block* block
+    cdef int number
+    for number in range(HEAP_COUNT):
+        block = cursor_start(&cursor, &pool.space.heaps[number], 0)
+        while block != NULL:
+            if range_suits(block, Requester(NULL, True)):
+                idle.longest = max(idle.longest, block.size)
+                if pool.space.backing == PAGED:
+                    idle.releasable += whole_page_bytes(pool, block)
+                elif is_whole_slab(block):
+                    idle.releasable += block.size
+            block = cursor_advance(&cursor)
+    return idle
 
 
 cdef int trim_to(SlowPath* slow, size_t keep) noexcept nogil:
@@ -30,8 +52,8 @@ cdef int trim_to(SlowPath* slow, size_t keep) noexcept nogil:
     cdef int status = trim_finished(slow, keep)
     if status == OK and pool.counters.reserved_bytes > keep:
         status = lanes_await(slow) or trim_finished(slow, keep)
-    pool.demand = pool.counters.live_bytes
-    pool.repeated_moves = 0
+    pool.space.demand = pool.counters.live_bytes
+    pool.space.repeated_moves = 0
     return status
 
 

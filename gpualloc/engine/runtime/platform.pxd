@@ -16,6 +16,9 @@ cdef extern from * nogil:
     #define ga_load(place) __atomic_load_n(place, __ATOMIC_ACQUIRE)
     #define ga_store(place, value) __atomic_store_n(place, value, __ATOMIC_RELEASE)
     #define ga_add(place, amount) __atomic_add_fetch(place, amount, __ATOMIC_ACQ_REL)
+    #define ga_exchange(place, value) __atomic_exchange_n(place, value, __ATOMIC_ACQ_REL)
+    #define ga_replace(place, seen, value) \
+        __atomic_compare_exchange_n(place, seen, value, 0, __ATOMIC_ACQ_REL, __ATOMIC_RELAXED)
     #if PY_VERSION_HEX >= 0x030D0000
     #define ga_is_exiting Py_IsFinalizing
     #else
@@ -27,6 +30,8 @@ cdef extern from * nogil:
     int atomic_load "ga_load"(int* place)
     void atomic_store "ga_store"(int* place, int value)
     int atomic_add "ga_add"(int* place, int amount)
+    void* atomic_exchange "ga_exchange"(void** place, void* value)
+    bint atomic_replace "ga_replace"(void** place, void** seen, void* value)    # or else updates `seen`
     bint is_exiting "ga_is_exiting"()
     bint likely(bint condition)
     bint unlikely(bint condition)

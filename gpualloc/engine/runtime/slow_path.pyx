@@ -1,12 +1,10 @@
 from libc.stdint cimport UINT64_MAX
+from libc.stdio cimport snprintf
 
 from gpualloc._driver cimport Context
-from gpualloc.engine.runtime.failure cimport driver_status
-from gpualloc.engine.runtime.platform cimport CONTEXT_LOST, FORKED, OK
-from gpualloc.engine.state cimport LOST_CONTEXT, Lane
-
-
-
+from gpualloc.engine.runtime.failure cimport driver_status, last_failure
+from gpualloc.engine.runtime.platform cimport CONTEXT_LOST, CORRUPTED, FORKED, OK
+from gpualloc.engine.state cimport FAULT_BYTES, LOST_CONTEXT, Lane
 
 
 cdef int slow_path_begin(SlowPath* slow, PoolState* pool) noexcept nogil:
@@ -19,7 +17,9 @@ cdef int slow_path_begin(SlowPath* slow, PoolState* pool) noexcept nogil:
     slow.pool = pool
     slow.can_call = status == OK
     slow.can_wait = False
+    slow.is_thorough = False
     slow.device_is_short = False
+    slow.asks_driver = False
     slow.lacks_addresses = False
     slow_path_relock(slow)
     if status == CONTEXT_LOST and not has_flag(pool, LOST_CONTEXT):
@@ -33,12 +33,18 @@ cdef void slow_path_end(SlowPath* slow) noexcept nogil:
         slow.pool.context.driver.leave(&slow.pool.context, &slow.scope)
 
 
+cdef int invariant_broken(PoolState* pool, const char* what) noexcept nogil:
+    snprintf(pool.fault, FAULT_BYTES, "broken invariant: %s", what)
+    last_failure().pool = pool
+    return CORRUPTED
+
+
 cdef void forget_context(PoolState* pool) noexcept nogil:
     """Its work has ended and its events are gone, so every fence, now and to come, has finished."""
-    cdef Lane* lane = pool.lanes
+    cdef Lane* lane = &pool.legacy
     set_flag(pool, LOST_CONTEXT, True)
     pool.progress += 1
     while lane != NULL:
         lane.finished = lane.recorded = UINT64_MAX
         lane.mark_count = 0
-        lane = lane.next
+        lane = lane.next_made

@@ -1,0 +1,101 @@
+from libc.stdint cimport uint64_t
+
+from gpualloc._driver cimport DRIVER_OK, Context
+from gpualloc.engine.heap.ranges cimport heap_empty_bins, heap_settle, heap_settle_bins, heap_settle_pending
+from gpualloc.engine.order.awake cimport lanes_put_to_sleep
+from gpualloc.engine.order.fences cimport fence_has_finished, host_await, lane_finish, lane_has_caught_up
+from gpualloc.engine.order.fences cimport lane_is_parked, lane_poll, lane_publish, stream_is_outside_capture
+from gpualloc.engine.order.graphs cimport any_graph_exists, graphs_reap
+from gpualloc.engine.runtime.platform cimport OK
+from gpualloc.engine.runtime.slow_path cimport slow_path_relock, slow_path_unlock
+from gpualloc.engine.state cimport HEAP_COUNT, Block, PoolState
+
+
+cdef void lanes_poll(SlowPath* slow, Lane* spared) noexcept nogil:
+    """Learns what has finished. `spared` needs no event for its own sake, so it gets none."""
+    graphs_reap(slow.pool)
+    cdef Lane* lane = slow.pool.space.lanes
+    while lane != NULL:
+        if lane != spared:
+            lane_publish(slow, lane)
+        lane_poll(slow, lane)
+        lane = lane.next
+
+
+cdef void lane_settle_retiring(Lane* lane) noexcept nogil:
+    """Passes on, to be unmapped, the old addresses of moved pages that the lane has finished with."""
+    cdef Block* block
+    while lane.oldest_retiring != NULL and fence_has_finished(&lane.oldest_retiring.fence):
+        block = lane.oldest_retiring
+        lane.oldest_retiring = block.next
+        block.next = block.heap.retired
+        block.heap.retired = block
+
+
+cdef void settle_cache(PoolState* pool, Lane* lane) noexcept nogil:
+    cdef int number
+    heap_settle_bins(pool, lane)
+    # A lane that has caught up may also hold fresh pages, which never had a fence to finish.
+    if lane.settled != lane.finished or lane_has_caught_up(lane):
+        lane.settled = lane.finished
+        for number in range(HEAP_COUNT):
+            heap_settle(pool, &lane.cache.indexes[number])
+
+
+cdef void lanes_gather(SlowPath* slow, Lane* spared) noexcept nogil:
+    """Empties every bin, and makes what has finished ready for any lane. `spared` keeps its ranges."""
+    cdef PoolState* pool = slow.pool
+    cdef int number
+    lanes_poll(slow, spared)
+    cdef Lane* lane = pool.space.lanes
+    while lane != NULL:
+        lane_settle_retiring(lane)
+        if lane == spared:
+            heap_empty_bins(pool, lane)
+        elif lane.cache != NULL:
+            settle_cache(pool, lane)
+        lane = lane.next
+    for number in range(HEAP_COUNT):
+        heap_settle_pending(pool, &pool.space.heaps[number])
+        if spared != NULL:          # a graph's lane has a space of its own
+            heap_settle_pending(pool, &spared.space.heaps[number])
+    lanes_put_to_sleep(pool, spared)
+
+
+cdef int lanes_await(SlowPath* slow) noexcept nogil:
+    """Blocks until every free so far has finished, except those that a capture or a graph holds up."""
+    cdef int status = OK
+    if not slow.can_call:
+        return OK
+    lanes_poll(slow, NULL)
+    cdef Lane* lane = slow.pool.space.lanes
+    while lane != NULL and status == OK:
+        lane.pins += 1
+        if lane_is_parked(lane):
+            unpark(slow, lane)
+        if lane.mark_count > 0:
+            status = host_await(slow, lane, lane.recorded)
+        lane.pins -= 1
+        lane = lane.next
+    return status
+
+
+cdef bint lanes_are_capturing(SlowPath* slow) noexcept nogil:
+    cdef Lane* lane = &slow.pool.legacy
+    while lane != NULL and (not lane.attached or stream_is_outside_capture(slow, lane.stream)):
+        lane = lane.next_made
+    return lane != NULL
+
+
+cdef void unpark(SlowPath* slow, Lane* lane) noexcept nogil:
+    """With no stream to record on, only the whole context can be waited for, and that would break a capture."""
+    cdef Context* context = &slow.pool.context
+    cdef uint64_t sequence = lane.clock
+    if lanes_are_capturing(slow) or any_graph_exists():
+        return
+    lane.clock += 1
+    slow_path_unlock(slow)
+    cdef int code = context.driver.synchronize(context)
+    slow_path_relock(slow)
+    if code == DRIVER_OK:
+        lane_finish(lane, sequence)

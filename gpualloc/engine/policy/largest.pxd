@@ -1,0 +1,3 @@
+from gpualloc.engine.state cimport PoolState
+
+cdef int pool_largest_allocatable(PoolState* pool, size_t* largest) noexcept nogil     # takes the lock itself

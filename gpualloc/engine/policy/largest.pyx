@@ -1,0 +1,58 @@
+# What a pool can promise to give. The promise must hold, so every doubt is settled towards less.
+
+from libc.stdint cimport SIZE_MAX
+
+from gpualloc._driver cimport MANAGED_MEMORY, PINNED_MEMORY, Context
+from gpualloc.engine.backing.slabs cimport SLAB_STEP
+from gpualloc.engine.observe.debug cimport GUARD_BYTES
+from gpualloc.engine.order.progress cimport lanes_gather
+from gpualloc.engine.policy.budget cimport budget_room
+from gpualloc.engine.policy.trim cimport Idle, trim_foresee, trim_to_budget
+from gpualloc.engine.runtime.failure cimport driver_status
+from gpualloc.engine.runtime.platform cimport FORKED, OK
+from gpualloc.engine.runtime.slow_path cimport has_flag, slow_path_begin, slow_path_end
+from gpualloc.engine.state cimport DEBUGGING, OVER_LIMIT, PAGED, SIZE_BITS, SlowPath
+
+cdef extern from "<unistd.h>" nogil:
+    long sysconf(int name)
+    enum:
+        _SC_PAGESIZE
+        _SC_AVPHYS_PAGES
+
+
+cdef size_t growth_step(PoolState* pool) noexcept nogil:
+    if pool.space.backing == PAGED:
+        return pool.context.granularity
+    return SLAB_STEP if pool.kind != PINNED_MEMORY else pool.space.rounding + 1
+
+
+cdef int certain_room(SlowPath* slow, size_t released, size_t* room) noexcept nogil:
+    """A pool of host or managed memory may ask for more than is free now, but cannot count on getting it."""
+    cdef Context* context = &slow.pool.context
+    cdef size_t free_bytes = SIZE_MAX - released, total_bytes
+    cdef int status = budget_room(slow, released, room)
+    if slow.pool.kind == PINNED_MEMORY:
+        free_bytes = sysconf(_SC_AVPHYS_PAGES) * sysconf(_SC_PAGESIZE)
+    elif slow.pool.kind == MANAGED_MEMORY and status == OK:
+        status = driver_status(context.driver.memory_info(context, &free_bytes, &total_bytes), "cuMemGetInfo")
+    room[0] = min(room[0], free_bytes + released)
+    return status
+
+
+cdef int pool_largest_allocatable(PoolState* pool, size_t* largest) noexcept nogil:
+    """The larger of the longest free range, and what could be made of all that a trim would release."""
+    cdef SlowPath slow
+    cdef size_t room = 0
+    cdef int status = slow_path_begin(&slow, pool)
+    if status == FORKED:
+        return status
+    if status == OK and has_flag(pool, OVER_LIMIT):     # as an allocation would
+        status = trim_to_budget(&slow)
+    lanes_gather(&slow, NULL)
+    cdef Idle idle = trim_foresee(pool)
+    status = status or certain_room(&slow, idle.releasable, &room)
+    largest[0] = min(max(idle.longest, room - room % growth_step(pool)), pool.limit, <size_t>1 << (SIZE_BITS - 1))
+    if has_flag(pool, DEBUGGING):
+        largest[0] -= min(largest[0], GUARD_BYTES)
+    slow_path_end(&slow)
+    return status

@@ -1,0 +1,13 @@
+# Changing a pool's settings. Each pool_ call takes the lock itself, and may block.
+
+from gpualloc.engine.state cimport Cutoffs, PoolState
+
+# `setting` is the pool's limit or its headroom. Trims down to the new value.
+cdef int pool_set_budget(PoolState* pool, size_t* setting, size_t value) noexcept nogil
+cdef int pool_set_slack(PoolState* pool, double slack) noexcept nogil
+cdef void pool_cap_idle(PoolState* pool, size_t idle_limit) noexcept nogil
+cdef void pool_start_debugging(PoolState* pool) noexcept nogil
+cdef int pool_grant_peer(PoolState* pool, int ordinal) noexcept nogil
+
+cdef Cutoffs usual_cutoffs() noexcept nogil
+cdef int pool_shrink_cutoffs(PoolState* pool) noexcept nogil    # so that a small test crosses them all the time

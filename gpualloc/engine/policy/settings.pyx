@@ -1,0 +1,98 @@
+from libc.stdlib cimport realloc
+
+from gpualloc.engine.backing.regions cimport regions_grant_peer
+from gpualloc.engine.heap.tokens cimport MOST_GENERATIONS
+from gpualloc.engine.policy.budget cimport budget_watch_limit
+from gpualloc.engine.policy.trim cimport trim_to_budget
+from gpualloc.engine.runtime.platform cimport FORKED, INVALID_ARGUMENT, OK, OUT_OF_HOST_MEMORY, lock_acquire
+from gpualloc.engine.runtime.platform cimport lock_release
+from gpualloc.engine.runtime.slow_path cimport is_forked, set_flag, slow_path_begin, slow_path_end
+from gpualloc.engine.state cimport CAPS_IDLE, DEBUGGING, HEAP_COUNT, MARK_COUNT, PAGED, SlowPath
+
+
+cdef int pool_set_budget(PoolState* pool, size_t* setting, size_t value) noexcept nogil:
+    cdef SlowPath slow
+    cdef int status = slow_path_begin(&slow, pool)
+    if status == FORKED:
+        return status
+    if status == OK:
+        setting[0] = value
+        budget_watch_limit(pool)
+        status = trim_to_budget(&slow)
+    slow_path_end(&slow)
+    return status
+
+
+cdef int pool_set_slack(PoolState* pool, double slack) noexcept nogil:
+    if is_forked(pool):
+        return FORKED
+    cdef int* ticket = lock_acquire(&pool.lock)
+    pool.slack = slack
+    lock_release(ticket)
+    return OK
+
+
+cdef void pool_cap_idle(PoolState* pool, size_t idle_limit) noexcept nogil:
+    cdef int* ticket = lock_acquire(&pool.lock)
+    pool.idle_limit = idle_limit
+    set_flag(pool, CAPS_IDLE, True)
+    lock_release(ticket)
+
+
+cdef void pool_start_debugging(PoolState* pool) noexcept nogil:
+    if is_forked(pool):
+        return
+    cdef int* ticket = lock_acquire(&pool.lock)
+    set_flag(pool, DEBUGGING, True)
+    lock_release(ticket)
+
+
+cdef int add_peer(SlowPath* slow, int ordinal) noexcept nogil:
+    cdef PoolState* pool = slow.pool
+    cdef size_t position
+    for position in range(pool.peer_count):
+        if pool.peers[position] == ordinal:
+            return OK
+    cdef int* peers = <int*>realloc(pool.peers, (pool.peer_count + 1) * sizeof(int))
+    if peers == NULL:
+        return OUT_OF_HOST_MEMORY
+    pool.peers = peers
+    cdef int status = OK
+    for position in range(HEAP_COUNT):
+        status = status or regions_grant_peer(slow, &pool.space.heaps[position], ordinal)
+    if status == OK:
+        peers[pool.peer_count] = ordinal
+        pool.peer_count += 1
+    return status
+
+
+cdef int pool_grant_peer(PoolState* pool, int ordinal) noexcept nogil:
+    """Peer access that a context enables covers whole allocations, but not mapped pages."""
+    cdef SlowPath slow
+    if ordinal < 0:
+        return INVALID_ARGUMENT
+    cdef int status = slow_path_begin(&slow, pool)
+    if status == FORKED:
+        return status
+    if status == OK and pool.space.backing == PAGED and ordinal != pool.context.ordinal:
+        status = add_peer(&slow, ordinal)
+    slow_path_end(&slow)
+    return status
+
+
+cdef Cutoffs usual_cutoffs() noexcept nogil:
+    return Cutoffs(
+        bin_depth=16, generations=MOST_GENERATIONS, quick_look=4, sweep=64, uses=8, last_users=32, unused_lanes=6,
+        quiet_lanes=128, marks=MARK_COUNT,
+    )
+
+
+cdef int pool_shrink_cutoffs(PoolState* pool) noexcept nogil:
+    if is_forked(pool):
+        return FORKED
+    cdef int* ticket = lock_acquire(&pool.lock)
+    pool.cutoffs = Cutoffs(
+        bin_depth=2, generations=5, quick_look=1, sweep=2, uses=1, last_users=2, unused_lanes=0, quiet_lanes=0, marks=2
+    )
+    lock_release(ticket)
+    return OK
