@@ -25,7 +25,7 @@ cdef unordered_map[uintptr_t, Entry]* entries = new unordered_map[uintptr_t, Ent
 cdef unordered_map[uintptr_t, uintptr_t]* attached = new unordered_map[uintptr_t, uintptr_t]()  # stream to pool
 
 
-cdef Outcome allocate(size_t nbytes, int device, Stream stream, uint64_t arena, void** ptr) noexcept nogil:
+cdef Outcome allocate(size_t nbytes, int device, Stream stream, uint64_t space, void** ptr) noexcept nogil:
     cdef Entry entry
     cdef Source source
     cdef Outcome outcome
@@ -41,7 +41,7 @@ cdef Outcome allocate(size_t nbytes, int device, Stream stream, uint64_t arena, 
             return outcome
     attach_if_immortal(source.handle, stream)
     cdef Request request = Request(
-        <PoolState*>source.handle, NULL, arena, nbytes, stream.handle, <BlockHandle*>&entry.block, 0
+        <PoolState*>source.handle, NULL, space, nbytes, stream.handle, <BlockHandle*>&entry.block, 0
     )
     cdef int status = attempt(&request)
     if status != GA_OK:

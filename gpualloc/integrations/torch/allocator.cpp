@@ -168,7 +168,7 @@ public:
         }
     }
 
-    // Graphs. Each graph keeps its arena alive by itself, so releasePool has nothing to do.
+    // Graphs. Each graph keeps its graph space alive by itself, so releasePool has nothing to do.
 
     void beginAllocateToPool(DeviceIndex device, MempoolId_t id, Captures::Filter filter) override {
         captures_.begin(device, id, std::move(filter));
@@ -262,8 +262,8 @@ public:
 private:
     void* allocate_on(size_t nbytes, DeviceIndex device, Stream stream) {
         void* ptr;
-        uint64_t arena = captures_.arena_for(device, static_cast<cudaStream_t>(stream.handle));
-        Outcome outcome = hooks->allocate(nbytes, device, stream, arena, &ptr);
+        uint64_t space = captures_.space_for(device, static_cast<cudaStream_t>(stream.handle));
+        Outcome outcome = hooks->allocate(nbytes, device, stream, space, &ptr);
         if (C10_UNLIKELY(outcome == OUT_OF_MEMORY)) fail_for_lack_of_memory(nbytes, device);
         check(outcome);
         if (ptr != nullptr) report_to_profiler(ptr, static_cast<int64_t>(nbytes), device);

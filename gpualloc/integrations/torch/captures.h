@@ -1,4 +1,4 @@
-// The graph captures that PyTorch has announced. Graphs that it gives one pool id share one arena.
+// The graph captures that PyTorch has announced. Graphs that it gives one pool id share one graph space.
 #pragma once
 
 #include <atomic>
@@ -20,14 +20,14 @@ public:
 
     void begin(int device, PoolId id, Filter filter) {
         std::lock_guard<std::mutex> guard(mutex_);
-        captures_.push_back({device, arena_of(id), std::move(filter)});
+        captures_.push_back({device, space_of(id), std::move(filter)});
         any_ = true;
     }
 
     void end(int device, PoolId id) {
         std::lock_guard<std::mutex> guard(mutex_);
         for (auto capture = captures_.rbegin(); capture != captures_.rend(); ++capture) {
-            if (capture->device == device && capture->arena == arena_of(id)) {
+            if (capture->device == device && capture->space == space_of(id)) {
                 captures_.erase(std::next(capture).base());
                 break;
             }
@@ -36,11 +36,11 @@ public:
     }
 
     // 0 if the stream is in none of them.
-    uint64_t arena_for(int device, CUstream_st* stream) {
+    uint64_t space_for(int device, CUstream_st* stream) {
         if (!any_) return 0;
         std::lock_guard<std::mutex> guard(mutex_);
         for (auto capture = captures_.rbegin(); capture != captures_.rend(); ++capture) {
-            if (capture->device == device && capture->filter(stream)) return capture->arena;
+            if (capture->device == device && capture->filter(stream)) return capture->space;
         }
         return 0;
     }
@@ -48,12 +48,12 @@ public:
 private:
     struct Capture {
         int device;
-        uint64_t arena;
+        uint64_t space;
         Filter filter;
     };
 
     // One half of an id is a counter that starts at 1, and the other is 0.
-    static uint64_t arena_of(PoolId id) { return id.first ? 2 * id.first : 2 * id.second + 1; }
+    static uint64_t space_of(PoolId id) { return id.first ? 2 * id.first : 2 * id.second + 1; }
 
     std::atomic<bool> any_{false};
     std::mutex mutex_;

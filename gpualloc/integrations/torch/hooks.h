@@ -28,7 +28,7 @@ struct Stream {
 // Each may be called from any thread, with or without the GIL.
 struct Hooks {
     // These take the GIL only on a device's first use, and to deal with a failure.
-    Outcome (*allocate)(size_t nbytes, int device, Stream stream, uint64_t arena, void** ptr);
+    Outcome (*allocate)(size_t nbytes, int device, Stream stream, uint64_t space, void** ptr);
     size_t (*free)(void* ptr, int* device);  // the block's size; 0 if it is not ours
     Outcome (*record_stream)(void* ptr, Stream stream);
     Outcome (*usage)(int device, Usage* usage);

@@ -18,7 +18,7 @@ static void check(Outcome outcome) {
 
 static void* allocate(size_t nbytes, int device, CUstream_st* stream) {
     void* ptr;
-    check(hooks->allocate(nbytes, device, {stream, false}, captures.arena_for(device, stream), &ptr));
+    check(hooks->allocate(nbytes, device, {stream, false}, captures.space_for(device, stream), &ptr));
     return ptr;
 }
 

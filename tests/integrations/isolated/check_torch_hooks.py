@@ -52,9 +52,9 @@ def as_torchs(stream, immortal=True):
     return Stream(stream.__cuda_stream__()[1], immortal)
 
 
-def allocate(nbytes, stream=None, arena=0, immortal=True, expect=DONE):
+def allocate(nbytes, stream=None, space=0, immortal=True, expect=DONE):
     ptr = c_void_p()
-    assert hooks.allocate(nbytes, 0, as_torchs(stream, immortal), arena, ptr) == expect, hooks.message()
+    assert hooks.allocate(nbytes, 0, as_torchs(stream, immortal), space, ptr) == expect, hooks.message()
     return ptr.value
 
 
@@ -193,9 +193,9 @@ def test_an_external_stream_may_die_after_its_blocks(pool):
 
 def test_graphs_with_one_pool_id_share_memory_until_the_last_is_gone(pool):
     stream, graphs, temporaries = pool.device.stream(), [], []
-    for arena in (2, 2, 3):
+    for space in (2, 2, 3):
         with stream.capture() as graph:
-            temporaries.append(allocate(16 * MIB, stream, arena))
+            temporaries.append(allocate(16 * MIB, stream, space))
             free(temporaries[-1])
         graphs.append(graph)
     del graph
