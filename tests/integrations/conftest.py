@@ -5,6 +5,7 @@ import subprocess
 import sys
 import textwrap
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 
@@ -45,6 +46,17 @@ class Sandbox:
 
     def gpualloc_run(self, *arguments, **options):
         return self.python("-m", "gpualloc", "run", *arguments, **options)
+
+    def pytest(self, *arguments, launcher=(), **variables):
+        """Runs checks in a new process. If any of them is skipped, so is the calling test."""
+        report = self.folder / "report.xml"
+        result = self.python(*launcher, "-m", "pytest", f"--junitxml={report}", *arguments, **variables)
+        print(result.stdout, result.stderr)
+        assert "Traceback" not in result.stderr and "Exception ignored" not in result.stderr
+        checks = ElementTree.parse(report).findall(".//testcase")
+        skips = [skip.get("message") for check in checks for skip in check.iter("skipped")]
+        if skips:
+            pytest.skip(f"{len(skips)} of {len(checks)} checks were skipped: {'; '.join(dict.fromkeys(skips))}")
 
 
 @pytest.fixture

@@ -2,8 +2,6 @@
 
 import importlib.util
 import shlex
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -11,19 +9,18 @@ import pytest
 ISOLATED = Path(__file__).with_name("isolated")
 
 
-def run_checks(name, *libraries):
-    for library in libraries:
-        if importlib.util.find_spec(library) is None:
-            pytest.skip(f"{library} is not installed")
-    options = ["-v", "--tb=short", "--noconftest", "-p", "no:cacheprovider", "--timeout=100"]
-    options += ["-o", f"pythonpath={shlex.quote(str(ISOLATED.parents[2]))}"]  # for kernels.py
-    options += ["-W", "error::pytest.PytestUnraisableExceptionWarning"]  # how a failure in a free shows
-    child = subprocess.run(
-        [sys.executable, "-m", "pytest", *options, ISOLATED / f"check_{name}.py"], capture_output=True, text=True
-    )
-    print(child.stdout, child.stderr)
-    assert child.returncode == 0, f"check_{name}.py failed: its report is in the captured output"
-    assert "Traceback" not in child.stderr
+@pytest.fixture
+def run_checks(sandbox):
+    def run(name, *libraries, select=""):
+        for library in libraries:
+            if importlib.util.find_spec(library) is None:
+                pytest.skip(f"{library} is not installed")
+        options = ["-v", "--tb=short", "--noconftest", "-p", "no:cacheprovider", "--timeout=100", "-k", select]
+        options += ["-o", f"pythonpath={shlex.quote(str(ISOLATED.parents[2]))}"]  # for kernels.py
+        options += ["-W", "error::pytest.PytestUnraisableExceptionWarning"]  # how a failure in a free shows
+        sandbox.pytest(*options, ISOLATED / f"check_{name}.py")
+
+    return run
 
 
 @pytest.mark.gpu
@@ -38,20 +35,28 @@ def run_checks(name, *libraries):
         ("pycuda", "pycuda"),
     ],
 )
-def test_library_on_the_gpu(name, library):
+def test_library_on_the_gpu(run_checks, name, library):
     run_checks(name, library)
 
 
 @pytest.mark.gpu
-def test_installing_after_the_libraries_have_used_the_gpu():
+def test_installing_after_the_libraries_have_used_the_gpu(run_checks):
     run_checks("late", "cupy", "numba_cuda", "cuda.core")
 
 
 @pytest.mark.gpu
 @pytest.mark.whole_card
-def test_room_for_cublas_and_cufft():
+def test_room_for_cublas_and_cufft(run_checks):
     run_checks("headroom", "cupy")
 
 
-def test_libraries_on_a_simulated_device():
-    run_checks("simulated")
+@pytest.mark.parametrize("select", ["cupy", "numba", "rmm", "not cupy and not numba and not rmm"])
+def test_libraries_on_a_simulated_device(run_checks, select):
+    run_checks("simulated", select=select)
+
+
+@pytest.mark.parametrize(("body", "message"), [("pytest.skip('why')", "2 of 2"), ("n or pytest.skip('why')", "1 of 2")])
+def test_checks_that_skip_do_not_count_as_passed(sandbox, body, message):
+    sandbox.write("check.py", f"import pytest\n@pytest.mark.parametrize('n', [0, 1])\ndef test(n): {body}")
+    with pytest.raises(pytest.skip.Exception, match=f"{message} checks were skipped: why"):
+        sandbox.pytest("check.py")
