@@ -9,7 +9,7 @@ BUILD_REQUIRES := $(shell sed -n '/^requires = /{s/.*\[//; s/\]//; s/", "/" "/g;
 ONLY_CIMPORTED = $(foreach module,$(basename $(filter %.pyx,$(SOURCES))),$(if $(wildcard $(module).pyi),,$(module)))
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: build demo test lint benchmark check-packages clean
+.PHONY: build demo test lint benchmark check-libraries check-packages clean
 
 build: $(VENV)/built
 
@@ -45,6 +45,9 @@ lint: build $(VENV)/extra-test $(VENV)/extra-lint
 	printf '%s\n' $(subst /,.,$(ONLY_CIMPORTED)) > build/only-cimported.txt
 	$(BIN)/python -m mypy.stubtest gpualloc --mypy-config-file pyproject.toml --allowlist .ci/stubtest-allowlist.txt \
 		--allowlist build/only-cimported.txt --ignore-unused-allowlist
+
+check-libraries: build $(VENV)/extra-test
+	.ci/check-libraries $(BIN)/python
 
 check-packages:
 	.ci/check-packages $(PYTHON)

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import torch
 
+_OLDEST = "2.6"
 _SOURCES = Path(__file__).parent
 _TORCH = Path(torch.__file__).parent
 
@@ -24,6 +25,8 @@ class CompileError(Exception):
 
 
 def load_allocator() -> ctypes.CDLL:
+    if torch.__version__ < _OLDEST:
+        raise CompileError(f"it needs PyTorch {_OLDEST} or newer, and this is {torch.__version__}")
     try:
         try:
             return _load_from(_cache_folder())
@@ -56,8 +59,8 @@ def _fingerprint() -> str:
     """Tells apart everything that may share a home folder and cannot share a build."""
     build = (torch.version.git_version, torch.version.cuda, _flags(), platform.machine(), platform.libc_ver())
     digest = hashlib.sha256(repr(build).encode())
-    for name in ("allocator.cpp", "captures.h", "hooks.h"):
-        digest.update((_SOURCES / name).read_bytes())
+    for source in sorted([*_SOURCES.glob("*.cpp"), *_SOURCES.glob("*.h")]):
+        digest.update(source.read_bytes())
     return digest.hexdigest()[:16]
 
 

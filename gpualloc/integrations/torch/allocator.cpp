@@ -1,6 +1,7 @@
 // PyTorch's allocator class over gpualloc. Its virtual table changes between releases, so _compiler.py builds this file
 // on first use, against the PyTorch that is installed. Whatever needs none of PyTorch's headers belongs in _hooks.pyx.
 
+#include <torch/csrc/api/include/torch/version.h>
 #include <torch/csrc/cuda/CUDAPluggableAllocator.h>
 
 #include <unordered_map>
@@ -8,6 +9,10 @@
 
 #include "captures.h"
 #include "hooks.h"
+
+#if TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR < 8
+#define createOrIncrefPool ensureExistsAndIncrefPool  // its name then
+#endif
 
 namespace gpualloc {
 namespace {
@@ -236,7 +241,7 @@ public:
     bool isHistoryEnabled() override { return false; }
 
     void enable(bool caching) override {
-        if (!caching) refuse("switching caching off", "To find memory errors, use `gpualloc run --debug`.");
+        if (!caching) refuse("switching caching off", "Set PYTORCH_NO_CUDA_MEMORY_CACHING=1 instead.");
     }
 
     void attachAllocatorTraceTracker(caching::AllocatorTraceTracker) override {
