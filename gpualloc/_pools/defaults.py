@@ -2,24 +2,20 @@
 
 import os
 import threading
+import weakref
 from collections.abc import Callable
-from typing import NamedTuple
+from contextlib import AbstractContextManager
+from typing import Any
 
-from gpualloc._base.sizes import LARGEST_SIZE, Size, parse_size
-from gpualloc._base.types import Kind
+from gpualloc._base.sizes import parse_size
+from gpualloc._base.types import Backing, Kind
 from gpualloc._core import Pool
-from gpualloc.devices import BaseDevice, resolve_device
-
-
-class _Settings(NamedTuple):
-    limit: Size | None = None
-    headroom: Size | None = None
-    debug: bool = False
-    on_create: Callable[[Pool], None] | None = None
-
+from gpualloc.devices import BaseDevice, mem_info, resolve_device
 
 _pools: dict[tuple[BaseDevice, str], Pool] = {}
-_settings = _Settings()
+_settings: dict[str, Any] = {}
+_on_create: Callable[[Pool], None] | None = None
+_caps: "weakref.WeakKeyDictionary[Pool, dict[str, int | None]]" = weakref.WeakKeyDictionary()  # by library
 _listeners: list[Callable[[], None]] = []
 _lock = threading.RLock()  # re-entrant, because the collector may run a finalizer that allocates
 
@@ -33,10 +29,15 @@ def default_pool(device: BaseDevice | int | None = None, *, kind: Kind = "device
     with _lock:
         if key not in _pools:
             _forget_unusable()
-            pool = Pool(key[0], kind=kind)
-            _apply(_settings, pool)
-            _pools[key] = pool
+            _pools[key] = new_pool(key[0], kind)
         return _pools[key]
+
+
+def new_pool(device: BaseDevice, kind: Kind = "device", backing: Backing | None = None) -> Pool:
+    """A pool with the settings of the default ones."""
+    pool = Pool(device, kind=kind, backing=backing or (_settings.get("backing") if kind == "device" else None))
+    _apply(pool, _settings, _on_create)
+    return pool
 
 
 def pool_or_default(pool: Pool | None) -> Pool:
@@ -56,29 +57,33 @@ def set_default_pool(pool: Pool) -> None:
     _announce()
 
 
-def configure(
-    *,
-    limit: Size | None = None,
-    headroom: Size | None = None,
-    debug: bool = False,
-    on_create: Callable[[Pool], None] | None = None,
-) -> None:
-    """Applies the settings that are given to every default pool of device memory, present and future."""
-    global _settings
-    for name, value in (("limit", limit), ("headroom", headroom)):
-        if value is not None:
-            parse_size(value, name, LARGEST_SIZE)
-    if not isinstance(debug, bool):
-        raise TypeError(f"debug must be True or False, not {debug!r}")
+def configure(settings: dict[str, Any], on_create: Callable[[Pool], None] | None = None) -> None:
+    """Applies the result of `check_settings` to every default pool of device memory, present and future."""
+    global _on_create
     with _lock:
-        for pool in existing_pools():
-            _apply(_Settings(limit, headroom, debug, on_create), pool)
-        _settings = _Settings(
-            _settings.limit if limit is None else limit,
-            _settings.headroom if headroom is None else headroom,
-            debug or _settings.debug,
-            on_create or _settings.on_create,
-        )
+        pools = existing_pools()
+        for pool in pools:
+            if pool.kind == "device" and settings.get("backing", pool.backing) != pool.backing:
+                raise RuntimeError(
+                    f"it is too late to choose a backing: the default pool of {pool.device!r} is already "
+                    f"{pool.backing!r}. Choose it before the first allocation, or with `gpualloc run --backing`"
+                )
+        _settings.update(settings)
+        _on_create = on_create or _on_create
+        for pool in pools:
+            _apply(pool, settings, on_create)
+
+
+def set_cap(pool: Pool, library: str, nbytes: int | None) -> None:
+    """A library's own limit, or None to lift it. The lowest of these and the configured limit is the pool's."""
+    with _lock:
+        _caps.setdefault(pool, {})[library] = nbytes
+        pool.limit = _lowest_limit(pool)
+
+
+def locked() -> AbstractContextManager[object]:
+    """For a caller that prepares a pool. With a lock of its own, a finalizer could take the two in either order."""
+    return _lock
 
 
 def existing_pools() -> list[Pool]:
@@ -108,17 +113,23 @@ def _forget_unusable() -> None:
         forget_device(device)
 
 
-def _apply(settings: _Settings, pool: Pool) -> None:
-    if settings.debug:
+def _lowest_limit(pool: Pool) -> int | None:
+    limits = [cap for cap in _caps.get(pool, {}).values() if cap is not None]
+    if "limit" in _settings:
+        limits.append(parse_size(_settings["limit"], "limit", mem_info(pool.device).total))
+    return min(limits, default=None)
+
+
+def _apply(pool: Pool, settings: dict[str, Any], on_create: Callable[[Pool], None] | None) -> None:
+    if "debug" in settings:
         pool._start_debugging()
     if pool.kind != "device":
         return
-    if settings.limit is not None:
-        pool.limit = settings.limit
-    if settings.headroom is not None:
-        pool.headroom = settings.headroom
-    if settings.on_create is not None:
-        settings.on_create(pool)
+    for name, value in settings.items():
+        if name not in ("debug", "backing"):  # the others are writable attributes
+            setattr(pool, name, _lowest_limit(pool) if name == "limit" else value)
+    if on_create is not None:
+        on_create(pool)
 
 
 def _renew_lock() -> None:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from gpualloc._pools import recording
+from gpualloc._pools.settings import BACKINGS, CHECKS, check_settings
 from gpualloc.integrations import _settings
 
 
@@ -19,7 +20,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ("limit", "the most that each GPU's pool may reserve, such as 8GiB or 80%%"),
         ("headroom", "what each pool leaves free on its card, for cuBLAS, cuFFT and NCCL"),
     ]:
-        parser.add_argument(f"--{name}", metavar="SIZE", type=partial(_size, name), help=meaning)
+        parser.add_argument(f"--{name}", metavar="SIZE", type=partial(_checked, name), help=meaning)
+    parser.add_argument(
+        "--backing", choices=BACKINGS, help="exact gives each buffer its own driver allocation, for UCX, MPI and IPC"
+    )
     parser.add_argument("--debug", action="store_true", help="catch overruns and writes after free, and list leaks")
     parser.add_argument(
         "--record", metavar="PATH", type=_record_path, help="log allocations; fills in {rank}, {pid}, {device}"
@@ -29,9 +33,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("program", nargs=argparse.REMAINDER, help="what to run, then its own arguments")
 
 
-def _size(name: str, text: str) -> int | str | None:
+def _checked(name: str, text: str) -> object:
     try:
-        return _settings.checked_size(text, name)
+        return CHECKS[name](text)
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
 
@@ -60,7 +64,8 @@ def main(args: argparse.Namespace) -> NoReturn:
     options = _interpreter_options()
     if options and (sys.flags.ignore_environment or sys.flags.no_site):
         raise ValueError("Python's -E, -I and -S keep the pool from being installed: call gpualloc.install() instead")
-    given = _settings.Settings((), True, args.limit, args.headroom, args.debug, args.record, args.sites)
+    pools = check_settings(**{name: getattr(args, name) for name in CHECKS})
+    given = _settings.Settings(pools, every_library=True, record=args.record, sites=args.sites)
     _settings.export(_settings.current().merged(given))
     sys.stdout.flush()
     sys.stderr.flush()
@@ -74,8 +79,9 @@ def _find_script(name: str) -> str:
     command = Path(sysconfig.get_path("scripts"), name)
     if command.is_file():
         with command.open("rb") as file:
-            if re.match(rb"#!.*(\n'''exec' .*)?python", file.read(4096)):  # pip puts a long path on the second line
-                return str(command)
+            start = file.readline() + file.readline()  # pip puts a long path on the second line
+        if re.match(rb"#!.*(\n'''exec' .*)?python", start):
+            return str(command)
     raise ValueError(f"there is no script {name!r}. Give a Python file, without `python` before it, or -m and a module")
 
 

@@ -7,6 +7,8 @@ from functools import partial
 from typing import NamedTuple
 
 from gpualloc._base.sizes import Size
+from gpualloc._base.types import Backing
+from gpualloc._pools.settings import check_settings
 from gpualloc.integrations import _import_hook, _settings
 
 __all__ = ["install"]
@@ -34,7 +36,13 @@ _WITHOUT_A_HOOK = {
 }
 
 
-def install(*libraries: str, limit: Size | None = None, headroom: Size | None = None, debug: bool = False) -> list[str]:
+def install(
+    *libraries: str,
+    limit: Size | None = None,
+    headroom: Size | None = None,
+    backing: Backing | None = None,
+    debug: bool = False,
+) -> list[str]:
     """Makes the named libraries, or all that are installed, allocate from `default_pool(device)`. Returns their names.
 
     A library that is already imported is hooked now, and any other when it is imported. CUDA is not initialised.
@@ -43,8 +51,8 @@ def install(*libraries: str, limit: Size | None = None, headroom: Size | None = 
     for name in libraries:
         _check_name(name)
         _check_present(name)
-    limit, headroom = _settings.checked_size(limit, "limit"), _settings.checked_size(headroom, "headroom")
-    _settings.apply(_settings.Settings(libraries, not libraries, limit, headroom, debug))
+    pools = check_settings(limit=limit, headroom=headroom, backing=backing, debug=debug)
+    _settings.apply(_settings.Settings(pools, libraries, every_library=not libraries))
     _hook(libraries)
     return list(dict.fromkeys(libraries)) or [name for name in _LIBRARIES if _is_present(name)]
 

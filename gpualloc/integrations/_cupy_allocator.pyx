@@ -7,7 +7,7 @@ from libc.stdint cimport intptr_t
 
 from gpualloc._objects.buffer cimport Buffer
 
-from gpualloc._pools.defaults import default_pool, on_replacement
+from gpualloc._pools.defaults import on_replacement
 from gpualloc._base.errors import OutOfMemoryError
 
 cdef enum:
@@ -68,11 +68,11 @@ cdef inline size_t padding(size_t value) noexcept:
 cdef class Allocator:
     """Takes what it needs of CuPy once, so that a call looks nothing up."""
 
-    cdef object current_device, current_stream, null_stream, memory_type, pointer_type, translate
+    cdef object current_device, current_stream, null_stream, memory_type, pointer_type, pool_of, translate
     cdef dict allocators            # by ordinal: the default pool's `allocate`
     cdef readonly bint fills_fields
 
-    def __init__(self, cuda, translate):
+    def __init__(self, cuda, translate, pool_of):
         self.current_device = cuda.runtime.getDevice
         self.current_stream = cuda.get_current_stream
         self.null_stream = cuda.Stream.null
@@ -80,6 +80,7 @@ cdef class Allocator:
         self.pointer_type = cuda.MemoryPointer
         self.fills_fields = has_known_layout(self.memory_type, self.pointer_type)
         self.translate = translate
+        self.pool_of = pool_of
         self.allocators = {}
         on_replacement(self._forget_pools)
 
@@ -92,7 +93,7 @@ cdef class Allocator:
             allocators = self.allocators
         allocate = allocators.get(ordinal)
         if allocate is None:
-            allocate = allocators[ordinal] = default_pool(ordinal).allocate
+            allocate = allocators[ordinal] = self.pool_of(ordinal).allocate
         return allocate
 
     cdef object wrap(self, Buffer buffer, size_t size, int ordinal):

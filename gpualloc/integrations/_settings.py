@@ -1,45 +1,35 @@
 """What `install` and `gpualloc run` were asked for, and how it reaches child processes."""
 
 import json
-import operator
 import os
 import sys
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from gpualloc._base.sizes import Size, parse_size
 from gpualloc._core import Pool
 from gpualloc._pools import defaults
 from gpualloc._pools.recording import record
+from gpualloc._pools.settings import check_settings
 
 _VARIABLE = "GPUALLOC_SETTINGS"  # also spelt out in _startup/sitecustomize.py
 _STARTUP_FOLDER = os.path.join(os.path.dirname(__file__), "_startup")
 
 
 class Settings(NamedTuple):
+    pools: dict[str, Any]  # from `check_settings`
     libraries: tuple[str, ...] = ()  # asked for by name
     every_library: bool = False
-    limit: int | str | None = None
-    headroom: int | str | None = None
-    debug: bool = False
     record: str | None = None
     sites: bool = False
 
     def merged(self, newer: "Settings") -> "Settings":
         """These settings, but for those that `newer` gives."""
-        given = {name: value for name, value in newer._asdict().items() if value is not None and value is not False}
+        given = {name: value for name, value in newer._asdict().items() if value}
+        given["pools"] = self.pools | newer.pools
         given["libraries"] = tuple(dict.fromkeys(self.libraries + newer.libraries))
         return self._replace(**given)
 
 
-_current = Settings()
-
-
-def checked_size(value: Size | None, name: str) -> int | str | None:
-    """A valid size as JSON can carry it. Text stays text, since a percentage depends on the card."""
-    if value is None:
-        return None
-    parse_size(value, name, card_bytes=0)
-    return value if isinstance(value, str) else operator.index(value)
+_current = Settings({})
 
 
 def current() -> Settings:
@@ -54,15 +44,17 @@ def apply(given: Settings) -> None:
         # It ends with the process. A warning could be an error under the program's filters, and fail its allocation.
         record(pool, str(given.record), given.sites, tell=lambda message: print(message, file=sys.stderr))
 
-    on_create = start_recording if given.record else None
-    defaults.configure(limit=given.limit, headroom=given.headroom, debug=given.debug, on_create=on_create)
+    defaults.configure(given.pools, start_recording if given.record else None)
     _current = _current.merged(given)
     export(_current)
 
 
 def export(settings: Settings) -> None:
     """Makes every Python started from here on run _startup/sitecustomize.py, which installs with these settings."""
-    os.environ[_VARIABLE] = json.dumps(settings._asdict())
+    fields = settings._asdict()
+    os.environ[_VARIABLE] = json.dumps(fields.pop("pools") | fields)
+    # NCCL would register the buffers of a captured collective by address, and assume that they keep their pages.
+    os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
     path = os.environ.get("PYTHONPATH")
     others = [entry for entry in path.split(os.pathsep) if entry != _STARTUP_FOLDER] if path else []
     os.environ["PYTHONPATH"] = os.pathsep.join([_STARTUP_FOLDER, *others])
@@ -74,7 +66,9 @@ def inherited() -> Settings | None:
     if not text:
         return None
     try:
-        settings = Settings(**json.loads(text))
+        given = dict(json.loads(text))
+        own = {name: given.pop(name) for name in Settings._fields if name in given}
+        settings = Settings(check_settings(**given), **own)
         return settings._replace(libraries=tuple(settings.libraries))
-    except (TypeError, ValueError) as error:
+    except (KeyError, TypeError, ValueError) as error:
         raise ValueError(f"{_VARIABLE} is for gpualloc to set, and it cannot read {text!r}: unset it") from error

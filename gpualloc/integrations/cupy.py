@@ -1,12 +1,15 @@
 """CuPy's device and pinned memory, from the default pools."""
 
+import os
 from typing import Any
 
 import cupy
 
 from gpualloc import Buffer, OutOfMemoryError, Pool, default_pool, mem_info
-from gpualloc._base.types import Kind
+from gpualloc._base.sizes import LARGEST_SIZE
+from gpualloc._pools.defaults import set_cap
 from gpualloc.integrations._cupy_allocator import Allocator
+from gpualloc.integrations._first_use import LinkedPools, adopt_cap
 from gpualloc.integrations._idle import count_idle_blocks
 
 __all__ = ["install"]
@@ -20,6 +23,7 @@ def install() -> None:
         # Scripts, and CuPy's own FFT planner, ask these two for statistics and to give memory back.
         cupy._default_memory_pool = _DevicePool(cupy.get_default_memory_pool())
         cupy._default_pinned_memory_pool = _PinnedPool(cupy.get_default_pinned_memory_pool())
+    cupy.cuda.memory.OutOfMemoryError.__reduce__ = _reduce_with_message
     cupy.cuda.set_allocator(_allocator.malloc)
     cupy.cuda.set_pinned_memory_allocator(_allocate_pinned)
     if _has_context():
@@ -34,8 +38,36 @@ def _has_context() -> bool:
         return False
 
 
-def _current_pool(kind: Kind = "device") -> Pool:
-    return default_pool(cupy.cuda.runtime.getDevice(), kind=kind)
+def _cap_in_bytes(pool: Pool, size: float | None, fraction: float | None) -> int | None:
+    if fraction is not None:
+        if size is not None:
+            raise ValueError("give set_limit a size or a fraction, not both")
+        if not 0 <= fraction <= 1:
+            raise ValueError(f"a memory limit's fraction is from 0 to 1, not {fraction}")
+        size = mem_info(pool.device).total * fraction
+    if size is not None and size < 0:
+        raise ValueError(f"a memory limit cannot be negative, but got {size}")
+    return min(int(size or 0), LARGEST_SIZE) or None  # CuPy takes floats, and 0 for no limit
+
+
+def _adopt_environment(pool: Pool) -> None:
+    """As late as CuPy's own pool reads it, since a script may set the variable after its imports."""
+    try:
+        adopt_cap(pool, "cupy", _cap_in_bytes(pool, **cupy.cuda.memory._parse_limit_string()))
+    except ValueError as error:
+        text = os.environ.get("CUPY_GPU_MEMORY_LIMIT")
+        raise ValueError(f"CUPY_GPU_MEMORY_LIMIT must be a number of bytes or a percentage, not {text!r}") from error
+
+
+_pool_of = LinkedPools(_adopt_environment)
+
+
+def _current_pool() -> Pool:
+    return _pool_of(cupy.cuda.runtime.getDevice())
+
+
+def _pinned_pool() -> Pool:
+    return default_pool(cupy.cuda.runtime.getDevice(), kind="pinned")
 
 
 def _as_cupy_error(error: OutOfMemoryError) -> BaseException:
@@ -46,7 +78,13 @@ def _as_cupy_error(error: OutOfMemoryError) -> BaseException:
     return translated
 
 
-_allocator = Allocator(cupy.cuda, _as_cupy_error)
+def _reduce_with_message(error: BaseException) -> tuple[Any, ...]:
+    """CuPy pickles only the error's three numbers, and words a message of its own from them."""
+    return *_reduce_error(error)[:2], {"args": error.args}
+
+
+_reduce_error = cupy.cuda.memory.OutOfMemoryError.__reduce__
+_allocator = Allocator(cupy.cuda, _as_cupy_error, _pool_of)
 
 
 class _PinnedMemory:
@@ -65,7 +103,7 @@ class _PinnedMemory:
 
 def _allocate_pinned(size: int) -> Any:
     try:
-        buffer = _current_pool("pinned").allocate(size, cupy.cuda.get_current_stream())
+        buffer = _pinned_pool().allocate(size, cupy.cuda.get_current_stream())
     except OutOfMemoryError as error:
         # On exactly this error CuPy falls back to a synchronous transfer.
         translated = cupy.cuda.runtime.CUDARuntimeError(_CUDA_ERROR_MEMORY_ALLOCATION)
@@ -101,13 +139,7 @@ class _DevicePool(cupy.cuda.MemoryPool):  # type: ignore[misc]
 
     def set_limit(self, size: int | None = None, fraction: float | None = None) -> None:
         pool = _current_pool()
-        if fraction is not None:
-            if size is not None:
-                raise ValueError("give set_limit a size or a fraction, not both")
-            if not 0 <= fraction <= 1:
-                raise ValueError(f"a memory limit's fraction is from 0 to 1, not {fraction}")
-            size = int(mem_info(pool.device).total * fraction)
-        pool.limit = int(size) if size else None  # CuPy takes floats, and 0 for no limit
+        set_cap(pool, "cupy", _cap_in_bytes(pool, size, fraction))
 
     def get_limit(self) -> int:
         return _current_pool().limit or 0
@@ -123,7 +155,7 @@ class _PinnedPool(cupy.cuda.PinnedMemoryPool):  # type: ignore[misc]
 
     def free_all_blocks(self) -> None:
         self.former.free_all_blocks()  # also makes CuPy drop the buffers of transfers that have finished
-        _current_pool("pinned").trim()
+        _pinned_pool().trim()
 
     def n_free_blocks(self) -> int:
-        return count_idle_blocks(_current_pool("pinned"))
+        return count_idle_blocks(_pinned_pool())

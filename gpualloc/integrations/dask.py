@@ -9,8 +9,10 @@ from distributed import Client, Worker, WorkerPlugin
 import gpualloc
 from gpualloc._base.sizes import Size, parse_size
 from gpualloc._base.stats import Stats
+from gpualloc._base.types import Backing
 from gpualloc._pools import defaults
-from gpualloc.integrations import _check_name, _settings
+from gpualloc._pools.settings import check_settings
+from gpualloc.integrations import _check_name
 
 __all__ = ["PoolPlugin", "gather_stats"]
 
@@ -28,6 +30,7 @@ class PoolPlugin(WorkerPlugin):
         *libraries: str,
         limit: Size | None = None,
         headroom: Size | None = None,
+        backing: Backing | None = None,
         debug: bool = False,
         simulate: Size | None = None,
     ) -> None:
@@ -36,18 +39,16 @@ class PoolPlugin(WorkerPlugin):
         if libraries and simulate is not None:
             raise ValueError("a library cannot run on a simulated device: leave out its name, or `simulate`")
         self._libraries = libraries
-        self._limit = _settings.checked_size(limit, "limit")
-        self._headroom = _settings.checked_size(headroom, "headroom")
-        self._debug = debug
+        self._settings = check_settings(limit=limit, headroom=headroom, backing=backing, debug=debug)
         self._simulate = None if simulate is None else parse_size(simulate, "simulate")
         self._device: gpualloc.SimulatedDevice | None = None  # only ever set on a worker
 
     def setup(self, worker: Worker) -> None:
         if self._simulate is None:
-            gpualloc.install(*self._libraries, limit=self._limit, headroom=self._headroom, debug=self._debug)
+            gpualloc.install(*self._libraries, **self._settings)
             return
         device = self._device = gpualloc.SimulatedDevice(memory=self._simulate)
-        gpualloc.set_default_pool(gpualloc.Pool(device, limit=self._limit, headroom=self._headroom, debug=self._debug))
+        gpualloc.set_default_pool(gpualloc.Pool(device, **self._settings))
         # A device is current on one thread only, and Dask has no hook that runs on a task's thread.
         executor: Any = worker.executors["default"]
         executor.submit = partial(executor.submit, _run_on, device)

@@ -73,8 +73,8 @@ class _Manager(_HostOnlyManager):  # type: ignore[misc]
                 raise
             raise driver.CudaAPIError(
                 error.code,
-                "gpualloc's paged memory has no legacy IPC handle: before making the array, call "
-                f"gpualloc.set_default_pool(gpualloc.Pool({self._ordinal}, backing='exact'))",
+                "gpualloc's paged memory has no legacy IPC handle: start with gpualloc.install(backing='exact') or "
+                "`gpualloc run --backing exact`",
             ) from error
 
     @property

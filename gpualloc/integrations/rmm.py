@@ -1,7 +1,6 @@
 """RMM's device memory, and so that of cuDF and the rest of RAPIDS, from the default pools."""
 
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import rmm
@@ -10,18 +9,14 @@ from gpualloc.integrations._by_address import AddressTable
 
 __all__ = ["install"]
 
-_GPUS_IF_UNKNOWN = 16
+# Asking the driver would initialise it, and fix CUDA_VISIBLE_DEVICES. RMM keeps its own allocator on any further GPU.
+_MOST_GPUS = 128
 
 
 def install() -> None:
     """Hooks RMM on every GPU. It is never too late: buffers that exist already go back to where they came from."""
-    for ordinal in range(_most_gpus()):
+    for ordinal in range(_MOST_GPUS):
         rmm.mr.set_per_device_resource(ordinal, _resource(ordinal))
-
-
-def _most_gpus() -> int:
-    """Asking the driver would initialise it, and fix CUDA_VISIBLE_DEVICES. WSL has no such device files."""
-    return len(list(Path("/dev").glob("nvidia[0-9]*"))) or _GPUS_IF_UNKNOWN
 
 
 def _make_resource(ordinal: int) -> Any:

@@ -104,6 +104,9 @@ def test_an_absent_library_names_its_package(toys):
         ([], {"limit": 0.8}, TypeError, "limit"),
         ([], {"limit": "120%"}, ValueError, "limit"),
         ([], {"headroom": "plenty"}, ValueError, "headroom"),
+        ([], {"backing": "virtual"}, ValueError, "backing must be one of"),
+        ([], {"backing": 1}, TypeError, "backing"),
+        ([], {"debug": "yes"}, TypeError, "debug"),
     ],
 )
 def test_bad_input_changes_nothing(libraries, settings, error, message):
@@ -133,6 +136,41 @@ def test_installing_again_keeps_a_limit_that_was_set_on_the_pool(toys):
         gpualloc.install()
         assert pool.limit == 2**27
     """)
+
+
+def test_a_backing_is_for_device_memory_and_must_come_first(toys):
+    toys.script("""
+        import gpualloc, pytest
+        gpualloc.install(backing="exact")
+        with gpualloc.SimulatedDevice():
+            pool = gpualloc.default_pool()
+            assert (pool.backing, gpualloc.default_pool(kind="pinned").backing) == ("exact", "slab")
+        gpualloc.install(backing="exact")
+        with pytest.raises(RuntimeError, match="too late to choose a backing"):
+            gpualloc.install(backing="paged", limit="1GiB")
+        assert pool.limit is None and gpualloc.default_pool(gpualloc.SimulatedDevice()).backing == "exact"
+    """)
+
+
+def test_a_later_limit_does_not_lift_a_librarys_cap(toys):
+    toys.script("""
+        import gpualloc
+        from gpualloc._pools.defaults import set_cap
+        pool = gpualloc.default_pool(gpualloc.SimulatedDevice())
+        set_cap(pool, "toy", 2**27)
+        gpualloc.install(limit=2**28)
+        assert pool.limit == 2**27
+        set_cap(pool, "toy", None)
+        assert pool.limit == 2**28
+    """)
+
+
+@pytest.mark.parametrize(("given", "result"), [({}, "0"), ({"NCCL_GRAPH_REGISTER": "1"}, "1")])
+def test_nccl_registers_no_captured_buffers_unless_it_is_told_to(toys, given, result):
+    toys.environment.pop("NCCL_GRAPH_REGISTER", None)
+    toys.write("show.py", "import os; print(os.environ['NCCL_GRAPH_REGISTER'])")
+    assert toys.script("import gpualloc; gpualloc.install(); import show", **given).stdout.strip() == result
+    assert toys.gpualloc_run("show.py", **given).stdout.strip() == result
 
 
 @pytest.mark.parametrize("method", ["spawn", "forkserver", "fork"])

@@ -31,7 +31,8 @@ def test_pythons_options_may_be_joined(sandbox, start):
 
 @pytest.mark.parametrize(
     ("first_lines", "status"),
-    [("#!/env/bin/python3", 0), ("#!/bin/sh\n'''exec' /long/python \"$0\"\n' '''", 0), ("#!/bin/sh", 2)],
+    [("#!/env/bin/python3", 0), (f"#!/bin/sh\n'''exec' {'/long' * 1000}/python \"$0\"\n' '''", 0), ("#!/bin/sh", 2)],
+    ids=["short", "long", "shell"],
 )
 def test_a_python_command_of_this_environment_is_found_by_name(sandbox, first_lines, status):
     venv.create(sandbox.folder / "env", symlinks=True)
@@ -71,6 +72,13 @@ def test_grandchildren_inherit_and_an_inner_run_adds_to_the_settings(toys):
     toys.write("start.py", "import subprocess, sys; subprocess.run([sys.executable, *sys.argv[1:]], check=True)")
     inner = ["-m", "gpualloc", "run", "--headroom", "512", "start.py", "report.py"]
     assert toys.gpualloc_run("--limit", "64MiB", "start.py", *inner).stdout == f"True {2**26} 512\n"
+
+
+@pytest.mark.parametrize(("name", "value"), [("backing", "exact")])
+def test_a_child_inherits_each_setting(toys, name, value):
+    toys.write("start.py", "import subprocess, sys; subprocess.run([sys.executable, 'show.py'], check=True)")
+    toys.write("show.py", f"import gpualloc; print(gpualloc.default_pool(gpualloc.SimulatedDevice()).{name})")
+    assert toys.gpualloc_run(f"--{name}", value, "start.py").stdout == f"{value}\n"
 
 
 def test_a_python_without_gpualloc_is_left_alone(sandbox):
@@ -117,6 +125,7 @@ def test_a_taken_name_is_one_plain_line_whatever_the_warning_filters(toys):
         (["python", "script.py"], "there is no script 'python'"),
         (["--limit", "lots", "script.py"], "such as '8GiB'"),
         (["--headroom", "101%", "script.py"], "more than 100%"),
+        (["--backing", "virtual", "script.py"], "invalid choice"),
         (["--sites", "script.py"], "needs --record"),
         (["--record", "missing/trace.csv", "script.py"], "not a folder"),
         (["--record", ".", "script.py"], "name of a file"),

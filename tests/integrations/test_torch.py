@@ -26,7 +26,7 @@ BACKEND = """
 
 
 def test_the_hooks_on_a_simulated_device(sandbox):
-    print(sandbox.python("-m", "pytest", ISOLATED / "check_torch_hooks.py").stdout)
+    sandbox.pytest(ISOLATED / "check_torch_hooks.py")
 
 
 def test_a_build_without_cuda_is_an_error_only_when_named(sandbox):
@@ -65,6 +65,23 @@ def test_without_a_working_compiler_it_warns_once_and_uses_the_plain_hooks(sandb
 
 
 @needs_torch
+@pytest.mark.parametrize("backend", ["native", "cudaMallocAsync"])
+def test_a_backend_left_in_the_environment_trips_no_assertion(sandbox, backend):
+    sandbox.write(
+        "script.py", "import torch; torch.cuda.memory._set_allocator_settings('pinned_num_register_threads:2')"
+    )
+    sandbox.gpualloc_run("script.py", PYTORCH_CUDA_ALLOC_CONF=f"backend:{backend}")
+
+
+@needs_torch
+def test_a_release_that_is_too_old_is_named(sandbox):
+    result = sandbox.script(
+        "import gpualloc, torch; torch.__version__ = type(torch.__version__)('2.5.1'); gpualloc.install('torch')"
+    )
+    assert "needs PyTorch 2.6 or newer, and this is 2.5.1" in result.stderr
+
+
+@needs_torch
 @pytest.mark.parametrize("outermost", ["gpualloc", "torchrun"])
 def test_torchrun(sandbox, outermost):
     sandbox.write("script.py", BACKEND)
@@ -96,9 +113,68 @@ def test_on_a_gpu(sandbox, group):
             gpualloc.Device(1)
         except (ValueError, gpualloc.DriverError):
             pytest.skip("there is only one GPU")
-    result = sandbox.gpualloc_run("-m", "pytest", ISOLATED / "check_torch.py", "-m", group, **variables)
-    print(result.stdout, result.stderr)
-    assert "Exception ignored" not in result.stderr
+    sandbox.pytest(ISOLATED / "check_torch.py", "-m", group, launcher=["-m", "gpualloc", "run"], **variables)
+
+
+@needs_torch
+@pytest.mark.gpu
+@pytest.mark.parametrize(("backend", "is_late"), [("native", False), ("cudaMallocAsync", False), ("native", True)])
+def test_a_backend_and_a_fraction_in_the_environment(sandbox, backend, is_late):
+    options = f"backend:{backend},per_process_memory_fraction:0.125"
+    sandbox.write(
+        "script.py",
+        f"""
+        import os, pytest, torch
+        if {is_late}:
+            os.environ["PYTORCH_CUDA_ALLOC_CONF"] = {options!r}
+        assert torch.ones(4).pin_memory().cuda().sum().item() == 4  # the pinned allocator parses the options
+        assert torch.cuda.get_allocator_backend() == "gpualloc"
+        assert torch.cuda.get_per_process_memory_fraction() == pytest.approx(0.125)
+        with pytest.raises(torch.OutOfMemoryError, match="gpualloc"):
+            torch.empty(torch.cuda.mem_get_info()[1] // 4, dtype=torch.uint8, device="cuda")
+        """,
+    )
+    sandbox.gpualloc_run("script.py", **({} if is_late else {"PYTORCH_CUDA_ALLOC_CONF": options}))
+
+
+@needs_torch
+@pytest.mark.gpu
+def test_without_caching_each_tensor_is_one_driver_allocation(sandbox):
+    sandbox.write(
+        "script.py",
+        """
+        import torch
+        from cuda.bindings import driver
+
+        for nbytes in (1000, 5 << 20):
+            tensor = torch.ones(nbytes, dtype=torch.uint8, device="cuda")
+            assert tensor.sum().item() == nbytes
+            address = tensor.data_ptr()
+            status, base, size = driver.cuMemGetAddressRange(address)
+            assert (int(status), int(base), size) == (0, address, nbytes), (status, base, size)
+            del tensor
+            assert int(driver.cuMemGetAddressRange(address)[0]) != 0
+            assert torch.cuda.memory_reserved() == 0
+        """,
+    )
+    sandbox.gpualloc_run("script.py", PYTORCH_NO_CUDA_MEMORY_CACHING="1")
+
+
+@needs_torch
+@pytest.mark.skipif(not importlib.util.find_spec("cupy"), reason="CuPy is not installed")
+@pytest.mark.gpu
+def test_cupys_arrays_do_not_look_available_to_pytorch(sandbox):
+    sandbox.write(
+        "script.py",
+        """
+        import cupy, torch
+        tensor, array = torch.ones(1000, device="cuda"), cupy.empty(2 << 30, "u1")
+        assert 0 <= torch.cuda.memory_reserved() - torch.cuda.memory_allocated() < 1 << 29
+        del array
+        assert torch.cuda.memory_reserved() - torch.cuda.memory_allocated() >= 2 << 30
+        """,
+    )
+    sandbox.gpualloc_run("script.py")
 
 
 @needs_torch

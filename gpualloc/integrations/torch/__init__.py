@@ -2,6 +2,8 @@
 
 import threading
 
+from gpualloc.integrations.torch._environment import drop_backend
+
 __all__ = ["install"]
 
 _lock = threading.Lock()
@@ -31,6 +33,8 @@ def install() -> None:
                 "another allocator: call gpualloc.install() at the top of the script, or start it with `gpualloc run`"
             )
         _installed = True
+        drop_backend()
+        torch.cuda._lazy_call(drop_backend)  # once more as CUDA starts, for a script that sets it after its imports
 
 
 def _has_cuda() -> bool:

@@ -8,7 +8,7 @@ from libcpp.unordered_map cimport unordered_map
 from gpualloc._core cimport GA_CORRUPTED, GA_OK, GA_OUT_OF_MEMORY, ga_block, ga_check, ga_pool, ga_pool_attach_stream
 from gpualloc._core cimport ga_pool_free, ga_pool_reclaim, ga_pool_record_stream
 from gpualloc._objects.retry cimport Request, attempt, retry
-from gpualloc.engine.api cimport BlockHandle, PoolState
+from gpualloc.engine.api cimport BlockHandle, PoolState, pool_trim
 from gpualloc.integrations.torch._failures cimport fail, fail_with_status, refuse_device
 from gpualloc.integrations.torch._ledger cimport Source, find_source, is_device, lock_ledger, source_of, unlock_ledger
 from gpualloc.integrations.torch._ledger cimport usages
@@ -19,6 +19,7 @@ cdef struct Entry:
     ga_block block
     ga_pool* pool
     int device
+    bint is_uncached
 
 # Under the ledger's lock. They are never destroyed, because PyTorch frees tensors from its static destructors.
 cdef unordered_map[uintptr_t, Entry]* entries = new unordered_map[uintptr_t, Entry]()  # PyTorch frees by address alone
@@ -50,6 +51,7 @@ cdef Outcome allocate(size_t nbytes, int device, Stream stream, uint64_t space, 
             return outcome
     entry.pool = source.handle
     entry.device = device
+    entry.is_uncached = source.is_uncached
     ptr[0] = entry.block.ptr
     lock_ledger()
     entries[0][<uintptr_t>entry.block.ptr] = entry
@@ -60,7 +62,7 @@ cdef Outcome allocate(size_t nbytes, int device, Stream stream, uint64_t space, 
 
 cdef size_t free(void* ptr, int* device) noexcept nogil:
     cdef Entry entry
-    cdef size_t nbytes = 0
+    cdef size_t nbytes = 0, released
     lock_ledger()
     found = entries.find(<uintptr_t>ptr)
     if found != entries.end():
@@ -74,6 +76,8 @@ cdef size_t free(void* ptr, int* device) noexcept nogil:
         # A destructor cannot raise. Any other failure is the device's, and PyTorch meets it at its next call.
         if ga_pool_free(entry.pool, &entry.block) == GA_CORRUPTED:
             report_corruption()
+        if entry.is_uncached:
+            pool_trim(<PoolState*>entry.pool, 0, &released)
     return nbytes
 
 

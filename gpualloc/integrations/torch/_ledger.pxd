@@ -11,6 +11,7 @@ cdef enum:
 cdef struct Source:                 # the pool that PyTorch draws on, at hand without the GIL
     PyObject* pool                  # NULL until PyTorch first needs it
     ga_pool* handle                 # also NULL once it may have been replaced
+    bint is_uncached                # each free then goes on to the driver
 
 cdef Source sources[MAX_DEVICES]
 cdef Usage usages[MAX_DEVICES]

@@ -6,7 +6,7 @@ from gpualloc.integrations.torch._failures cimport fail
 from gpualloc.integrations.torch._types cimport DONE
 
 from gpualloc._pools.defaults import on_replacement
-from gpualloc.integrations.torch._pools import pool_of, pools_used
+from gpualloc.integrations.torch._pools import pool_of, pools_used, uncached
 
 ctypedef void (*ForkHandler)() noexcept nogil
 
@@ -37,7 +37,7 @@ cdef Outcome find_source(int device, Source* source) noexcept with gil:
         pool = pool_of(device)
     except BaseException as error:
         return fail(error)
-    source[0] = Source(<PyObject*>pool, pool.handle)
+    source[0] = Source(<PyObject*>pool, pool.handle, device in uncached)
     lock_ledger()
     sources[device] = source[0]
     unlock_ledger()

@@ -1,28 +1,42 @@
 """Which pool serves PyTorch on each device, and what PyTorch asks of those pools as a whole."""
 
-from gpualloc._base.sizes import parse_size
 from gpualloc._core import Pool
-from gpualloc._pools.defaults import default_pool
-from gpualloc.devices import mem_info
-from gpualloc.integrations import _settings
+from gpualloc._pools.defaults import default_pool, locked, new_pool, set_cap
+from gpualloc.devices import mem_info, resolve_device
+from gpualloc.integrations._first_use import adopt_cap
+from gpualloc.integrations.torch import _environment
 
 pools_used: list[Pool] = []  # former defaults too, since tensors may still lie in them
+uncached: dict[int, Pool] = {}  # by device: PyTorch's own while its caching is off, so the other libraries keep theirs
 _peers: set[tuple[int, int]] = set()  # (device, peer): PyTorch asks once, but a device's pool may be replaced
 
 
 def pool_of(device: int) -> Pool:
-    pool = default_pool(device)
-    if pool not in pools_used:
-        pools_used.append(pool)
-    for owner, peer in list(_peers):
+    with locked():
+        if _environment.is_caching_off() and device not in uncached:
+            uncached[device] = new_pool(resolve_device(device), backing="exact")
+        pool = uncached.get(device) or default_pool(resolve_device(device))
+        if pool not in pools_used:
+            _prepare(pool, device)
+            pools_used.append(pool)
+        return pool
+
+
+def _prepare(pool: Pool, device: int) -> None:
+    fraction = _environment.memory_fraction()
+    if fraction is not None:
+        adopt_cap(pool, "torch", int(fraction * mem_info(pool.device).total))
+    for owner, peer in _peers:
         if owner == device:
-            pool.grant_access(peer)
-    return pool
+            pool.grant_access(resolve_device(peer))
 
 
 def grant_peer(device: int, peer: int) -> None:
-    pool_of(device).grant_access(peer)
-    _peers.add((device, peer))
+    with locked():
+        for pool in {pool_of(device), *pools_used}:
+            if pool.device.ordinal == device and pool._is_usable():
+                pool.grant_access(resolve_device(peer))
+        _peers.add((device, peer))
 
 
 def trim() -> None:
@@ -37,8 +51,5 @@ def get_fraction(device: int) -> float:
 
 
 def set_fraction(device: int, fraction: float) -> None:
-    """Sets the pool's limit, but never above the one that the program was started with."""
     pool = pool_of(device)
-    total = mem_info(pool.device).total
-    ceiling = _settings.current().limit
-    pool.limit = min(int(fraction * total), total if ceiling is None else parse_size(ceiling, "limit", total))
+    set_cap(pool, "torch", int(fraction * mem_info(pool.device).total))

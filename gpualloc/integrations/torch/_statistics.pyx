@@ -2,12 +2,14 @@
 # distutils: extra_compile_args = -std=c++17
 # Asking about a device that PyTorch has not used must not create a context there.
 
+from libc.stdint cimport int64_t
+
 from gpualloc._core cimport GA_OK
 from gpualloc.engine.api cimport Counters, PoolState, pool_counters
 from gpualloc.integrations.torch._failures cimport fail, refuse_device
 from gpualloc.integrations.torch._ledger cimport Source, find_source, is_device, lock_ledger, source_of, unlock_ledger
 from gpualloc.integrations.torch._ledger cimport usages
-from gpualloc.integrations.torch._types cimport DONE, FAILED, SIZE_CLASSES
+from gpualloc.integrations.torch._types cimport ANY_SIZE, DONE, FAILED, SIZE_CLASSES, Tally
 
 from gpualloc.integrations.torch._pools import pool_of
 
@@ -19,13 +21,23 @@ cdef Outcome usage(int device, Usage* out) noexcept nogil:
     cdef Source source = source_of(device)
     if source.pool != NULL and source.handle == NULL and find_source(device, &source) != DONE:
         return FAILED
+    cdef bint has_pool = source.handle != NULL and pool_counters(<PoolState*>source.handle, &counters) == GA_OK
+    cdef Usage* own = &usages[device]
     lock_ledger()
-    out[0] = usages[device]
+    if has_pool:
+        count_reserved(own, &counters)
+    out[0] = own[0]
     unlock_ledger()
-    if source.handle != NULL and pool_counters(<PoolState*>source.handle, &counters) == GA_OK:
-        out.reserved = counters.reserved_bytes
-        out.peak_reserved = counters.peak_reserved_bytes
     return DONE
+
+
+cdef void count_reserved(Usage* own, const Counters* pool) noexcept nogil:
+    """Leaves out the other libraries' live bytes, since callers take reserved less allocated to be available."""
+    cdef Tally* tensors = &own.bytes[<int>ANY_SIZE]
+    cdef int64_t others = <int64_t>pool.live_bytes - tensors.current
+    own.reserved = <int64_t>pool.reserved_bytes - others
+    # What the others held at the pool's peak is not known, so the present figure stands in for it.
+    own.peak_reserved = max(own.peak_reserved, <int64_t>pool.peak_reserved_bytes - others, tensors.peak)
 
 
 cdef Outcome reset_totals(int device) noexcept nogil:
@@ -48,6 +60,7 @@ cdef Outcome reset_peaks(int device) noexcept with gil:
     for size in range(<int>SIZE_CLASSES):
         own.blocks[size].peak = own.blocks[size].current
         own.bytes[size].peak = own.bytes[size].current
+    own.peak_reserved = 0
     unlock_ledger()
     try:
         if source_of(device).pool != NULL:

@@ -17,7 +17,7 @@ struct Tally {
 struct Usage {  // of one device
     Tally blocks[SIZE_CLASSES], bytes[SIZE_CLASSES];  // PyTorch's own
     int64_t retries, failures;
-    int64_t reserved, peak_reserved;  // the whole pool's
+    int64_t reserved, peak_reserved;  // the pool's, less what other libraries have live
 };
 
 struct Stream {

@@ -88,7 +88,7 @@ def test_statistics_count_only_torch():
     with pool().allocate(32 * MIB):
         tensor = cuda_bytes(8 * MIB)
         assert torch.cuda.memory_allocated() == torch.accelerator.memory_allocated() == before + 8 * MIB
-        assert torch.cuda.memory_reserved() == pool().stats().reserved_bytes >= before + 40 * MIB
+        assert torch.cuda.memory_reserved() == pool().stats().reserved_bytes - 32 * MIB >= before + 8 * MIB
     del tensor
     assert (torch.cuda.memory_allocated(), torch.cuda.max_memory_allocated()) == (before, before + 8 * MIB)
     assert torch.cuda.max_memory_reserved() >= before + 40 * MIB

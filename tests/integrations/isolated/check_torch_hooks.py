@@ -5,12 +5,13 @@ import os
 import sys
 import threading
 from ctypes import CFUNCTYPE, POINTER, c_bool, c_char_p, c_double, c_int, c_int64, c_size_t, c_uint64, c_void_p
+from types import SimpleNamespace
 
 import pytest
 
 import gpualloc
-from gpualloc.integrations import _settings
-from gpualloc.integrations.torch import _hooks, _pools
+from gpualloc._pools import defaults
+from gpualloc.integrations.torch import _environment, _hooks, _pools
 
 MIB = 1 << 20
 DONE, OUT_OF_MEMORY, FAILED = range(3)
@@ -72,10 +73,17 @@ def usage():
     return ask(hooks.usage, Usage)
 
 
+@pytest.fixture
+def devices():
+    """What PyTorch's device indices stand for."""
+    return {}
+
+
 @pytest.fixture(autouse=True)
-def pool(monkeypatch):
+def pool(monkeypatch, devices):
     with gpualloc.SimulatedDevice("1GiB") as device:
-        monkeypatch.setattr(_pools, "default_pool", lambda ordinal: gpualloc.default_pool({0: device}[ordinal]))
+        monkeypatch.setattr(_pools, "resolve_device", devices.__getitem__)
+        devices[0] = device
         pool = gpualloc.Pool(device)
         gpualloc.set_default_pool(pool)
         assert hooks.reset_peaks(0) == hooks.reset_totals(0) == DONE
@@ -89,7 +97,7 @@ def test_only_torchs_bytes_count_as_allocated(pool):
         small, large = allocate(1000), allocate(2 * MIB)
         assert pool.stats().live_bytes == 34 * MIB + 1000
         assert [tally.current for tally in usage().bytes] == [2 * MIB + 1000, 1000, 2 * MIB]
-        assert usage().reserved == pool.stats().reserved_bytes
+        assert usage().reserved == pool.stats().reserved_bytes - 32 * MIB
     assert (free(small), free(large)) == (1000, 2 * MIB)
     assert hooks.trim() == DONE
     total = usage().bytes[ANY_SIZE]
@@ -99,6 +107,25 @@ def test_only_torchs_bytes_count_as_allocated(pool):
     assert usage().peak_reserved == usage().bytes[LARGE].peak == 0 < usage().bytes[LARGE].allocated
     hooks.reset_totals(0)
     assert usage().bytes[LARGE].allocated == 0
+
+
+def test_blocks_are_small_up_to_one_mib():
+    blocks = [allocate(MIB), allocate(MIB + 1)]
+    assert [tally.current for tally in usage().bytes] == [2 * MIB + 1, MIB, MIB + 1]
+    for block in blocks:
+        free(block)
+
+
+def test_another_librarys_bytes_are_neither_allocated_nor_available(pool):
+    tensor = allocate(MIB)
+    with pool.allocate(512 * MIB):
+        idle = pool.stats().reserved_bytes - pool.stats().live_bytes
+        assert usage().reserved - usage().bytes[ANY_SIZE].current == idle
+        assert usage().peak_reserved == usage().reserved < 256 * MIB
+    assert usage().peak_reserved == usage().reserved == pool.stats().reserved_bytes > 512 * MIB
+    with pool.allocate(512 * MIB):
+        assert usage().reserved < 256 * MIB < usage().peak_reserved
+    free(tensor)
 
 
 def test_null_foreign_and_freed_pointers_are_ignored(pool):
@@ -115,6 +142,31 @@ def test_a_device_that_torch_has_not_used_is_not_started():
     assert ask(hooks.usage, Usage, device=5).reserved == 0
     assert hooks.reset_peaks(5) == DONE
     assert hooks.usage(-1, Usage()) == hooks.allocate(8, -1, as_torchs(None), 0, c_void_p()) == FAILED
+
+
+def test_the_highest_device_index_works_and_the_next_is_refused(devices):
+    devices[127] = devices[128] = gpualloc.SimulatedDevice(ordinal=127)
+    ptr, device = c_void_p(), c_int()
+    assert hooks.allocate(8, 127, as_torchs(None), 0, ptr) == DONE
+    assert ask(hooks.usage, Usage, 127).bytes[SMALL].current == 8
+    assert (hooks.free(ptr, device), device.value) == (8, 127)
+    assert hooks.allocate(8, 128, as_torchs(None), 0, ptr) == hooks.usage(128, Usage()) == FAILED
+    assert hooks.reset_peaks(128) == hooks.reset_totals(128) == FAILED
+
+
+def test_peer_access_covers_the_pools_before_and_after_a_replacement(pool, devices, monkeypatch):
+    monkeypatch.setattr(_pools, "_peers", set())
+    peer = devices[1] = gpualloc.SimulatedDevice(ordinal=1)
+    tensors = [allocate(8)]
+    for _ in range(2):
+        gpualloc.set_default_pool(gpualloc.Pool(pool.device))
+        tensors.append(allocate(8))
+        if len(tensors) == 2:
+            assert hooks.grant_peer(0, 1) == DONE
+    for ptr in tensors:
+        peer.default_stream.launch(lambda view: view.__setitem__(0, 5), SimpleNamespace(ptr=ptr, nbytes=8))
+        peer.synchronize()
+        assert (ctypes.string_at(ptr, 1), free(ptr)) == (b"\5", 8)
 
 
 def test_a_block_goes_back_to_its_own_pool_after_the_default_changes(pool):
@@ -158,9 +210,65 @@ def test_the_fraction_is_the_limit_but_never_above_the_configured_one(pool, monk
     assert ask(hooks.get_fraction, c_double).value == 1
     hooks.set_fraction(0, 0.25)
     assert pool.limit == ask(hooks.largest_allocatable, c_size_t).value == 256 * MIB
-    monkeypatch.setattr(_settings, "_current", _settings.Settings(limit="50%"))
+    monkeypatch.setitem(defaults._settings, "limit", "50%")
     hooks.set_fraction(0, 0.75)
     assert ask(hooks.get_fraction, c_double).value == 0.5
+
+
+def allocate_first(pool, nbytes, **options):
+    """As in a process that has not used the device yet, and so has not read its environment."""
+    gpualloc.set_default_pool(fresh := gpualloc.Pool(pool.device, limit=pool.limit))
+    return fresh, allocate(nbytes, **options)
+
+
+@pytest.mark.parametrize("variable", ["PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"])
+@pytest.mark.parametrize("text", ["0.25", " . 25 ", "+2.5e-1", "0x1p-2", "0.25f", "1,per_process_memory_fraction:.25"])
+def test_a_fraction_in_the_environment_holds(pool, monkeypatch, variable, text):
+    monkeypatch.setenv("PYTORCH_ALLOC_CONF", "per_process_memory_fraction:0.5")
+    monkeypatch.setenv(variable, f"roundup_power2_divisions:[256:1,>:2], per_process_memory_fraction :{text},")
+    assert allocate_first(pool, 257 * MIB, expect=OUT_OF_MEMORY)[0].limit == 256 * MIB
+
+
+def test_a_fraction_in_the_environment_never_raises_a_limit(pool, monkeypatch):
+    monkeypatch.setenv("PYTORCH_ALLOC_CONF", "per_process_memory_fraction:0.5")
+    pool.limit = 64 * MIB
+    assert allocate_first(pool, 65 * MIB, expect=OUT_OF_MEMORY)[0].limit == 64 * MIB
+
+
+@pytest.mark.parametrize("text", ["half", "", "1.5", "-0.1", "nan"])
+def test_a_bad_fraction_in_the_environment_is_named(pool, monkeypatch, text):
+    monkeypatch.setenv("PYTORCH_ALLOC_CONF", f"per_process_memory_fraction:{text}")
+    allocate_first(pool, 8, expect=FAILED)
+    assert b"per_process_memory_fraction in PYTORCH_ALLOC_CONF must be" in hooks.message()
+    monkeypatch.delenv("PYTORCH_ALLOC_CONF")
+    assert free(allocate(8)) == 8
+
+
+@pytest.mark.parametrize(
+    ("options", "kept"),
+    [("backend:native", ""), ("a:[1:2,>:3], backend : cudaMallocAsync ,b:1", "a:[1:2,>:3],b:1"), ("a : 1", "a : 1")],
+)
+def test_only_the_backend_is_dropped_from_the_environment(monkeypatch, options, kept):
+    for variable in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"):
+        monkeypatch.setenv(variable, options)
+        _environment.drop_backend()
+        assert os.environ[variable] == kept
+
+
+def test_without_caching_each_tensor_is_one_driver_allocation_freed_at_once(pool, monkeypatch):
+    monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")
+    monkeypatch.setitem(defaults._settings, "limit", "64MiB")
+    device, finished = pool.device, []
+    try:
+        tensors = [allocate_first(pool, 1000)[1], allocate(1000), allocate(5 * MIB, stream := device.stream())]
+        assert (device._counts()["allocations"], usage().reserved) == (3, 5 * MIB + 2000)
+        allocate(64 * MIB, expect=OUT_OF_MEMORY)
+        stream.launch(lambda view: finished.append(len(view)), SimpleNamespace(ptr=tensors[-1], nbytes=5 * MIB))
+        while tensors:
+            free(tensors.pop())
+            assert (device._counts()["allocations"], finished) == (len(tensors), [5 * MIB])
+    finally:
+        _pools.uncached.clear()
 
 
 @pytest.mark.parametrize("immortal", [True, False])

@@ -1,3 +1,4 @@
+import pickle
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -57,6 +58,13 @@ def test_arrays_can_back_textures(pool):
 
 def test_out_of_memory(pool):
     harness.check_out_of_memory(pool, empty, cupy.cuda.memory.OutOfMemoryError)
+
+
+def test_a_limit_in_the_environment_holds_and_its_error_can_be_pickled(pool, monkeypatch):
+    monkeypatch.setenv("CUPY_GPU_MEMORY_LIMIT", str(32 * MIB))
+    with pytest.raises(cupy.cuda.memory.OutOfMemoryError) as caught:
+        empty(BLOCK)
+    assert "a limit of 32.00 MiB" in str(pickle.loads(pickle.dumps(caught.value)))
 
 
 def test_follows_the_default_pool(pool):

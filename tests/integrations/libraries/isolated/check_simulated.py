@@ -8,18 +8,26 @@ from types import SimpleNamespace
 import harness
 import pytest
 from harness import BLOCK, LIMIT, MIB
-from kernels import kernels_for
+from kernels import Span, kernels_for
 
 import gpualloc
+from gpualloc._pools import defaults
 from gpualloc.integrations._by_address import AddressTable
 from gpualloc.integrations._cupy_allocator import Allocator
 from gpualloc.integrations.pycuda import DeviceMemoryPool
 
 
 @pytest.fixture
-def pool(monkeypatch):
+def devices():
+    """In place of GPUs, by ordinal."""
+    return {}
+
+
+@pytest.fixture
+def pool(monkeypatch, devices):
     device = gpualloc.SimulatedDevice("1GiB")
-    monkeypatch.setattr("gpualloc._pools.defaults.resolve_device", lambda _: device)  # in place of GPU 0
+    devices[0] = devices[None] = device
+    monkeypatch.setattr(defaults, "resolve_device", lambda ordinal: devices.get(ordinal, ordinal))
     with harness.fresh_default_pool(device) as pool:
         yield pool
 
@@ -38,6 +46,24 @@ def test_an_address_is_reused_only_after_the_stream_of_its_free(pool):
         writer.launch(lambda: finished.append("writer"))
         writer.synchronize()
     assert finished == ["reader", "writer"]
+
+
+def check_peer_access(devices, allocate):
+    """`allocate(ordinal)` gives the address of a live block. A GPU that the library never uses stays shut out."""
+    devices.update({ordinal: gpualloc.SimulatedDevice(ordinal=ordinal) for ordinal in (1, 2, 3)})
+    addresses = [allocate(ordinal) for ordinal in (0, 1, 2, 0)]
+    for ordinal in (0, 1, 2):
+        for address in addresses:
+            kernels_for(devices[ordinal]).fill(0, Span(address, 8), ordinal)
+            assert kernels_for(devices[ordinal]).read(0, Span(address, 1)) == bytes([ordinal])
+    with pytest.raises(gpualloc.DriverError, match="ILLEGAL_ADDRESS"):
+        kernels_for(devices[3]).read(0, Span(addresses[0], 1))
+    return addresses
+
+
+def test_gpus_that_serve_one_address_table_reach_each_other(pool, devices):
+    tables = [AddressTable(ordinal) for ordinal in range(3)]
+    check_peer_access(devices, lambda ordinal: tables[ordinal].allocate(32 * MIB, 0))
 
 
 def test_pycuda_pool_counts(pool):
@@ -105,7 +131,8 @@ def test_cupy_pointers_are_the_same_however_they_are_made(pool, cupy, known_layo
         __slots__ = ("extra",)
 
     memory_type = cupy.cuda.UnownedMemory if known_layout else Larger
-    allocator = Allocator(SimpleNamespace(**{**vars(cupy.cuda), "UnownedMemory": memory_type}), MemoryError)
+    cuda = SimpleNamespace(**{**vars(cupy.cuda), "UnownedMemory": memory_type})
+    allocator = Allocator(cuda, MemoryError, gpualloc.default_pool)
     assert allocator.fills_fields == known_layout
     pointer = allocator.malloc(1000) + 8
     memory = pointer.mem
@@ -127,6 +154,62 @@ def test_cupy_pool_object(pool, cupy):
     for arguments in [{"size": -1}, {"fraction": 1.5}, {"size": 1, "fraction": 0.5}]:
         with pytest.raises(ValueError):
             face.set_limit(**arguments)
+
+
+def test_cupy_errors_keep_their_message_when_pickled(pool, cupy):
+    with pytest.raises(MemoryError) as caught:
+        cupy.cuda.alloc(2 * LIMIT)
+    copy = pickle.loads(pickle.dumps(pickle.loads(pickle.dumps(caught.value))))
+    assert str(copy) == str(caught.value)
+    assert str(copy).startswith("gpualloc is out of memory")
+    assert b"gpualloc." not in pickle.dumps(copy)  # so the receiver needs only CuPy
+
+
+@pytest.mark.parametrize(
+    ("text", "limit"),
+    [("33554432", 32 * MIB), (" +33_554_432 ", 32 * MIB), ("3.125%", 32 * MIB), ("3125e-3 %", 32 * MIB)]
+    + [(no_lower, LIMIT) for no_lower in ("0", "0%", "100%", str(2**64 - 1))],
+)
+def test_cupy_limit_from_the_environment(pool, cupy, monkeypatch, text, limit):
+    monkeypatch.setenv("CUPY_GPU_MEMORY_LIMIT", text)
+    with pytest.raises(cupy.cuda.memory.OutOfMemoryError):
+        cupy.cuda.alloc(limit + 1)
+    assert cupy.get_default_memory_pool().get_limit() == limit
+
+
+@pytest.mark.parametrize("text", ["1GB", "", "-1", "101%"])
+def test_cupy_limit_in_the_environment_that_is_bad(pool, cupy, monkeypatch, text):
+    monkeypatch.setenv("CUPY_GPU_MEMORY_LIMIT", text)
+    for _ in range(2):
+        with pytest.raises(ValueError, match="CUPY_GPU_MEMORY_LIMIT must be"):
+            cupy.cuda.alloc(8)
+
+
+def test_cupy_lifts_only_its_own_limit(pool, cupy, monkeypatch):
+    monkeypatch.setitem(defaults._settings, "limit", "25%")
+    face = cupy.get_default_memory_pool()
+    for size, limit in [(MIB, MIB), (0, 256 * MIB), (512 * MIB, 256 * MIB)]:
+        face.set_limit(size)
+        assert pool.limit == limit
+    defaults.set_cap(pool, "torch", 128 * MIB)
+    face.set_limit(0)
+    assert pool.limit == 128 * MIB
+
+
+def test_cupy_peer_access(pool, cupy, devices, monkeypatch):
+    from gpualloc.integrations.cupy import _pool_of
+
+    current, held = [0], []
+    monkeypatch.setattr(cupy.cuda.runtime, "getDevice", lambda: current[0])
+    allocator = Allocator(cupy.cuda, MemoryError, _pool_of)
+
+    def allocate(ordinal):
+        current[0] = ordinal
+        held.append(allocator.malloc(32 * MIB))
+        return held[-1].ptr
+
+    check_peer_access(devices, allocate)
+    held.clear()
 
 
 def test_cupy_pinned_memory(pool, cupy):
@@ -174,3 +257,20 @@ def test_rmm(pool):
         resource.allocate(BLOCK)
     resource.deallocate(address, BLOCK)
     resource.deallocate(resource.allocate(0), 0)
+
+
+def test_rmm_peer_access(pool, devices):
+    rmm = pytest.importorskip("rmm")
+    gpualloc.install("rmm")
+    resources = [rmm.mr.get_per_device_resource(ordinal) for ordinal in range(3)]
+    addresses = check_peer_access(devices, lambda ordinal: resources[ordinal].allocate(32 * MIB))
+    for ordinal, address in zip((0, 1, 2, 0), addresses, strict=True):
+        resources[ordinal].deallocate(address, 32 * MIB)
+
+
+def test_rmm_keeps_its_own_resource_past_the_last_gpu_that_is_hooked():
+    rmm = pytest.importorskip("rmm")
+    rmm.mr.set_per_device_resource(128, own := rmm.mr.CudaMemoryResource())
+    gpualloc.install("rmm")
+    assert isinstance(rmm.mr.get_per_device_resource(127), rmm.mr.CallbackMemoryResource)
+    assert rmm.mr.get_per_device_resource(128) is own

@@ -1,0 +1,44 @@
+"""The settings that `install`, the Dask plugin and `gpualloc run` pass on to the default pools."""
+
+import operator
+from collections.abc import Callable
+from functools import partial
+from typing import Any, get_args
+
+from gpualloc._base.sizes import Size, parse_size
+from gpualloc._base.types import Backing
+
+BACKINGS: tuple[str, ...] = get_args(Backing)
+
+
+def _size(name: str, value: Size) -> int | str:
+    """Text stays text, since a percentage depends on the card."""
+    parse_size(value, name, card_bytes=0)
+    return value if isinstance(value, str) else operator.index(value)
+
+
+def _backing(value: object) -> object:
+    if not isinstance(value, str) or value not in BACKINGS:
+        raise (ValueError if isinstance(value, str) else TypeError)(f"backing must be one of {BACKINGS}, not {value!r}")
+    return value
+
+
+def _debug(value: object) -> bool | None:
+    if not isinstance(value, bool):
+        raise TypeError(f"debug must be True or False, not {value!r}")
+    return value or None  # it cannot be switched off again
+
+
+# A new setting is a line here and an attribute of Pool. Each function gives a value that JSON can carry.
+CHECKS: dict[str, Callable[[Any], object]] = {
+    "limit": partial(_size, "limit"),
+    "headroom": partial(_size, "headroom"),
+    "backing": _backing,
+    "debug": _debug,
+}
+
+
+def check_settings(**settings: object) -> dict[str, Any]:
+    """Those that were given: None stands for one that was left out."""
+    checked = {name: CHECKS[name](value) for name, value in settings.items() if value is not None}
+    return {name: value for name, value in checked.items() if value is not None}
