@@ -34,7 +34,9 @@ def make_current() -> None:
     call("cuCtxSetCurrent", _primary_context())
 
 
-def new_stream() -> int:
+@functools.cache
+def lasting_stream(number: int) -> int:
+    """Never destroyed, since PyTorch and RMM keep the handles that they have seen."""
     return int(call("cuStreamCreate", int(api().CUstream_flags.CU_STREAM_NON_BLOCKING)))
 
 

@@ -129,6 +129,14 @@ cdef class PeerAllocator(Allocator):
         self.free = async_free
 
 
+cdef class SizedPeerAllocator(Allocator):
+    """For a peer whose free needs the size: two C functions that fill in and take a `ga_block`, given by address."""
+
+    def __cinit__(self, uintptr_t allocate_address, uintptr_t free_address):
+        self.allocate = <Allocate>allocate_address
+        self.free = <Free>free_address
+
+
 cdef class Replay:
     """Runs `Steps` through an allocator. `handles` gives the stream for each of their stream numbers."""
 

@@ -1,11 +1,16 @@
-"""Renders a run's JSON as Markdown: `python -m benchmarks.markdown results.json [TABLE ...]`."""
+"""Renders results as the tables of docs/benchmarks.md. Several files are read as one, in the order given."""
 
 import argparse
-import json
+import math
+import textwrap
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
-Json = dict[str, Any]
+from benchmarks import report
+from benchmarks.report import Json
+from benchmarks.results import Table, Target
+
+PAGE = ("workloads", "long_workloads", "loops", "bulk", "trace_memory", "limits", "trace_time", "pairs", "threads")
 
 
 def _grid(lines: list[list[str]]) -> str:
@@ -18,65 +23,63 @@ def _grid(lines: list[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in padded)
 
 
-def _number(value: float | None, spec: str = "") -> str:
-    if value is None:
-        return "-"
-    return format(value, spec or (",.4g" if abs(value) < 1000 else ",.0f"))
+def _number(value: float, spec: str = "") -> str:
+    return "-" if math.isnan(value) else format(value, spec or (",.0f" if 1000 <= value < 1e12 else ".4g"))
 
 
-def render_targets(targets: list[Json]) -> str:
+def render_targets(targets: Iterable[Target]) -> str:
     lines = [["Target", "Wanted", "Measured", "Result"]]
     for target in targets:
-        what = target["what"] + (" (stretch goal)" if target["stretch"] else "")
-        verdict = {True: "met", False: "MISSED", None: "not measured"}[target["met"]]
-        lines.append([what, f"{target['relation']} {_number(target['bound'])}", _number(target["value"]), verdict])
-    return _grid(lines)
+        verdict = {True: "met", False: "MISSED", None: "not measured"}[target.met]
+        lines.append([target.what, f"{target.relation} {_number(target.bound)}", _number(target.value), verdict])
+    return _grid(lines) + "\n"
 
 
-def render_table(table: Json) -> str:
-    lines = [[table["subject"], *table["columns"]]]
-    for row, cells in table["rows"].items():
-        lines.append([row, *(_number(cells[heading], spec) for heading, spec in table["columns"].items())])
-    title = f"### {table['title']}" + (" (simulated device)" if table["simulated"] else "")
-    parts = [title, table["note"], _grid(lines), render_targets(table["targets"]) if table["targets"] else ""]
-    return "\n\n".join(filter(None, parts)) + "\n"
+def render_table(table: Table, source: str = "") -> str:
+    lines = [[table.subject, *table.columns]]
+    for row, cells in table.rows.items():
+        lines.append([row, *(_number(cells[heading], spec) for heading, spec in table.columns.items())])
+    title = f"## {table.title}" + (" (simulated device)" if table.simulated else "")
+    return "\n\n".join(filter(None, [title, textwrap.fill(f"{table.note} {source}".strip(), 120), _grid(lines)])) + "\n"
 
 
-def render_machine(results: Json) -> str:
-    machine = results["machine"]
+def render_run(run: Json) -> str:
+    machine = run["machine"]
     versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
-    return f"`{results['command']}` on {machine['card']}; host: {machine['host']}. {versions}.\n"
+    return f"`{run['command']}` on {machine['card']}; host: {machine['host']}. {versions}.\n"
 
 
-def render_problems(results: Json) -> str:
-    return "".join(f"- Not measured: {problem['who']}: {problem['summary']}\n" for problem in results["problems"])
+def render_summary(tables: Iterable[Table]) -> str:
+    targets = [target._replace(what=f"{table.key}: {target.what}") for table in tables for target in table.targets]
+    missed, met = ([target for target in targets if target.met is verdict] for verdict in (False, True))
+    counts = f"{len(met)} met, {len(missed)} missed, {len(targets) - len(met) - len(missed)} not measured.\n"
+    return "\n".join(filter(None, ["## Targets\n", counts, missed and render_targets(missed)]))
 
 
-def render_summary(results: Json) -> str:
-    targets = [
-        target | {"what": f"{key}: {target['what']}"}
-        for key, table in results["tables"].items()
-        for target in table["targets"]
-    ]
-    unmet = [target for target in targets if target["met"] is False]
-    met = sum(target["met"] is True for target in targets)
-    counts = f"Targets: {met} met, {len(unmet)} missed, {len(targets) - met - len(unmet)} not measured."
-    seconds = ", ".join(f"{section} {seconds}" for section, seconds in results["seconds"].items())
-    parts = ["### Summary", f"{counts} Seconds taken: {seconds}.", render_targets(unmet) if unmet else ""]
-    return "\n\n".join(filter(None, parts)) + "\n\n" + render_problems(results)
+def render_page(runs: list[Json], tables: list[Table], with_targets: bool) -> str:
+    """Lists only the runs that some figure is from, and where there are several, says which under each title."""
+    labels = {run: label for label, run in enumerate(sorted({run for table in tables for run in table.runs}), 1)}
+    parts = ["".join(f"{label}. {render_run(runs[run])}" for run, label in labels.items())]
+    for table in tables:
+        source = f"From run {' and '.join(str(labels[run]) for run in table.runs)}." if len(labels) > 1 else ""
+        parts.append(render_table(table, source))
+        if with_targets and table.targets:
+            parts.append(render_targets(table.targets))
+    return "\n".join([*parts, *([render_summary(tables)] if with_targets else [])])
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("results", type=Path)
-    parser.add_argument("tables", nargs="*", help="keys of the tables to render (default: all)")
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.markdown", description=__doc__)
+    parser.add_argument("results", type=Path, nargs="+")
+    parser.add_argument("--tables", nargs="+", metavar="KEY", help=f"these, or `all`, in place of {', '.join(PAGE)}")
+    parser.add_argument("--targets", action="store_true", help="add each table's targets, then those that were missed")
     arguments = parser.parse_args()
-    results = json.loads(arguments.results.read_text())
-    tables = results["tables"]
-    if unknown := set(arguments.tables) - set(tables):
-        parser.error(f"no table {', '.join(sorted(unknown))}: this run has {', '.join(tables)}")
-    rendered = [render_table(tables[key]) for key in arguments.tables or tables]
-    print(render_machine(results), *rendered, render_problems(results), sep="\n", end="")
+    runs = [run for path in arguments.results for run in report.read(path)]
+    tables = report.tables_of(runs)
+    keys = list(tables) if arguments.tables == ["all"] else arguments.tables or [key for key in PAGE if key in tables]
+    if unknown := set(keys) - set(tables):
+        parser.error(f"no table {', '.join(sorted(unknown))}: these results have {', '.join(tables)}")
+    print(render_page(runs, [tables[key] for key in keys], arguments.targets), end="")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Compiles loops.pyx and torch_raw.cpp on first use, into build/benchmarks/."""
+"""Compiles loops.pyx and the peers' C++ on first use, into build/benchmarks/."""
 
 import ctypes
 import fcntl
@@ -69,12 +69,32 @@ def loops() -> ModuleType:
     return module
 
 
+def _cuda_folders() -> list[Path]:
+    """The toolkit's, then those of NVIDIA's wheels."""
+    nvcc = Path(shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc").resolve()
+    wheels = [folder for entry in sys.path for folder in Path(entry).glob("nvidia/cu[0-9]*")]
+    return [Path(os.environ.get("CUDA_HOME", nvcc.parent.parent)), *wheels]
+
+
+def rmm_pool_library() -> Path:
+    source, rmm, logger = HERE / "rmm_pool.cpp", _package_folder("librmm"), _package_folder("rapids_logger")
+    ours, cuda = _package_folder("gpualloc"), _cuda_folders()
+    includes = [rmm / "include" / "rapids", *(folder / "include" for folder in (rmm, logger, ours, *cuda))]
+    libraries = [folder / name for folder in (rmm, logger, *cuda) for name in ("lib64", "lib")]
+
+    def compile_to(library: Path) -> None:
+        flags = [*SHARED_LIBRARY, "-std=c++20", "-DNDEBUG", *(f"-I{folder}" for folder in includes)]
+        links = [flag for folder in libraries for flag in (f"-L{folder}", f"-Wl,-rpath,{folder}")]
+        links += ["-Wl,--no-as-needed", "-lrapids_logger", "-lrmm", "-lcudart_static", "-ldl", "-lrt", "-pthread"]
+        _run(*_compiler("CXX", "c++"), *flags, source, "-o", library, *links)
+
+    return _built(source, f"{rmm} {(rmm / 'VERSION').read_text()}", compile_to)
+
+
 def torch_raw_library() -> Path:
     """Does not import torch, so it can compile while torch loads."""
     source, torch = HERE / "torch_raw.cpp", _package_folder("torch")
-    nvcc = Path(shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc").resolve()
-    toolkit = Path(os.environ.get("CUDA_HOME", nvcc.parent.parent))
-    includes = [torch / "include", toolkit / "include", *torch.parent.glob("nvidia/cu*/include")]
+    includes = [folder / "include" for folder in (torch, *_cuda_folders())]
 
     def compile_to(library: Path) -> None:
         flags = [*SHARED_LIBRARY, "-std=c++17", *(f"-I{folder}" for folder in includes)]

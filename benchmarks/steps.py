@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from gpualloc import traces
 
 TRACES = Path(__file__).parent / "traces"
-TRACE_NAMES = sorted(path.name.removesuffix(".csv.xz") for path in TRACES.glob("*.csv.xz"))
+SYNTHETIC = "checkerboard"
 
 
 class Steps(NamedTuple):
@@ -67,8 +67,18 @@ class PythonReplay:
         self._held = [None] * len(self._held)
 
 
+def traces_in(folder: Path) -> dict[str, Path]:
+    """By name, the short ones first."""
+    found = {path.name.partition(".")[0]: path for path in folder.rglob("*.csv*")}
+    return {name: found[name] for name in sorted(found, key=lambda name: (is_long(name), name))}
+
+
+def is_long(name: str) -> bool:
+    return name.endswith("_long")
+
+
 @functools.cache
-def load(name: str) -> Steps:
-    events = traces.load(TRACES / f"{name}.csv.xz").events()
+def load(path: Path) -> Steps:
+    events = traces.load(path).events()
     columns = events["action"] == traces.FREE, events["slot"], events["nbytes"], events["stream"]
     return Steps(*map(np.ascontiguousarray, columns, (np.uint8, np.uint32, np.uint64, np.uint32)))

@@ -27,6 +27,15 @@ def time_method(contender: Contender, method: str, nbytes: int = PAIR_BYTES) -> 
     return time_statement(getattr(contender, method)(nbytes))
 
 
+def python_pair(contender: Contender, is_held: bool = False) -> float:
+    return time_statement(contender.pair(PAIR_BYTES, contender.held_stream if is_held else None))
+
+
+def c_pair(contender: Contender, is_held: bool = False) -> float:
+    with contender.c_allocator(1 + is_held) as (allocator, handles):
+        return time_c_pairs(allocator, handles[-1])
+
+
 def time_c_pairs(allocator: Any, stream: int = 0) -> float:
     allocator.pairs(PAIR_BYTES, stream, 0, 0)
     count, seconds = allocator.pairs(PAIR_BYTES, stream, 0, time.monotonic() + ROUND_SECONDS)

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import json
 import math
 import multiprocessing
 import os
@@ -13,14 +14,19 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from benchmarks.contenders import CONTENDERS, OURS, SIMULATED
+from benchmarks.contenders import CONTENDERS, Setup
 from benchmarks.results import MISSING
 
 ROOT = Path(__file__).parent.parent
 START_SECONDS = 120
 CALL_SECONDS = 20
 MOST_STARTS = 3  # a worker that crashed or hung is started again, so that one fault costs one figure
-ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF", "CUPY_GPU_MEMORY_LIMIT")
+ALLOCATOR_VARIABLES = (
+    "PYTORCH_CUDA_ALLOC_CONF",
+    "PYTORCH_ALLOC_CONF",
+    "CUPY_GPU_MEMORY_LIMIT",
+    "GPUALLOC_NO_SHORTCUTS",
+)
 
 Probe = tuple[Any, ...]  # a contender's name, a function, and the function's arguments after the contender
 
@@ -30,7 +36,7 @@ class Failure(Exception):
 
 
 class Worker:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, setup: Setup) -> None:
         recipe = CONTENDERS[name]
         environment = {key: value for key, value in os.environ.items() if key not in ALLOCATOR_VARIABLES}
         launcher = ["-m", "gpualloc", "run"] if recipe.under_gpualloc_run else []
@@ -39,7 +45,7 @@ class Worker:
         self.log = tempfile.TemporaryFile()  # noqa: SIM115 (closed by `stop`)
         with theirs:
             self.process = subprocess.Popen(
-                [sys.executable, *launcher, "-m", "benchmarks.worker", str(theirs.fileno()), name],
+                [sys.executable, *launcher, "-m", "benchmarks.worker", str(theirs.fileno()), name, json.dumps(setup)],
                 cwd=ROOT,
                 env=environment | dict(recipe.environment),
                 pass_fds=[theirs.fileno()],
@@ -79,13 +85,13 @@ class Worker:
 class Workers:
     """Calls return None, and leave a line in `problems`, where a contender is absent or fails."""
 
-    def __init__(self, names: Iterable[str], families: Collection[str], simulate: bool) -> None:
+    def __init__(self, names: Iterable[str], families: Collection[str], setup: Setup) -> None:
         self._families = families
-        self._simulate = simulate
+        self._setup = setup
         self.problems: list[dict[str, str]] = []
         self._running: dict[str, Worker] = {}
         self._starts: Counter[str] = Counter()
-        for name in dict.fromkeys(self._resolve(name) for name in self.present(names)):
+        for name in dict.fromkeys(self.present(names)):
             if absent := [module for module in CONTENDERS[name].needs if not _installed(module)]:
                 self.report(name, f"{', '.join(absent)} is not installed")
             else:
@@ -94,7 +100,7 @@ class Workers:
     def present(self, names: Iterable[str]) -> list[str]:
         """Those of `names` that take part in this kind of run."""
         chosen = [name for name in names if CONTENDERS[name].family in self._families]
-        return [name for name in chosen if not self._simulate or self._resolve(name) == SIMULATED]
+        return [name for name in chosen if not self._setup.simulated or CONTENDERS[name].can_be_simulated]
 
     def call(
         self,
@@ -114,7 +120,7 @@ class Workers:
     ) -> dict[str, Any]:
         """Runs it in all these workers at once, though others may still be starting."""
         results = dict.fromkeys(names)
-        asked = {name: worker for name in names if (worker := self._ready(self._resolve(name)))}
+        asked = {name: worker for name in names if (worker := self._ready(name))}
         for worker in asked.values():
             with contextlib.suppress(OSError):  # `receive` reports a dead worker
                 worker.connection.send((function, arguments))
@@ -122,10 +128,10 @@ class Workers:
             try:
                 results[name] = worker.receive(seconds)
             except Failure as failure:
-                given = ", ".join(str(each) for each in arguments if isinstance(each, str | int))
+                given = ", ".join(str(each) for each in arguments if isinstance(each, str | int | Path))
                 self.report(f"{name}, {function.__name__}({given})", *failure.args)
                 if not worker.ready:
-                    self._restart(self._resolve(name))
+                    self._restart(name)
         return results
 
     def least(self, probes: Mapping[Any, Probe], rounds: int) -> dict[Any, float]:
@@ -142,7 +148,7 @@ class Workers:
             self._ready(name)
 
     def keep_only(self, names: Iterable[str]) -> None:
-        leaving = [self._running.pop(name) for name in set(self._running) - set(map(self._resolve, names))]
+        leaving = [self._running.pop(name) for name in set(self._running) - set(names)]
         for worker in leaving:
             worker.process.terminate()  # all at once: each takes a while to let go of its context
         for worker in leaving:
@@ -155,12 +161,9 @@ class Workers:
             self.problems.append(problem)
             print(f"{who}: {details or summary}", file=sys.stderr, flush=True)
 
-    def _resolve(self, name: str) -> str:
-        return SIMULATED if self._simulate and name == OURS else name
-
     def _start(self, name: str) -> None:
         self._starts[name] += 1
-        self._running[name] = Worker(name)
+        self._running[name] = Worker(name, self._setup)
 
     def _restart(self, name: str) -> None:
         del self._running[name]

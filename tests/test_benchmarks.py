@@ -1,16 +1,17 @@
 """That the benchmarks run and report honestly. What they measure is not judged here."""
 
-import json
 import math
 import os
+import shutil
 import subprocess
 import sys
+from argparse import Namespace
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).parents[1]
-QUICK = ["--simulate", "--quick", "--traces", "checkerboard", "resnet_streams"]
+QUICK = ["--simulate", "--quick", "--traces", "checkerboard", "cupy_analytics"]
 
 
 def python(*arguments):
@@ -30,19 +31,76 @@ def results_path(tmp_path_factory):
     return path
 
 
-def test_a_simulated_run_fills_every_table_and_says_that_it_is_simulated(results_path):
-    results = json.loads(results_path.read_text())
-    tables = results["tables"]
-    assert results["problems"] == []
-    assert " ".join(tables) == "leaks trace_memory trace_time python c threads scaling pinned imports logs"
-    assert [key for key, table in tables.items() if not table["simulated"]] == ["imports"]
-    for key in tables.keys() - {"threads"}:  # whose peer has a column, not a row
-        assert all(None not in row.values() for row in tables[key]["rows"].values()), key
+def tables_in(path):
+    from benchmarks import report
 
-    resnet = tables["trace_memory"]["rows"]["resnet_streams"]
-    assert int(resnet["Peak live MiB"]) == 7277
-    assert 1 <= resnet["First pass"] <= resnet["Ten passes"]
-    assert {target["met"] for target in tables["python"]["targets"]} == {None}  # no peer ran, so nothing is claimed
+    return report.tables_of(report.read(path))
+
+
+def run_of(figures, card="a card"):
+    return {"conditions": {"simulated": False, "card": card}, "figures": figures}
+
+
+def test_a_simulated_run_measures_gpualloc_everywhere_and_says_that_it_is_simulated(results_path):
+    tables = tables_in(results_path)
+    assert [key for key, table in tables.items() if not table.simulated] == ["imports"]
+    for key in ("limits", "leaks", "history", "imports", "logs", "shortcuts", "scaling", "bulk"):
+        assert all(value >= 0 for row in tables[key].rows.values() for value in row.values()), key
+    for key in ("pairs", "threads"):
+        assert all(value > 0 for value in tables[key].rows["gpualloc"].values()), key
+    memory = tables["trace_memory"].rows["cupy_analytics"]
+    assert 1 <= memory["gpualloc"] <= memory["gpualloc, slack=1"] and math.isnan(memory["RMM"])
+    assert {target.met for target in tables["pairs"].targets if "peer" in target.what} == {None}  # no peer ran
+
+
+def test_a_later_run_adds_to_the_results_file(results_path, tmp_path):
+    path = Path(shutil.copy(results_path, tmp_path))
+    assert python("-m", "benchmarks", "bulk", *QUICK, "--json", path).returncode == 0
+    tables = tables_in(path)
+    assert (tables["pairs"].runs, tables["bulk"].runs) == ([0], [1])
+    page = python("-m", "benchmarks.markdown", path).stdout
+    assert "2. `python -m benchmarks bulk --simulate" in page and "From run 2." in page and str(path) not in page
+
+
+def test_a_file_of_something_else_is_not_overwritten(tmp_path):
+    (path := tmp_path / "other.json").write_text("[1]")
+    done = python("-m", "benchmarks", "imports", "--json", path)
+    assert done.returncode == 1 and "holds no runs" in done.stderr and path.read_text() == "[1]"
+
+
+def test_earlier_figures_fill_in_only_what_was_not_tried_and_only_from_the_same_card():
+    from benchmarks import report
+
+    earlier = run_of({"bulk": {"gpualloc": {"Allocate": 1, "Trim": 2}, "peer": {"Allocate": 3, "Trim": 4}}})
+    later = {"bulk": {"gpualloc": {"Allocate": 5, "Trim": None}}}
+    rows = report.tables_of([earlier, run_of(later)])["bulk"].rows
+    assert rows["peer"]["Trim"] == 4 and rows["gpualloc"]["Allocate"] == 5 and math.isnan(rows["gpualloc"]["Trim"])
+    assert list(report.tables_of([earlier, run_of(later, "another card")])["bulk"].rows) == ["gpualloc"]
+
+
+def test_a_section_that_fails_keeps_its_rows_so_far(monkeypatch, tmp_path):
+    from benchmarks import __main__ as command
+    from benchmarks.contenders import Setup
+    from benchmarks.workers import Workers
+
+    def measure(workers, options):
+        yield "gpualloc", {"Allocate": 1, "Trim": 2}
+        raise KeyError
+
+    monkeypatch.setattr(command.SECTIONS["bulk"], "measure", measure)
+    workers, path = Workers([], [], Setup()), tmp_path / "results.json"
+    command.run_section("bulk", workers, Namespace(json=path), [run_of({}) | {"seconds": {}}])
+    assert tables_in(path)["bulk"].rows == {"gpualloc": {"Allocate": 1, "Trim": 2}}
+    assert [problem["who"] for problem in workers.problems] == ["section bulk"]
+
+
+def test_a_trace_is_the_same_after_it_is_written_compactly(tmp_path):
+    from benchmarks import record, steps
+
+    original = steps.load(steps.TRACES / "serve_streams.csv.xz").first(3000)
+    record.write_compactly(original, path := tmp_path / "copy.csv.xz")
+    assert original.stream_count > 1
+    assert [column.tolist() for column in steps.load(path)] == [column.tolist() for column in original]
 
 
 def test_the_loops_compile_with_a_launcher_before_the_compiler(tmp_path, monkeypatch):
@@ -54,23 +112,22 @@ def test_the_loops_compile_with_a_launcher_before_the_compiler(tmp_path, monkeyp
 
 
 def test_results_render_as_markdown(results_path):
-    rendered = python("-m", "benchmarks.markdown", results_path, "trace_memory").stdout
-    assert "### Traces: memory (simulated device)" in rendered
-    assert "| resnet_streams |" in rendered and "Import time" not in rendered
+    page = python("-m", "benchmarks.markdown", results_path).stdout
+    assert "## Traces: memory (simulated device)" in page and "| cupy_analytics |" in page
+    assert "Import time" not in page and "Wanted" not in page
+    everything = python("-m", "benchmarks.markdown", results_path, "--tables", "all", "--targets").stdout
+    assert "Import time" in everything and "Wanted" in everything
 
 
 def test_the_chart_shows_each_allocator_that_was_measured():
     pytest.importorskip("matplotlib")
-    from benchmarks.chart import draw
+    from benchmarks import chart, report
 
-    pairs = {"gpualloc": 1, "gpualloc, on a stream": 2, "slow": 3, "absent": None}
-    tables = {
-        "python": {"rows": {name: {"ns a pair": value} for name, value in pairs.items()}},
-        "trace_peers_memory": {"rows": {"Mean": {"gpualloc": 1.5, "tight": 1.25}}},
-    }
-    figure = draw({"tables": tables, "machine": {"card": "no card"}})
+    pairs = {"Python, legacy": {"gpualloc": 1, "CuPy": 3, "RMM": None}}
+    traces = {"one": {"gpualloc: memory": 1.5, "gpualloc, slack=1: memory": 2, "RMM: memory": 1.25}}
+    figure = chart.draw(report.tables_of([run_of({"pairs": pairs, "traces": traces})]), "no card")
     names = [[label.get_text() for label in axes.get_yticklabels()] for axes in figure.axes]
-    assert names == [["slow", "gpualloc"], ["gpualloc", "tight"]]
+    assert names == [["CuPy", "gpualloc"], ["gpualloc", "RMM"], ["gpualloc", "RMM"]]
 
 
 @pytest.mark.parametrize("arguments", [["nonsense"], ["workloads", "--simulate"], ["--repeats", "0"]])
@@ -80,6 +137,7 @@ def test_bad_arguments_are_refused(arguments):
 
 
 def test_a_worker_that_fails_crashes_or_hangs_costs_one_figure(monkeypatch, tmp_path):
+    from benchmarks.contenders import Setup
     from benchmarks.workers import Workers
 
     (tmp_path / "faults.py").write_text(
@@ -93,7 +151,7 @@ def test_a_worker_that_fails_crashes_or_hangs_costs_one_figure(monkeypatch, tmp_
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     import faults
 
-    workers = Workers(["gpualloc"], ["gpualloc"], simulate=True)
+    workers = Workers(["gpualloc"], ["gpualloc"], Setup(simulated=True))
     try:
         for fault, seconds in ((faults.fail, 20), (faults.crash, 20), (faults.hang, 0.2)):
             assert workers.call("gpualloc", fault, seconds=seconds) is None
@@ -117,10 +175,9 @@ def test_a_worker_that_fails_crashes_or_hangs_costs_one_figure(monkeypatch, tmp_
     ],
 )
 def test_checksums_may_differ_only_by_the_other_allocators_noise(peer, ours, met):
-    from benchmarks.programs import Run
     from benchmarks.sections import workloads
 
-    checksums = {workloads.DEFAULT: [1.0, 2.0], workloads.EXPANDABLE: peer, workloads.OURS: ours}
-    outcomes = {name: [workloads.Outcome(Run(1, checksum), 0, 0)] for name, checksum in checksums.items()}
-    (target,) = workloads.checksum_table({"program": outcomes}).targets
-    assert target["met"] is met
+    checksums = {workloads.DEFAULT: [1.0, 2.0], workloads.TIGHT: peer, workloads.OURS: ours}
+    row = workloads.row_of({name: workloads.Outcome([1], checksum) for name, checksum in checksums.items()}, True)
+    (target,) = workloads.checksum_table({"gpt2_ragged": row}).targets
+    assert target.met is met

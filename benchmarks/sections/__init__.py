@@ -1,1 +1,13 @@
-"""One module a section. Each has `run(workers, options)`, which yields its tables, and `CONTENDERS`, whom it asks."""
+"""One module a section.
+
+Each has `CONTENDERS`, whom it asks; `measure(workers, options)`, which yields a row of figures at a time; and
+`tables(figures)`, which needs nothing but those rows, and so can be given those of several runs.
+"""
+
+import importlib
+
+ON_THE_HOST = ("limits", "leaks", "history", "imports", "logs")  # the first two overlap the peers' imports
+ON_A_GPU = ("pairs", "arrays", "shortcuts", "threads", "scaling", "copies", "bulk", "traces", "loops", "workloads")
+RUN_PROGRAMS = ("loops", "workloads")
+NEVER_SIMULATED = ("arrays", "copies", *RUN_PROGRAMS)
+SECTIONS = {name: importlib.import_module(f"{__name__}.{name}") for name in (*ON_THE_HOST, *ON_A_GPU)}

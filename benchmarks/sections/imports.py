@@ -5,7 +5,7 @@ import sys
 from argparse import Namespace
 from collections.abc import Iterator
 
-from benchmarks.results import Table
+from benchmarks.results import Figures, Measured, Table
 from benchmarks.workers import ROOT, Workers
 
 CONTENDERS: list[str] = []
@@ -24,11 +24,15 @@ def milliseconds() -> list[float]:
     return [1000 * float(seconds) for seconds in output.split()]
 
 
-def run(workers: Workers, options: Namespace) -> Iterator[Table]:
+def measure(workers: Workers, options: Namespace) -> Measured:
     workers.settle()
     bindings, ours = map(min, zip(*(milliseconds() for _ in range(options.rounds)), strict=True))
-    table = Table("imports", "Import time", "Import", {"ms": ".1f"}, f"The best of {options.rounds} new interpreters.")
-    table.add("cuda.bindings.cydriver", bindings)
-    table.add("gpualloc, after it", ours)
-    table.target("ms beyond cuda-bindings' own import", ours, "below", 50)
+    yield "ms", {"cuda.bindings.cydriver": bindings, "gpualloc, after it": ours}
+
+
+def tables(figures: Figures) -> Iterator[Table]:
+    table = Table("imports", "Import time", "Import", {"ms": ".1f"}, "The best of several new interpreters.")
+    for name, value in figures["ms"].items():
+        table.add(name, value)
+    table.target("ms beyond cuda-bindings' own import", figures["ms"]["gpualloc, after it"], "below", 50)
     yield table

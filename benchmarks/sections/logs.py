@@ -9,7 +9,7 @@ from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.results import Table
+from benchmarks.results import Figures, Measured, Table
 from benchmarks.steps import TRACES
 from benchmarks.workers import ROOT, Workers
 
@@ -44,14 +44,21 @@ def replay(least_rows: int) -> tuple[int, float, float]:
         return rows, time.perf_counter() - began, int(output.split()[-1]) / 1024
 
 
-def run(workers: Workers, options: Namespace) -> Iterator[Table]:
+def measure(workers: Workers, options: Namespace) -> Measured:
     workers.settle()
+    for case, least_rows in {"short": 1_000_000, "long": 10_000_000}.items():
+        yield (
+            case,
+            dict(zip(("rows", "seconds", "MiB"), replay(least_rows // (50 if options.quick else 1)), strict=True)),
+        )
+
+
+def tables(figures: Figures) -> Iterator[Table]:
     note = f"{TRACE} repeated in one plain file; the whole command, from start to exit."
     table = Table("logs", "Replay a long log", "Rows", {"Seconds": ".1f", "Peak host MiB": ".0f"}, note, simulated=True)
-    for least_rows in (50_000, 100_000) if options.quick else (1_000_000, 10_000_000):
-        rows, seconds, mebibytes = replay(least_rows)
-        table.add(f"{rows:,}", seconds, mebibytes)
-    short, long = table.column("Peak host MiB").values()
-    table.target(f"Seconds for {rows:,} rows", seconds, "below", 30)
-    table.target("Host memory for the long log over that for the short one", long / short, "at most", 1.1)
+    for row in figures.values():
+        table.add(f"{row['rows']:,.0f}", row["seconds"], row["MiB"])
+    short, long = figures["short"], figures["long"]
+    table.target(f"Seconds for {long['rows']:,.0f} rows", long["seconds"], "below", 30)
+    table.target("Host memory for the long log over that for the short one", long["MiB"] / short["MiB"], "at most", 1.1)
     yield table

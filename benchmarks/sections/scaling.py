@@ -8,7 +8,7 @@ import numpy as np
 
 from benchmarks import native
 from benchmarks.contenders import OURS
-from benchmarks.results import MISSING, Table
+from benchmarks.results import MISSING, Figures, Measured, Table
 from benchmarks.steps import Steps
 from benchmarks.timing import NANOSECONDS
 from benchmarks.workers import Workers
@@ -50,17 +50,24 @@ def load_time(_: Any, live: int) -> float:
     return float(seconds / HOPS * NANOSECONDS)
 
 
-def run(workers: Workers, options: Namespace) -> Iterator[Table]:
+def measure(workers: Workers, options: Namespace) -> Measured:
+    for live in (1_000, 10_000) if options.quick else (1_000, 10_000, 100_000, 1_000_000):
+        operation = workers.call(OURS, operation_time, live, options.rounds, missing=MISSING)
+        yield f"{live:,}", {"operation": operation, "load": workers.call(OURS, load_time, live, missing=MISSING)}
+
+
+def tables(figures: Figures) -> Iterator[Table]:
     note = (
         f"Through the C API: {BATCH} random blocks of 256 B to 8 KiB are freed, then as many allocated. The baseline "
         f"follows a random chain through {8 * NODE_WORDS} bytes of host memory for each live block."
     )
     columns = {"ns an operation": ".1f", "ns a dependent load": ".1f"}
     table = Table("scaling", "From few live blocks to many", "Live blocks", columns, note)
-    for live in (1_000, 10_000) if options.quick else (1_000, 10_000, 100_000, 1_000_000):
-        operation = workers.call(OURS, operation_time, live, options.rounds, missing=MISSING)
-        table.add(f"{live:,}", operation, workers.call(OURS, load_time, live, missing=MISSING))
-    (few, hit), *_, (many, miss) = (row.values() for row in table.rows.values())
-    what = f"ns an operation at {live:,} blocks, against that at 1,000 plus {MISSES_AN_OPERATION} cache misses"
-    table.target(what, many, "at most", few + MISSES_AN_OPERATION * (miss - hit))
+    for live, row in figures.items():
+        table.add(live, row["operation"], row["load"])
+    most = list(figures)[-1]
+    few, many = figures["1,000"], figures[most]
+    what = f"ns an operation at {most} blocks, against that at 1,000 plus {MISSES_AN_OPERATION} cache misses"
+    bound = few["operation"] + MISSES_AN_OPERATION * (many["load"] - few["load"])
+    table.target(what, many["operation"], "at most", bound)
     yield table

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from benchmarks.contenders import ASYNC, OURS
-from benchmarks.results import MISSING, Table
+from benchmarks.results import Figures, Measured, Table
 from benchmarks.timing import PAIR_BYTES
 from benchmarks.workers import Workers
 
@@ -34,16 +34,18 @@ def seconds_a_pair(contender: Any, thread_count: int) -> float:
     return float(max(WINDOW_SECONDS, *seconds) / sum(counts))
 
 
-def run(workers: Workers, options: Namespace) -> Iterator[Table]:
-    probes = {(name, count): (name, seconds_a_pair, count) for count in THREAD_COUNTS for name in CONTENDERS}
-    times = workers.least(probes, options.rounds)
-    note = (
-        f"Millions of {PAIR_BYTES}-byte pairs a second through the C API, all threads together, each on its own "
-        f"stream (attached, for gpualloc); the best of {options.rounds} interleaved rounds."
-    )
-    table = Table("threads", "Throughput from several threads", "Threads", dict.fromkeys(CONTENDERS, ".2f"), note)
-    for count in THREAD_COUNTS:
-        ours, theirs = (1e-6 / times.get((name, count), MISSING) for name in CONTENDERS)
-        table.add(str(count), ours, theirs)
-        table.target(f"Times {ASYNC}'s throughput, from {count}", ours / theirs, "at least", 5)
+def measure(workers: Workers, options: Namespace) -> Measured:
+    probes = {f"{name}, {count}": (name, seconds_a_pair, count) for count in THREAD_COUNTS for name in CONTENDERS}
+    yield "seconds a pair", workers.least(probes, options.rounds)
+
+
+def tables(figures: Figures) -> Iterator[Table]:
+    note = "Millions of pairs a second from C, all threads together, each on a held stream of its own."
+    table = Table("threads", "Several threads", "Threads", dict.fromkeys(map(str, THREAD_COUNTS), ".2f"), note)
+    for name in CONTENDERS:
+        table.add(name, *(1e-6 / figures["seconds a pair"][f"{name}, {count}"] for count in THREAD_COUNTS))
+    ours, theirs = table.rows[OURS], table.rows[ASYNC]
+    table.target("Throughput from 8 threads over that from one", ours["8"] / ours["1"], "at least", 1)
+    for count in table.columns:
+        table.target(f"Times {ASYNC}'s throughput, from {count}", ours[count] / theirs[count], "at least", 5)
     yield table

@@ -1,175 +1,114 @@
-"""Memory and time on the recorded traces."""
+"""Memory and time on the recorded traces, beside the peers."""
 
 from argparse import Namespace
-from collections import defaultdict
 from collections.abc import Iterator
-from statistics import fmean
+from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-import gpualloc
-from benchmarks import native
-from benchmarks.busy import run_busy
-from benchmarks.contenders import ASYNC, OURS, SIMULATED
-from benchmarks.results import MISSING, Table
-from benchmarks.steps import load
+from benchmarks.contenders import ASYNC, EXPANDABLE, OURS, TORCH
+from benchmarks.results import MISSING, Figures, Measured, Row, Table, best_of, least_of, mean, median, worst
+from benchmarks.steps import SYNTHETIC, is_long, load
 from benchmarks.timing import NANOSECONDS
 from benchmarks.workers import Workers
 
-PEERS = [ASYNC, "PyTorch", "PyTorch expandable", "CuPy", "cuda.core", "RMM"]
-CONTENDERS = [OURS, SIMULATED, *PEERS]
-SYNTHETIC = "checkerboard"
+PEERS = [ASYNC, TORCH, EXPANDABLE, "RMM", "CuPy"]
+CONTENDERS = [OURS, *PEERS]
+ROOMY = f"{OURS}, slack=1"
+ENTRANTS = {OURS: (OURS, {}), ROOMY: (OURS, {"slack": 1.0}), **{peer: (peer, {}) for peer in PEERS}}
+WARM_PASSES = 3  # of a short trace; a long one is steady enough with one
 TIMED_TRACE = "gpt2_ragged"
-PASSES = 10
-TIGHT_LIMIT = 1.05
-SLOW_PASS_SECONDS = 0.1  # a peer's pass that takes longer is steady enough not to repeat
-
-Figures = dict[str, float]
+FAILED = dict.fromkeys(["memory", "first", "warm", "first moves", "warm moves"], MISSING)
 
 
-def ten_passes(ours: Any, name: str) -> Figures:
-    steps = load(name)
-    seconds, calls, after = [], [], []
-    with ours.c_allocator(steps.stream_count) as (allocator, handles):
-        replay = native.loops().Replay(allocator, steps, handles)
-        for _ in range(PASSES):
-            before = ours.driver_calls()
-            seconds.append(replay.run())
-            replay.free_survivors()
-            calls.append(ours.driver_calls() - before)
-            after.append(allocator.pool.stats())
-    return {
-        "First pass": after[0].peak_reserved_bytes / steps.peak_live_bytes,
-        "Pages moved": after[0].pages_moved,
-        "Ten passes": after[-1].peak_reserved_bytes / steps.peak_live_bytes,
-        "First pass, ms": 1000 * seconds[0],
-        "Warm, ns an operation": float(np.median(seconds[1:])) / steps.length * NANOSECONDS,
-        "Tenth pass, ns an operation": seconds[-1] / steps.length * NANOSECONDS,
-        "Tenth pass, pages moved": after[-1].pages_moved - after[-2].pages_moved,
-        "Tenth pass, MiB grown": (after[-1].reserved_bytes - after[-2].reserved_bytes) / 2**20,
-        "Tenth pass, driver calls (simulated)": calls[-1],
-    }
+def length(_: Any, path: Path) -> int:
+    return load(path).length
 
 
-def under_limit(ours: Any, name: str) -> Figures:
-    steps = load(name)
-    with ours.c_allocator(steps.stream_count, int(TIGHT_LIMIT * steps.peak_live_bytes)) as (allocator, handles):
-        replay = native.loops().Replay(allocator, steps, handles)
-        try:
-            replay.run()
-        except gpualloc.OutOfMemoryError:
-            return {"Fits the limit": 0}
-        finally:
-            replay.free_survivors()
-        return {"Fits the limit": 1, "Pages moved under it": allocator.pool.stats().pages_moved}
-
-
-def busy_passes(ours: Any, name: str) -> Figures:
-    steps, stalls = load(name), 0
-    with ours.c_allocator(steps.stream_count) as (allocator, handles):
-        replay = native.loops().Replay(allocator, steps, handles)
-        for _ in range(PASSES):
-            stalls += run_busy(ours, replay, steps.length, handles)
-            replay.free_survivors()
-            ours.device.synchronize()
-            if stalls and not ours.simulated:  # each costs real time
-                break
-        peak = allocator.pool.stats().peak_reserved_bytes
-    return {"Busy streams": peak / steps.peak_live_bytes, "Stalls": stalls}
-
-
-def peer_passes(peer: Any, name: str) -> tuple[float, float]:
-    """Peak reserved / peak live on the first pass, and the best warm time an operation."""
-    steps = load(name)
-    peer.reset()
-    replay = peer.replay(steps)
+def passes(contender: Any, path: Path, warm_passes: int, settings: dict[str, Any]) -> dict[str, float]:
+    steps = load(path)
+    contender.reset()
+    replay = contender.replay(steps, **settings)
 
     def one_pass() -> float:
         try:
-            return float(replay.run())
+            return float(replay.run() / steps.length * NANOSECONDS)
         finally:
             replay.free_survivors()
 
-    one_pass()
-    ratio, seconds = peer.peak_reserved() / steps.peak_live_bytes, one_pass()
-    if seconds < SLOW_PASS_SECONDS:
-        seconds = min(seconds, one_pass())
-    peer.reset()
-    return ratio, seconds / steps.length * NANOSECONDS
+    try:
+        first = one_pass()
+        memory, moved = contender.peak_reserved() / steps.peak_live_bytes, contender.pages_moved()
+        warm = median(one_pass() for _ in range(warm_passes))
+        moves = {"first moves": moved, "warm moves": contender.pages_moved() - moved}
+        return {"memory": memory, "first": first, "warm": warm, **moves}
+    finally:
+        contender.reset()
 
 
-def recorded(table: Table, heading: str) -> list[float]:
-    return [value for name, value in table.column(heading).items() if name != SYNTHETIC] or [MISSING]
+def measure(workers: Workers, options: Namespace) -> Measured:
+    for trace, path in options.traces.items():
+        workers.call_untimed(workers.present(CONTENDERS), length, path)  # they all read it at once
+        warm_passes, rounds = 1 if is_long(trace) else WARM_PASSES, []
+        for label, (name, settings) in [*ENTRANTS.items()] * options.repeats:
+            if workers.present([name]):
+                rounds.append((label, workers.call(name, passes, path, warm_passes, settings, missing=FAILED)))
+        yield trace, least_of(rounds)
 
 
-def filled(table: Table, figures: dict[str, Figures]) -> Table:
-    for name, row in figures.items():
-        table.add(name, *(row.get(heading, MISSING) for heading in table.columns))
-    return table
+def of_each(row: Row, what: str) -> Row:
+    return Row({label: row[f"{label}: {what}"] for label in ENTRANTS})
 
 
-def memory_table(figures: dict[str, Figures]) -> Table:
+def memory_table(real: Figures) -> Table:
     note = (
-        f"Peak reserved / peak live, with default settings. The limit is {TIGHT_LIMIT} times peak live. With busy "
-        "streams no work finishes during a pass, for ten passes; a stall is the host having to wait for some, and on "
-        f"a GPU makes that pass the last. {SYNTHETIC} is synthetic, and counts only towards the limit."
+        "Peak reserved / peak live on the first pass, with the card free. The traces in benchmarks/traces record the "
+        "programs, and the pool was not tuned on them. A replay launches no kernels. RMM's pool starts empty."
     )
-    columns = {"Peak live MiB": ",.0f", "First pass": ".3f", "Pages moved": ",.0f", "Ten passes": ".3f"}
-    columns |= {"Busy streams": ".3f", "Stalls": ".0f", "Fits the limit": ".0f", "Pages moved under it": ",.0f"}
-    table = filled(Table("trace_memory", "Traces: memory", "Trace", columns, note), figures)
-    first = recorded(table, "First pass")
-    table.target("First pass: mean", fmean(first), "at most", 1.04)
-    table.target("First pass: mean", fmean(first), "at most", 1.02, stretch=True)
-    for heading, bound in {"First pass": 1.15, "Ten passes": 1.2, "Busy streams": 1.2}.items():
-        table.target(f"{heading}: worst", np.max(recorded(table, heading)), "at most", bound)
-    fits = table.column("Fits the limit")
-    table.target("Traces that complete under the limit", sum(fits.values()), "at least", len(fits))
+    table = Table("trace_memory", "Traces: memory", "Trace", dict.fromkeys(ENTRANTS, ".3f"), note)
+    for trace, row in real.items():
+        table.add(trace, *of_each(row, "memory").values())
+    table.summarize(real)
+    ours = {trace: table.rows[trace][OURS] for trace in real}
+    short = [ratio for trace, ratio in ours.items() if not is_long(trace)]
+    table.target("Short traces: mean", mean(short), "at most", 1.02)
+    table.target("Short traces: worst", worst(short), "at most", 1.15)
+    table.target("Long traces: mean", mean(map(ours.__getitem__, filter(is_long, real))), "at most", 1.08)
+    for trace in filter(is_long, real):
+        rival, ratio = best_of(table.rows[trace], PEERS)
+        table.target(f"{trace}: against the tightest peer ({rival})", ours[trace], "at most", ratio)
     return table
 
 
-def time_table(figures: dict[str, Figures]) -> Table:
-    note = "Through the C API. Warm is the median of passes 2 to 10. Driver calls are counted on the simulated device."
-    columns = {"Operations": ",.0f", "First pass, ms": ".1f", "Warm, ns an operation": ",.1f"}
-    columns |= {"Tenth pass, ns an operation": ",.1f", "Tenth pass, pages moved": ",.0f"}
-    columns |= {"Tenth pass, MiB grown": ".0f", "Tenth pass, driver calls (simulated)": ",.0f"}
-    table = filled(Table("trace_time", "Traces: time", "Trace", columns, note), figures)
-    warm = table.column("Warm, ns an operation").get(TIMED_TRACE, MISSING)
-    table.target(f"{TIMED_TRACE}, warm: ns an operation", warm, "at most", 80)
-    calls = np.max(recorded(table, "Tenth pass, driver calls (simulated)"))
-    table.target("Most driver calls in a tenth pass (simulated)", calls, "at most", 0, stretch=True)
+def time_table(real: Figures) -> Table:
+    note = (
+        "ns an operation in the allocator, in the first pass and in later ones, on the streams that the program used. "
+        "CuPy is called from Python, and the others from C or C++. The fastest peer is that trace's, warm."
+    )
+    headings = [f"First: {OURS}", f"First: {ASYNC}", f"Warm: {OURS}", f"Warm: {ASYNC}", "Warm: slack=1", "Fastest peer"]
+    table = Table("trace_time", "Traces: time", "Trace", dict.fromkeys(headings, ",.0f"), note)
+    for trace, row in real.items():
+        first, warm = of_each(row, "first"), of_each(row, "warm")
+        rival, fastest = best_of(warm, PEERS)
+        table.add(trace, first[OURS], first[ASYNC], warm[OURS], warm[ASYNC], warm[ROOMY], fastest)
+        table.target(f"{trace}, first pass: against {ASYNC}", first[OURS], "at most", first[ASYNC])
+        table.target(f"{trace}, warm: against {ASYNC}", warm[OURS], "at most", warm[ASYNC])
+        table.target(f"{trace}, warm, slack=1: against the fastest peer ({rival})", warm[ROOMY], "below", fastest)
+        table.target(f"{trace}, warm, slack=1: pages moved", row[f"{ROOMY}: warm moves"], "at most", 0)
+    table.summarize(real)
+    table.target(f"{TIMED_TRACE}, warm: ns an operation", real[TIMED_TRACE][f"{OURS}: warm"], "at most", 80)
     return table
 
 
-def peer_tables(figures: dict[str, Figures], peers: dict[str, dict[str, tuple[float, float]]]) -> list[Table]:
-    names = [OURS, *peers]
-    note = "Peak reserved / peak live on the first pass, with the card free. RMM's pool starts empty."
-    memory = Table("trace_peers_memory", "Traces: memory beside peers", "Trace", dict.fromkeys(names, ".3f"), note)
-    note = "ns an operation, warm. CuPy, cuda.core and RMM are called from Python, and the others from C."
-    times = Table("trace_peers_time", "Traces: time beside peers", "Trace", dict.fromkeys(names, ",.0f"), note)
-    for name, row in figures.items():
-        ours = row.get("First pass", MISSING), row.get("Warm, ns an operation", MISSING)
-        ratios, nanoseconds = zip(ours, *(results[name] for results in peers.values()), strict=True)
-        memory.add(name, *ratios)
-        times.add(name, *nanoseconds)
-    memory.add("Mean", *(fmean(recorded(memory, name)) for name in names))
-    return [memory, times]
+def detail_table(figures: Figures) -> Table:
+    note = f"ns an operation in the first pass and warm, then the pages that gpualloc moved. {SYNTHETIC} is synthetic."
+    columns = dict.fromkeys([*ENTRANTS, "Pages moved"], ",.0f")
+    table = Table("trace_details", "Traces: time of every allocator", "Trace", columns, note)
+    for trace, row in figures.items():
+        for which in ("first", "warm"):
+            table.add(f"{trace}, {which}", *of_each(row, which).values(), row[f"{OURS}: {which} moves"])
+    return table
 
 
-def run(workers: Workers, options: Namespace) -> Iterator[Table]:
-    figures: dict[str, Figures] = {}
-    for name in options.traces:
-        figures[name] = {"Peak live MiB": load(name).peak_live_bytes / 2**20, "Operations": load(name).length}
-        if not options.simulate:
-            simulated = workers.call_untimed([SIMULATED], ten_passes, name)[SIMULATED] or {}
-            figures[name] |= {heading: value for heading, value in simulated.items() if "(simulated)" in heading}
-
-    peers: dict[str, dict[str, tuple[float, float]]] = defaultdict(dict)
-    for name in options.traces:
-        for measure in (ten_passes, under_limit, busy_passes):
-            figures[name] = workers.call(OURS, measure, name, missing={}) | figures[name]
-        for peer in workers.present(PEERS):
-            peers[peer][name] = workers.call(peer, peer_passes, name, missing=(MISSING, MISSING))
-        yield from (memory_table(figures), time_table(figures))
-    if peers:
-        yield from peer_tables(figures, peers)
+def tables(figures: Figures) -> Iterator[Table]:
+    real = Figures({trace: row for trace, row in figures.items() if trace != SYNTHETIC})
+    yield from (memory_table(real), time_table(real), detail_table(figures))

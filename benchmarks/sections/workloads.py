@@ -1,133 +1,158 @@
-"""Real programs under `gpualloc run`, beside their libraries' own allocators."""
+"""Real programs under `gpualloc run`, beside their libraries' own allocators: time, memory and results."""
 
 import gc
+import math
 from argparse import Namespace
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from benchmarks import driver
-from benchmarks.programs import PROGRAMS, Run
-from benchmarks.results import MISSING, Table
+from benchmarks import programs
+from benchmarks.contenders import EXPANDABLE, OURS, TORCH, TORCH_ON_OURS
+from benchmarks.results import MISSING, Figures, Measured, Row, Table, mean
+from benchmarks.steps import is_long
 from benchmarks.workers import Workers
 
-OURS, DEFAULT, EXPANDABLE, ASYNC = ALLOCATORS = ("gpualloc", "Default", "Expandable segments", "cudaMallocAsync")
-TORCH_WORKERS = {
-    OURS: "PyTorch programs, gpualloc",
-    DEFAULT: "PyTorch programs, default",
-    EXPANDABLE: "PyTorch programs, expandable",
-    ASYNC: "PyTorch programs, async",
-}
-CUPY_WORKERS = {OURS: "CuPy on gpualloc", DEFAULT: "CuPy", ASYNC: "CuPy async"}
+DEFAULT, TIGHT = PEERS = "default", "tight"
+TORCH_WORKERS = {OURS: TORCH_ON_OURS, DEFAULT: TORCH, TIGHT: EXPANDABLE}
+CUPY_WORKERS = {OURS: "CuPy on gpualloc", DEFAULT: "CuPy", TIGHT: "CuPy async"}
 CONTENDERS = [*TORCH_WORKERS.values(), *CUPY_WORKERS.values()]
 RUN_SECONDS = 90
 NOISE_MARGIN = 10
+WARM_UP_SEED, FIRST_SEED = 100, 101  # no trace was recorded with these
+WARM_UP_FIGURES = 4
 
 
 class Outcome(NamedTuple):
-    run: Run
-    peak_reserved: int
-    pages_moved: int
+    seconds: list[float]  # of each run
+    checksum: list[float]  # of all runs
+    peak_reserved: float = MISSING
+    peak_live: float = MISSING
 
 
-def release(contender: Any) -> int:
-    """Returns the card's free bytes."""
+FAILED = Outcome([MISSING], [])
+
+
+def release(contender: Any) -> None:
+    """A call of its own, since the traceback of a program that failed holds its arrays until its call has ended."""
     gc.collect()
     contender.reset()
-    return int(driver.call("cuMemGetInfo")[0])
 
 
-def run_program(contender: Any, name: str, is_warm_up: bool) -> Outcome:
-    before = contender.pages_moved()
-    run = contender.run_program(name, watch=is_warm_up)
-    gc.collect()  # or the next run would start with this one's model still live
-    return Outcome(run, contender.peak_reserved(), contender.pages_moved() - before)
+def warm_up(_: Any, name: str) -> None:
+    """Loads the program's kernels with its first few steps."""
+    gc.freeze()  # or each collection between two runs would walk all that the libraries have imported
+    programs.run(name, WARM_UP_SEED, WARM_UP_FIGURES)
 
 
-def measure(workers: Workers, name: str, repeats: int) -> dict[str, list[Outcome]]:
-    """Each allocator's warm-up and timed runs.
-
-    A warm-up is mostly the host loading and planning kernels, so those that fit the card together run together.
-    """
-    by_allocator = CUPY_WORKERS if name.startswith("cupy") else TORCH_WORKERS
-    waiting = workers.present(by_allocator.values())
-    outcomes: dict[str, list[Any]] = {worker: [] for worker in waiting}  # None for a run that failed
-    free_bytes = max(filter(None, workers.call_untimed(waiting, release).values()), default=0)
-    together = max(1, (free_bytes >> 30) // PROGRAMS[name].gibibytes)
-    for start in range(0, len(waiting), together):
-        group = waiting[start : start + together]
-        for worker, outcome in workers.call_untimed(group, run_program, name, True, seconds=RUN_SECONDS).items():
-            outcomes[worker].append(outcome)
-        for worker in group * repeats:
-            if all(outcomes[worker]):
-                outcomes[worker].append(workers.call(worker, run_program, name, False, seconds=RUN_SECONDS))
-        workers.call_untimed(group, release)
-    complete = {worker: runs for worker, runs in outcomes.items() if all(runs)}
-    return {allocator: complete[worker] for allocator, worker in by_allocator.items() if worker in complete}
+def run_program(contender: Any, name: str, count: int) -> Outcome:
+    runs = []
+    for seed in range(FIRST_SEED, FIRST_SEED + count):
+        gc.collect()  # or a run would start with the last one's model still live
+        runs.append(programs.run(name, seed, check=contender.check))
+    checksum = [figure for run in runs for figure in run.checksum]
+    return Outcome([run.seconds for run in runs], checksum, contender.peak_reserved(), contender.peak_live())
 
 
-def deviation(outcomes: Iterable[Outcome], reference: list[float]) -> float:
+def deviation(found: list[float], wanted: list[float]) -> float:
     """The largest relative difference in any figure; infinite if a figure is not a number, or is missing."""
-    checksums = [outcome.run.checksum for outcome in outcomes]
-    if not checksums or not reference:
+    if not found or not wanted:  # a run that failed, or was not asked for
         return MISSING
-    if any(len(checksum) != len(reference) for checksum in checksums) or not np.isfinite(checksums).all():
-        return np.inf
-    return float(np.max(np.abs(np.array(checksums) - reference) / np.maximum(np.abs(reference), 1e-30)))
+    if len(found) != len(wanted) or not np.isfinite([found, wanted]).all():
+        return math.inf
+    return float(np.max(np.abs(np.subtract(found, wanted)) / np.maximum(np.abs(wanted), 1e-30)))
 
 
-def time_table(results: dict[str, dict[str, list[Outcome]]], repeats: int) -> Table:
-    note = f"Seconds for a run after one to warm up (the best of {repeats}), with the GPU to itself."
-    table = Table("workload_time", "Programs: time", "Program", dict.fromkeys(ALLOCATORS, ".3f"), note)
-    for name, outcomes in results.items():
-        timed = ([outcome.run.seconds for outcome in outcomes.get(each, [])[1:]] for each in ALLOCATORS)
-        table.add(name, *(min(seconds, default=MISSING) for seconds in timed))
-        ratio = table.rows[name][OURS] / table.rows[name][DEFAULT]
-        table.target(f"{name}: time over the default allocator's", ratio, "at most", 1.02)
-    return table
+def row_of(outcomes: dict[str, Outcome], is_timed: bool) -> Row:
+    row, wanted = Row(), outcomes.get(DEFAULT, FAILED).checksum
+    for allocator, outcome in outcomes.items():
+        row[f"{allocator}: reserved"] = outcome.peak_reserved
+        row[f"{allocator}: difference"] = deviation(outcome.checksum, wanted)
+        if is_timed:
+            row[f"{allocator}: first"], row[f"{allocator}: later"] = outcome.seconds[0], mean(outcome.seconds[1:])
+        if allocator == OURS:
+            row["live"], row["figures"] = outcome.peak_live, len(outcome.checksum)
+    return row
 
 
-def memory_table(results: dict[str, dict[str, list[Outcome]]]) -> Table:
-    note = (
-        "Peak reserved / peak live over all runs. Peak live is the bytes asked for in the default allocator's first "
-        "run, and is the same divisor for all. CuPy has no expandable segments."
-    )
-    columns = {"Peak live MiB": ",.0f", **dict.fromkeys(ALLOCATORS, ".3f"), "Pages moved in the last run": ",.0f"}
-    table = Table("workload_memory", "Programs: memory", "Program", columns, note)
-    for name, outcomes in results.items():
-        told = (outcomes[each][0].run.peak_live for each in (DEFAULT, EXPANDABLE, OURS) if each in outcomes)
-        live = next(told, 0) or MISSING
-        reserved = (outcomes[each][-1].peak_reserved if each in outcomes else MISSING for each in ALLOCATORS)
-        moved = outcomes[OURS][-1].pages_moved if OURS in outcomes else MISSING
-        table.add(name, live / 2**20, *(peak / live for peak in reserved), moved)
-    for peer in ALLOCATORS[1:]:
-        shared = [(row[OURS], row[peer]) for row in table.rows.values() if not np.isnan(row[peer])]
-        ours, theirs = np.mean(shared, axis=0) if shared else (MISSING, MISSING)
-        table.target(f"Mean against that of {peer}, over {len(shared)} programs", ours, "below", theirs)
-    return table
+def allowed_difference(name: str, row: Row) -> float:
+    bounds = NOISE_MARGIN * row[f"{TIGHT}: difference"], programs.PROGRAMS[name].tolerance
+    return max(filter(math.isfinite, bounds), default=MISSING)
 
 
-def checksum_table(results: dict[str, dict[str, list[Outcome]]]) -> Table:
-    note = (
-        "Each run's losses, gradient norms or outputs, against the default allocator's first run: the largest relative "
-        "difference. Some kernels add in no fixed order, so the other allocators' runs give the noise. gpualloc may "
-        f"differ by {NOISE_MARGIN} times that, and so not at all where they all agree."
-    )
-    columns = {"Figures": ".0f", "Other allocators": ".1e", OURS: ".1e"}
-    table = Table("workload_checksums", "Programs: results", "Program", columns, note)
-    for name, outcomes in results.items():
-        reference = outcomes[DEFAULT][0].run.checksum if DEFAULT in outcomes else []
-        noise = deviation((outcome for peer in ALLOCATORS[1:] for outcome in outcomes.get(peer, [])), reference)
-        ours = deviation(outcomes.get(OURS, []), reference)
-        table.add(name, len(reference), noise, ours)
-        table.target(f"{name}: difference", ours, "at most", NOISE_MARGIN * noise if np.isfinite(noise) else MISSING)
-    return table
-
-
-def run(workers: Workers, options: Namespace) -> Iterator[Table]:
-    workers.settle()
-    results = {}
+def measure(workers: Workers, options: Namespace) -> Measured:
     for name in options.workloads:
-        results[name] = measure(workers, name, options.repeats)
-        yield from (time_table(results, options.repeats), memory_table(results), checksum_table(results))
+        by_allocator = dict(CUPY_WORKERS if programs.uses_cupy(name) else TORCH_WORKERS)
+        if is_long(name):
+            del by_allocator[TIGHT]  # it would add a minute, and the long traces give its memory
+        present = workers.present(by_allocator.values())
+        workers.call_untimed(present, warm_up, name, seconds=RUN_SECONDS)
+        workers.call_untimed(present, release)
+        found, call = {}, (run_program, name, 1 if is_long(name) else 1 + options.repeats)
+        for together in [present] if options.side_by_side else [[worker] for worker in present]:
+            workers.settle()
+            found |= workers.call_untimed(together, *call, seconds=RUN_SECONDS)
+            workers.call_untimed(together, release)
+        outcomes = {allocator: found[worker] or FAILED for allocator, worker in by_allocator.items() if worker in found}
+        row = row_of(outcomes, is_timed=not options.side_by_side)
+        if (difference := row[f"{OURS}: difference"]) > allowed_difference(name, row):
+            workers.report(name, *[f"the results on gpualloc differ from the default's by {difference:.1e}"] * 2)
+        yield name, row
+
+
+def memory(row: Row, allocator: str) -> float:
+    return row[f"{allocator}: reserved"] / row["live"]
+
+
+def short_table(figures: Figures) -> Table:
+    note = (
+        "Library models with random weights, unchanged under `gpualloc run`; tight is expandable segments for PyTorch "
+        "and `malloc_async` for CuPy. Every run draws new sizes, the same for each allocator, and the first starts "
+        "with the allocator empty. Time is over the default allocator's. Memory is peak reserved / peak live."
+    )
+    times = [(which, allocator) for which in ("first", "later") for allocator in (OURS, TIGHT)]
+    headings = [f"{which.title()} run: {allocator}" for which, allocator in times]
+    columns = dict.fromkeys([*headings, *(f"Memory: {allocator}" for allocator in TORCH_WORKERS)], ".2f")
+    table = Table("workloads", "Programs of a second or two", "Program", columns, note)
+    for name, row in figures.items():
+        ratios = {(which, who): row[f"{who}: {which}"] / row[f"{DEFAULT}: {which}"] for which, who in times}
+        table.add(name, *ratios.values(), *(memory(row, allocator) for allocator in TORCH_WORKERS))
+        table.target(f"{name}, later run: time over the default allocator's", ratios["later", OURS], "at most", 1.02)
+    table.summarize(figures)
+    for peer in PEERS if figures else ():
+        ours, theirs = (table.rows["Median"][f"Memory: {allocator}"] for allocator in (OURS, peer))
+        table.target(f"Median memory, against the {peer} allocator's", ours, "below", theirs)
+    return table
+
+
+def long_table(figures: Figures) -> Table:
+    note = "One run, in which no size repeats. survivors_long keeps thousands of small results on two streams."
+    columns = {f"{what}: {allocator}": ".2f" for what in ("Seconds", "Memory") for allocator in (OURS, DEFAULT)}
+    table = Table("long_workloads", "Long programs", "Program", columns, note)
+    for name, row in figures.items():
+        ours, theirs = row[f"{OURS}: first"], row[f"{DEFAULT}: first"]
+        table.add(name, ours, theirs, memory(row, OURS), memory(row, DEFAULT))
+        table.target(f"{name}: time over the default allocator's", ours / theirs, "at most", 1.02)
+    return table
+
+
+def checksum_table(figures: Figures) -> Table:
+    note = (
+        "Losses, gradient norms or outputs, against the default allocator's: the largest relative difference. Some "
+        f"kernels add in no fixed order, so gpualloc may differ by {NOISE_MARGIN} times what the tight allocator does, "
+        "or by the program's own tolerance. A figure for gpualloc also means that `check()` passed, every "
+        f"{programs.CHECK_EVERY} figures and at the end."
+    )
+    columns = {"Figures": ",.0f", "Peak live MiB": ",.0f", TIGHT: ".1e", OURS: ".1e"}
+    table = Table("results", "Programs: results", "Program", columns, note)
+    for name, row in figures.items():
+        table.add(name, row["figures"], row["live"] / 2**20, row[f"{TIGHT}: difference"], row[f"{OURS}: difference"])
+        table.target(f"{name}: difference", row[f"{OURS}: difference"], "at most", allowed_difference(name, row))
+    return table
+
+
+def tables(figures: Figures) -> Iterator[Table]:
+    yield short_table(Figures({name: row for name, row in figures.items() if not is_long(name)}))
+    yield long_table(Figures({name: row for name, row in figures.items() if is_long(name)}))
+    yield checksum_table(figures)

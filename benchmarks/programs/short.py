@@ -1,65 +1,9 @@
-"""Eight GPU programs: library models with random weights and inputs, whose allocations are those in traces/.
+"""Eight programs of a second or two."""
 
-Each yields device scalars that depend on what it computed. Together they are its checksum.
-"""
+from collections.abc import Iterable, Iterator
+from typing import Any
 
-import contextlib
-import functools
-import pkgutil
-import random
-import time
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
-
-SEED = 7
-MOST_FIGURES = 128
-MODELS = (
-    "transformers:GPT2LMHeadModel",
-    "transformers:LlamaForCausalLM",
-    "transformers:BertModel",
-    "peft:get_peft_model",
-    "timm:create_model",
-    "torchvision.models:resnet50",
-    "torch_geometric.nn:GAT",
-)
-
-shapes = random.Random()
-
-
-class Run(NamedTuple):
-    seconds: float
-    checksum: list[float]
-    peak_live: int = 0  # bytes as asked for; 0 if this allocator cannot tell
-
-
-def import_models() -> None:
-    for name in MODELS:
-        with contextlib.suppress(Exception):  # the program that needs it fails, and says why
-            pkgutil.resolve_name(name)
-
-
-@functools.cache
-def side_streams() -> list[Any]:
-    """The same in every run, or an allocator that caches by stream would start each run cold."""
-    import torch
-
-    return [torch.cuda.Stream() for _ in range(4)]
-
-
-def llama(layers: int) -> Any:
-    import torch
-    import transformers
-
-    config = transformers.LlamaConfig(
-        num_hidden_layers=layers,
-        hidden_size=2048,
-        num_attention_heads=16,
-        intermediate_size=5504,
-        vocab_size=32000,
-        max_position_embeddings=8192,
-    )
-    with torch.device("cuda"):
-        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+from benchmarks.programs.parts import llama, shapes, side_streams
 
 
 def train(model: Any, losses: Iterable[Any]) -> Iterator[Any]:
@@ -120,7 +64,7 @@ def resnet_streams() -> Iterator[Any]:
     main, side = torch.cuda.current_stream(), side_streams()[0]
 
     def losses() -> Iterator[Any]:
-        for size in (160, 160, 160, 192, 192, 192, 256, 256, 256, 224, 224, 224):
+        for size in [each for each in shapes.sample(range(160, 257, 8), 4) for _ in range(3)]:
             with torch.cuda.stream(side):
                 images = torch.nn.functional.interpolate(torch.rand(64, 3, 512, 512, device="cuda"), size=size)
             main.wait_stream(side)
@@ -131,14 +75,14 @@ def resnet_streams() -> Iterator[Any]:
     yield from train(model, losses())
 
 
-def serve_streams() -> Iterator[Any]:
+def serve_streams(requests: int = 80) -> Iterator[Any]:
     import torch
     import transformers
 
     with torch.device("cuda"):
         model = transformers.BertModel(transformers.BertConfig()).half().eval()
     torch.cuda.synchronize()
-    for request in range(80):
+    for request in range(requests):
         # Yielding inside the block keeps the stream current while the figure is stored.
         with torch.no_grad(), torch.cuda.stream(side_streams()[request % 4]):
             ids = torch.randint(0, 30000, (shapes.randint(1, 256), shapes.randint(16, 512)), device="cuda")
@@ -177,72 +121,13 @@ def vit_mixed() -> Iterator[Any]:
     yield from train(model, (loss() for _ in range(24)))
 
 
-def cupy_analytics() -> Iterator[Any]:
+def cupy_analytics(queries: int = 60) -> Iterator[Any]:
     import cupy
 
     kept = []
-    for _ in range(60):
+    for _ in range(queries):
         x = cupy.random.random(shapes.randint(1_000_000, 60_000_000), dtype="f4")
         y = cupy.sort(x[x > shapes.random() * 0.8])
         kept.append(cupy.concatenate([cupy.cumsum(y), cupy.unique((y * 1e6).astype("i4")).astype("f4")]))
         if len(kept) > 12:
             yield kept.pop(shapes.randrange(len(kept))).sum()  # read last, after memory has moved around it
-
-
-class Program(NamedTuple):
-    figures: Callable[[], Iterator[Any]]
-    gibibytes: int  # of the card to allow each allocator, on average, when several warm up at once
-
-
-PROGRAMS = {
-    program.figures.__name__: program
-    for program in (
-        Program(gpt2_ragged, 24),
-        Program(lora_recompute, 15),
-        Program(llm_decode, 5),
-        Program(resnet_streams, 11),
-        Program(serve_streams, 11),
-        Program(gnn_sampled, 16),
-        Program(vit_mixed, 11),
-        Program(cupy_analytics, 5),
-    )
-}
-
-
-def _run(name: str, checksum: Any, synchronize: Callable[[], None]) -> Run:
-    """The figures go into one array made beforehand, so that they neither wait for the GPU nor pin memory."""
-    shapes.seed(SEED)
-    synchronize()
-    began, count = time.perf_counter(), 0
-    for count, figure in enumerate(PROGRAMS[name].figures(), 1):
-        checksum[count - 1] = figure
-    synchronize()
-    return Run(time.perf_counter() - began, checksum[:count].tolist())
-
-
-def run_torch(name: str) -> Run:
-    import torch
-
-    torch.manual_seed(SEED)
-    return _run(name, torch.zeros(MOST_FIGURES, dtype=torch.float64, device="cuda"), torch.cuda.synchronize)
-
-
-def run_cupy(name: str, watch: bool) -> Run:
-    """CuPy's pool keeps no peak. With `watch`, a hook finds it, which slows the run."""
-    import cupy
-
-    live: dict[int, int] = {}
-    totals = [0]
-
-    class Watcher(cupy.cuda.MemoryHook):  # type: ignore[misc]
-        def malloc_postprocess(self, size: int, mem_ptr: int, **_: int) -> None:
-            live[mem_ptr] = size
-            totals.append(sum(live.values()))
-
-        def free_postprocess(self, mem_ptr: int, **_: int) -> None:
-            live.pop(mem_ptr, None)
-
-    cupy.random.seed(SEED)
-    with Watcher() if watch else contextlib.nullcontext():
-        run = _run(name, cupy.zeros(MOST_FIGURES), cupy.cuda.Device().synchronize)
-    return run._replace(peak_live=max(totals))

@@ -1,0 +1,160 @@
+"""Costs that must not grow with what a program has made before. Always simulated, so they are the pool's own."""
+
+import mmap
+import time
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import gpualloc
+from benchmarks.contenders import SIMULATED
+from benchmarks.results import MISSING, Figures, Measured, Table, median
+from benchmarks.workers import Workers
+
+CONTENDERS = [SIMULATED]
+MIB = 1 << 20
+GROWTH, MOST_COST = 100, 3  # at so many times the count, an operation may cost so many times as much
+ROUNDS, CALLS = 5, 20
+
+
+def new_pool() -> tuple[Any, gpualloc.Pool]:
+    device = gpualloc.SimulatedDevice("1TiB")
+    return device, gpualloc.Pool(device)
+
+
+def seconds_of(action: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    action()
+    return time.perf_counter() - began
+
+
+def seconds_a_call(action: Callable[[], object]) -> float:
+    return min(seconds_of(lambda: [action() for _ in range(CALLS)]) for _ in range(ROUNDS)) / CALLS
+
+
+def seconds_a_miss(device: Any, pool: gpualloc.Pool) -> float:
+    """Two streams take turns with one block, under a limit that has no room for a second. No page is mapped."""
+    streams = [device.stream(), device.stream()]
+    pool.allocate(256 * MIB, streams[1]).free()
+    pool.limit = pool.stats().reserved_bytes
+
+    def take_turns() -> None:
+        for stream in streams:
+            pool.allocate(256 * MIB, stream).free()
+
+    before = device._counts()["calls"]
+    seconds = seconds_a_call(take_turns) / len(streams)
+    if device._counts()["calls"] - before < ROUNDS * CALLS * len(streams):
+        raise RuntimeError("the requests were hits")
+    return seconds
+
+
+def captured(device: Any, pool: gpualloc.Pool, count: int) -> list[Any]:
+    stream, graphs = device.stream(), []
+    for _ in range(count):
+        with stream.capture() as graph:
+            pool.allocate(256, stream).free()
+        graphs.append(graph)
+    return graphs
+
+
+def miss_among_graphs(_: Any, count: int) -> float:
+    device, pool = new_pool()
+    graphs = captured(device, pool, count)
+    seconds = seconds_a_miss(device, pool)
+    del graphs
+    return seconds
+
+
+def trim_after_graphs(_: Any, count: int) -> float:
+    device, pool = new_pool()
+    for graph in captured(device, pool, count):
+        graph.destroy()
+    device.synchronize()
+    seconds = seconds_of(pool.trim)
+    if pool.stats().reserved_bytes:
+        raise RuntimeError(f"the trim left {pool.stats()}")
+    return seconds / count
+
+
+def unregister_among_registrations(_: Any, count: int) -> float:
+    device = gpualloc.SimulatedDevice()
+    memory = memoryview(mmap.mmap(-1, 2 * count * mmap.PAGESIZE))
+    pages = [memory[start : start + mmap.PAGESIZE] for start in range(0, len(memory), 2 * mmap.PAGESIZE)]
+    for page in pages:
+        gpualloc.host_register(page, device)
+    seconds = []
+    for page in pages[:: -(-count // CALLS)]:
+        seconds.append(seconds_of(lambda page=page: gpualloc.host_unregister(page)))
+        gpualloc.host_register(page, device)
+    for page in reversed(pages):
+        gpualloc.host_unregister(page)
+    return median(seconds)
+
+
+def nursery_hit_among_sizes(_: Any, count: int) -> float:
+    device, nursery = gpualloc.SimulatedDevice("1TiB"), gpualloc.Nursery("100%")
+    sizes = range(512, 512 * count + 1, 512)
+    for size in sizes:
+        nursery.allocate(size, device=device).free()
+    asked, before = sizes[:: -(-count // 100)], device._counts()["allocate"]
+
+    def hits() -> None:
+        for size in asked:
+            nursery.allocate(size, device=device).free()
+
+    seconds = seconds_a_call(hits) / len(asked)
+    if before != count or device._counts()["allocate"] != before:
+        raise RuntimeError("the nursery did not keep one allocation of each size")
+    return seconds
+
+
+def growth_among_holes(_: Any, count: int) -> float:
+    device, pool = new_pool()
+    blocks = [pool.allocate(8 * MIB) for _ in range(2 * count)]
+    del blocks[::2]
+    device.synchronize()
+    if pool.trim() < count * 4 * MIB:
+        raise RuntimeError("the trim made too few holes")
+    return seconds_a_call(lambda: blocks.append(pool.allocate(24 * MIB)))
+
+
+def miss_after_closed_streams(_: Any, count: int) -> float:
+    device, pool = new_pool()
+    weights = pool.allocate(256)
+    for _ in range(count):
+        with device.stream() as stream:
+            weights.copy_to(bytearray(256), stream)
+    return seconds_a_miss(device, pool)
+
+
+CASES = {
+    "A miss, among live graphs": (miss_among_graphs, 100),
+    "A trim, for each destroyed graph": (trim_after_graphs, 100),
+    "`host_unregister`, among registrations": (unregister_among_registrations, 100),
+    "A Nursery hit, among sizes": (nursery_hit_among_sizes, 500),
+    "Growth, among holes": (growth_among_holes, 100),
+    "A miss, after closed streams that used one buffer": (miss_after_closed_streams, 200),
+}
+
+
+def measure(workers: Workers, options: Namespace) -> Measured:
+    for case, (function, few) in CASES.items():
+        counts = {"few": few // (20 if options.quick else 1)}
+        counts["many"] = GROWTH * counts["few"]
+        times = {
+            f"{which}, us": 1e6 * workers.call(SIMULATED, function, count, seconds=120, missing=MISSING)
+            for which, count in counts.items()
+        }
+        yield case, counts | times
+
+
+def tables(figures: Figures) -> Iterator[Table]:
+    columns = {"few": ",.0f", "few, us": ",.2f", "many": ",.0f", "many, us": ",.2f"}
+    table = Table("history", "Costs that could grow with history", "Operation", columns, "From Python.", simulated=True)
+    for case, row in figures.items():
+        table.add(case, *(row[heading] for heading in columns))
+        table.target(
+            f"{case}: cost at {GROWTH} times the count", row["many, us"] / row["few, us"], "at most", MOST_COST
+        )
+    yield table
