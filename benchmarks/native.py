@@ -80,6 +80,7 @@ def rmm_pool_library() -> Path:
     source, rmm, logger = HERE / "rmm_pool.cpp", _package_folder("librmm"), _package_folder("rapids_logger")
     ours, cuda = _package_folder("gpualloc"), _cuda_folders()
     includes = [rmm / "include" / "rapids", *(folder / "include" for folder in (rmm, logger, ours, *cuda))]
+    includes.append(Path(sysconfig.get_path("include")))  # gpualloc.h includes Python.h
     libraries = [folder / name for folder in (rmm, logger, *cuda) for name in ("lib64", "lib")]
 
     def compile_to(library: Path) -> None:

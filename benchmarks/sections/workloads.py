@@ -109,7 +109,8 @@ def short_table(figures: Figures) -> Table:
     note = (
         "Library models with random weights, unchanged under `gpualloc run`; tight is expandable segments for PyTorch "
         "and `malloc_async` for CuPy. Every run draws new sizes, the same for each allocator, and the first starts "
-        "with the allocator empty. Time is over the default allocator's. Memory is peak reserved / peak live."
+        "with the allocator empty. Time is over the default allocator's. Memory is peak reserved / peak live. "
+        "cuDNN's attention is off for all, since it plans anew for every shape."
     )
     times = [(which, allocator) for which in ("first", "later") for allocator in (OURS, TIGHT)]
     headings = [f"{which.title()} run: {allocator}" for which, allocator in times]
