@@ -12,6 +12,7 @@ from kernels import Span, kernels_for
 
 import gpualloc
 from gpualloc._pools import defaults
+from gpualloc.devices import info
 from gpualloc.integrations._by_address import AddressTable
 from gpualloc.integrations._cupy_allocator import Allocator
 from gpualloc.integrations.pycuda import DeviceMemoryPool
@@ -27,7 +28,8 @@ def devices():
 def pool(monkeypatch, devices):
     device = gpualloc.SimulatedDevice("1GiB")
     devices[0] = devices[None] = device
-    monkeypatch.setattr(defaults, "resolve_device", lambda ordinal: devices.get(ordinal, ordinal))
+    for module in (defaults, info):
+        monkeypatch.setattr(module, "resolve_device", lambda ordinal: devices.get(ordinal, ordinal))
     with harness.fresh_default_pool(device) as pool:
         yield pool
 
