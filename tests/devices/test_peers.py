@@ -22,7 +22,7 @@ def reaches(device, buffer):
     return True
 
 
-@pytest.mark.parametrize("ordinal", [1, 63])
+@pytest.mark.parametrize("ordinal", [1, 64, 2**31 - 1])
 def test_a_grant_covers_one_pool_and_one_peer_now_and_later(make_sim, ordinal):
     owner, peer, stranger = make_sim(), make_sim(ordinal=ordinal), make_sim(ordinal=2)
     pool = Pool(owner)
@@ -34,6 +34,15 @@ def test_a_grant_covers_one_pool_and_one_peer_now_and_later(make_sim, ordinal):
         assert not reaches(stranger, buffer)
     assert not reaches(peer, of_another_pool)
     assert not reaches(owner, Pool(peer).allocate(100))
+
+
+def test_more_peers_than_a_word_has_bits(make_sim):
+    pool, peers = Pool(make_sim()), [make_sim(ordinal=ordinal) for ordinal in range(1, 70)]
+    old = pool.allocate(100)
+    for peer in peers:
+        pool.grant_access(peer)
+    new = pool.allocate(40 * MIB)
+    assert all(reaches(peer, old) and reaches(peer, new) for peer in peers)
 
 
 def test_a_grant_follows_pages_that_move(make_sim):
