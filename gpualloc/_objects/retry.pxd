@@ -8,7 +8,7 @@ from gpualloc.engine.api cimport pool_allocate_in_space, stack_allocate
 cdef struct Request:
     PoolState* pool
     StackState* stack               # NULL unless the block is to come from a stack
-    uint64_t arena                  # 0 unless it is to come from memory that several graphs share
+    uint64_t graph_space            # 0 unless it is to come from memory that several graphs share
     size_t nbytes
     void* stream
     BlockHandle* out
@@ -20,8 +20,8 @@ ctypedef int (*Reclaim)(object owner, size_t nbytes) except -1      # 1 if it ma
 cdef inline int attempt(Request* request) noexcept nogil:
     if request.stack != NULL:
         return stack_allocate(request.stack, request.nbytes, request.stream, request.out)
-    if request.arena != 0:
-        return pool_allocate_in_space(request.pool, request.nbytes, request.stream, request.arena, request.out)
+    if request.graph_space != 0:
+        return pool_allocate_in_space(request.pool, request.nbytes, request.stream, request.graph_space, request.out)
     return pool_allocate(request.pool, request.nbytes, request.stream, request.out)
 
 
