@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, get_args
 
 from gpualloc._base.sizes import Size, parse_size
+from gpualloc._base.slack import parse_slack
 from gpualloc._base.types import Backing
 
 BACKINGS: tuple[str, ...] = get_args(Backing)
@@ -33,6 +34,7 @@ def _debug(value: object) -> bool | None:
 CHECKS: dict[str, Callable[[Any], object]] = {
     "limit": partial(_size, "limit"),
     "headroom": partial(_size, "headroom"),
+    "slack": parse_slack,
     "backing": _backing,
     "debug": _debug,
 }

@@ -20,7 +20,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ("limit", "the most that each GPU's pool may reserve, such as 8GiB or 80%%"),
         ("headroom", "what each pool leaves free on its card, for cuBLAS, cuFFT and NCCL"),
     ]:
-        parser.add_argument(f"--{name}", metavar="SIZE", type=partial(_checked, name), help=meaning)
+        parser.add_argument(f"--{name}", metavar="SIZE", type=partial(_size, name), help=meaning)
+    parser.add_argument(
+        "--slack", metavar="FRACTION", type=_slack, help="how far past its peak a pool may grow before it moves pages"
+    )
     parser.add_argument(
         "--backing", choices=BACKINGS, help="exact gives each buffer its own driver allocation, for UCX, MPI and IPC"
     )
@@ -33,11 +36,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("program", nargs=argparse.REMAINDER, help="what to run, then its own arguments")
 
 
-def _checked(name: str, text: str) -> object:
+def _size(name: str, text: str) -> object:
     try:
         return CHECKS[name](text)
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _slack(text: str) -> object:
+    try:
+        return CHECKS["slack"](float(text))
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"give a finite number from 0 up, such as 0.25, not {text!r}") from None
 
 
 def _record_path(text: str) -> str:

@@ -30,6 +30,7 @@ class PoolPlugin(WorkerPlugin):
         *libraries: str,
         limit: Size | None = None,
         headroom: Size | None = None,
+        slack: float | None = None,
         backing: Backing | None = None,
         debug: bool = False,
         simulate: Size | None = None,
@@ -39,7 +40,7 @@ class PoolPlugin(WorkerPlugin):
         if libraries and simulate is not None:
             raise ValueError("a library cannot run on a simulated device: leave out its name, or `simulate`")
         self._libraries = libraries
-        self._settings = check_settings(limit=limit, headroom=headroom, backing=backing, debug=debug)
+        self._settings = check_settings(limit=limit, headroom=headroom, slack=slack, backing=backing, debug=debug)
         self._simulate = None if simulate is None else parse_size(simulate, "simulate")
         self._device: gpualloc.SimulatedDevice | None = None  # only ever set on a worker
 

@@ -14,7 +14,7 @@ def test_every_worker_of_a_local_cluster_gets_a_pool(toys):
         held = []
 
         def hold(nbytes):
-            assert gpualloc.default_pool().backing == "exact"
+            assert (gpualloc.default_pool().backing, gpualloc.default_pool().slack) == ("exact", 0.5)
             held.append(gpualloc.default_pool().allocate(nbytes))
             return gpualloc.default_pool().limit
 
@@ -34,7 +34,7 @@ def test_every_worker_of_a_local_cluster_gets_a_pool(toys):
         if __name__ == "__main__":
             with Client(n_workers=1, threads_per_worker=2, host="127.0.0.1", dashboard_address="127.0.0.1:0") as client:
                 assert list(live_bytes(client).values()) == [0]
-                client.register_plugin(PoolPlugin(limit="50%", backing="exact", simulate="1GiB"))
+                client.register_plugin(PoolPlugin(limit="50%", slack=0.5, backing="exact", simulate="1GiB"))
                 client.cluster.scale(2)
                 client.wait_for_workers(2)
                 first, late = live_bytes(client)
@@ -58,6 +58,8 @@ def test_every_worker_of_a_local_cluster_gets_a_pool(toys):
         (["tensorflow"], {}, ValueError, "choose from"),
         (["cupy"], {"simulate": "1GiB"}, ValueError, "simulated device"),
         ([], {"limit": 0.5}, TypeError, "limit"),
+        ([], {"slack": -1}, ValueError, "slack"),
+        ([], {"slack": float("nan")}, ValueError, "slack"),
         ([], {"backing": "virtual"}, ValueError, "backing"),
         ([], {"simulate": "50%"}, ValueError, "simulate"),
     ],

@@ -105,6 +105,8 @@ def test_an_absent_library_names_its_package(toys):
         ([], {"limit": "120%"}, ValueError, "limit"),
         ([], {"headroom": "plenty"}, ValueError, "headroom"),
         ([], {"backing": "virtual"}, ValueError, "backing must be one of"),
+        *[([], {"slack": slack}, ValueError, "slack") for slack in (-0.1, float("inf"), float("nan"), 10**400)],
+        ([], {"slack": "0.5"}, TypeError, "slack"),
         ([], {"backing": 1}, TypeError, "backing"),
         ([], {"debug": "yes"}, TypeError, "debug"),
     ],
@@ -135,6 +137,19 @@ def test_installing_again_keeps_a_limit_that_was_set_on_the_pool(toys):
         pool.limit = 2**27
         gpualloc.install()
         assert pool.limit == 2**27
+    """)
+
+
+def test_slack_reaches_present_and_future_pools_and_lasts_until_it_is_given_again(toys):
+    toys.script("""
+        import gpualloc, numpy
+        present = gpualloc.default_pool(gpualloc.SimulatedDevice())
+        gpualloc.install(slack=numpy.float32(0.5))
+        gpualloc.install(limit="1GiB")
+        future = gpualloc.default_pool(gpualloc.SimulatedDevice())
+        assert present.slack == future.slack == 0.5
+        gpualloc.install(slack=0)
+        assert present.slack == future.slack == 0
     """)
 
 
