@@ -2,6 +2,7 @@
 
 import threading
 
+from gpualloc._pools.open_recordings import watch_sites
 from gpualloc.integrations.torch._environment import drop_backend
 
 __all__ = ["install"]
@@ -18,6 +19,7 @@ def install() -> None:
     import torch
 
     from gpualloc.integrations.torch._install import replace_allocator
+    from gpualloc.integrations.torch._operators import watch_operators
 
     with _lock:
         if _installed:
@@ -35,6 +37,7 @@ def install() -> None:
         _installed = True
         drop_backend()
         torch.cuda._lazy_call(drop_backend)  # once more as CUDA starts, for a script that sets it after its imports
+    watch_sites(watch_operators)
 
 
 def _has_cuda() -> bool:

@@ -1,4 +1,4 @@
-"""Compiles allocator.cpp against the installed PyTorch, once, and loads it."""
+"""Compiles a C++ file of this folder against the installed PyTorch, once, and loads it."""
 
 import contextlib
 import ctypes
@@ -21,18 +21,23 @@ _TORCH = Path(torch.__file__).parent
 
 
 class CompileError(Exception):
-    """The allocator class cannot be had on this machine."""
+    """The library cannot be had on this machine."""
 
 
 def load_allocator() -> ctypes.CDLL:
     if torch.__version__ < _OLDEST:
         raise CompileError(f"it needs PyTorch {_OLDEST} or newer, and this is {torch.__version__}")
+    libraries = ["-lc10", "-lc10_cuda", "-ltorch_cuda"]  # these bring the CUDA runtime
+    return load("allocator.cpp", libraries)
+
+
+def load(source: str, libraries: list[str]) -> ctypes.CDLL:
     try:
         try:
-            return _load_from(_cache_folder())
+            return _load_from(_cache_folder(), source, libraries)
         except (OSError, RuntimeError):  # no home, or one that is read-only or cannot hold executables
             with tempfile.TemporaryDirectory(prefix="gpualloc-") as folder:
-                return _load_from(Path(folder))
+                return _load_from(Path(folder), source, libraries)
     except OSError as error:
         raise CompileError(str(error)) from error
 
@@ -41,8 +46,8 @@ def _cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "gpualloc")
 
 
-def _load_from(folder: Path) -> ctypes.CDLL:
-    library = folder / f"torch-{torch.__version__}-{_fingerprint()}.so"
+def _load_from(folder: Path, source: str, libraries: list[str]) -> ctypes.CDLL:
+    library = folder / f"torch-{torch.__version__}-{_fingerprint(source)}.so"
     if not library.exists():
         folder.mkdir(parents=True, exist_ok=True)
         with library.with_suffix(".lock").open("w") as lock:
@@ -51,16 +56,16 @@ def _load_from(folder: Path) -> ctypes.CDLL:
                 fcntl.flock(lock, fcntl.LOCK_EX)
             if not library.exists():
                 with tempfile.TemporaryDirectory(dir=folder) as unfinished:
-                    _compile(Path(unfinished, library.name)).replace(library)
+                    _compile(Path(unfinished, library.name), source, libraries).replace(library)
     return ctypes.CDLL(str(library))
 
 
-def _fingerprint() -> str:
+def _fingerprint(source: str) -> str:
     """Tells apart everything that may share a home folder and cannot share a build."""
     build = (torch.version.git_version, torch.version.cuda, _flags(), platform.machine(), platform.libc_ver())
     digest = hashlib.sha256(repr(build).encode())
-    for source in sorted([*_SOURCES.glob("*.cpp"), *_SOURCES.glob("*.h")]):
-        digest.update(source.read_bytes())
+    for path in [_SOURCES / source, *sorted(_SOURCES.glob("*.h"))]:
+        digest.update(path.read_bytes())
     return digest.hexdigest()[:16]
 
 
@@ -70,10 +75,11 @@ def _flags() -> list[str]:
     return [f"-std={standard}", f"-D_GLIBCXX_USE_CXX11_ABI={abi}", "-O2", "-shared", "-fPIC", "-fvisibility=hidden"]
 
 
-def _compile(output: Path) -> Path:
-    command = [*_compiler(), *_flags(), str(_SOURCES / "allocator.cpp"), "-o", str(output)]
-    command += ["-isystem", str(_TORCH / "include"), "-isystem", str(_cuda_headers()), "-idirafter", str(_SOURCES)]
-    command += ["-L", str(_TORCH / "lib"), "-lc10", "-lc10_cuda", "-ltorch_cuda"]  # these bring the CUDA runtime
+def _compile(output: Path, source: str, libraries: list[str]) -> Path:
+    command = [*_compiler(), *_flags(), str(_SOURCES / source), "-o", str(output)]
+    command += ["-isystem", str(_TORCH / "include"), "-L", str(_TORCH / "lib"), *libraries]
+    if "-lc10_cuda" in libraries:
+        command += ["-isystem", str(_cuda_headers()), "-idirafter", str(_SOURCES)]
     result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
     if result.returncode != 0:
         lines = result.stderr.splitlines()
