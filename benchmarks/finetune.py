@@ -1,0 +1,96 @@
+"""A Hugging Face Trainer fine-tune of a small Llama with random weights: the job that report_proof.py examines."""
+
+import argparse
+import json
+import statistics
+import sys
+import tempfile
+import time
+
+import torch
+from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainerCallback, TrainingArguments
+
+import gpualloc
+
+VOCABULARY = 32000
+kept = []
+
+
+class LeakingTrainer(Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, **options):
+        loss, outputs = super().compute_loss(model, inputs, return_outputs=True, **options)  # makes what leaks
+        kept.append(outputs.logits.detach())
+        return (loss, outputs) if return_outputs else loss
+
+
+class TimeSites(TrainerCallback):
+    """Times steps in rounds of ten, every other round under a recording with sites."""
+
+    def __init__(self, folder: str) -> None:
+        self.folder, self.recording, self.started = folder, None, 0.0
+        self.rounds: dict[bool, list[float]] = {False: [], True: []}
+
+    def on_step_end(self, args, state, control, **_) -> None:
+        if state.global_step % 10:
+            return
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        if state.global_step > 20:  # the first round of each kind warms up
+            self.rounds[self.recording is not None].append((time.perf_counter() - self.started) / 10)
+        if self.recording:
+            self.recording.close()
+            self.recording = None
+        elif state.global_step < state.max_steps:
+            self.recording = gpualloc.default_pool().record(f"{self.folder}/{state.global_step}.csv", sites=True)
+        self.started = time.perf_counter()
+
+
+def train(batch: int, tokens: int, steps: int, leak: bool, callbacks: list[TrainerCallback]) -> None:
+    torch.manual_seed(0)
+    config = LlamaConfig(
+        num_hidden_layers=4, hidden_size=256, num_attention_heads=4, intermediate_size=1024, vocab_size=VOCABULARY
+    )
+    texts = torch.randint(VOCABULARY, (batch * steps, tokens))
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = TrainingArguments(
+            folder,
+            per_device_train_batch_size=batch,
+            max_steps=steps,
+            bf16=torch.cuda.is_available(),
+            save_strategy="no",
+            report_to="none",
+            disable_tqdm=True,
+        )
+        dataset = [{"input_ids": text, "labels": text} for text in texts]
+        kind = LeakingTrainer if leak else Trainer
+        trainer = kind(LlamaForCausalLM(config), arguments, train_dataset=dataset, callbacks=callbacks)
+        trainer.train()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--batch", type=int, default=8)
+    parser.add_argument("--tokens", type=int, default=2048)
+    parser.add_argument("--steps", type=int, default=60)
+    parser.add_argument("--leak", action="store_true", help="keep every step's logits in a list")
+    parser.add_argument("--time-sites", metavar="JSON", help="time steps with and without sites, and write this file")
+    parser.add_argument("--wait", action="store_true", help="leave the GPU alone until standard input is closed")
+    args = parser.parse_args()
+    if args.wait:
+        sys.stdin.read()
+    if not args.time_sites:
+        return train(args.batch, args.tokens, args.steps, args.leak, [])
+    results = []
+    # In the tiny batch the GPU waits for Python, so nothing hides what a recording costs.
+    for batch, tokens, steps in ((args.batch, args.tokens, args.steps), (1, 16, 4 * args.steps)):
+        with tempfile.TemporaryDirectory() as folder:
+            timer = TimeSites(folder)
+            train(batch, tokens, steps, False, [timer])
+        plain, recorded = (statistics.median(timer.rounds[sites]) for sites in (False, True))
+        results.append({"batch": [batch, tokens], "step_ms": plain * 1e3, "slowdown": recorded / plain - 1})
+    with open(args.time_sites, "w") as file:
+        json.dump(results, file)
+
+
+if __name__ == "__main__":
+    main()
