@@ -83,13 +83,20 @@ def unregister_among_registrations(_: Any, count: int) -> float:
     pages = [memory[start : start + mmap.PAGESIZE] for start in range(0, len(memory), 2 * mmap.PAGESIZE)]
     for page in pages:
         gpualloc.host_register(page, device)
-    seconds = []
-    for page in pages[:: -(-count // CALLS)]:
-        seconds.append(seconds_of(lambda page=page: gpualloc.host_unregister(page)))
+
+    def seconds_to_unregister(page: memoryview) -> float:
+        seconds = seconds_of(lambda: gpualloc.host_unregister(page))
         gpualloc.host_register(page, device)
+        return seconds
+
+    rounds = []
+    for turn in range(ROUNDS):
+        # Registering again makes a page the newest, which a search from that end would find at once: take others.
+        asked = pages[turn :: -(-count // CALLS)]
+        rounds.append(median(map(seconds_to_unregister, asked)))
     for page in reversed(pages):
         gpualloc.host_unregister(page)
-    return median(seconds)
+    return min(rounds)
 
 
 def nursery_hit_among_sizes(_: Any, count: int) -> float:
@@ -151,7 +158,11 @@ def measure(workers: Workers, options: Namespace) -> Measured:
 
 def tables(figures: Figures) -> Iterator[Table]:
     columns = {"few": ",.0f", "few, us": ",.2f", "many": ",.0f", "many, us": ",.2f"}
-    table = Table("history", "Costs that could grow with history", "Operation", columns, "From Python.", simulated=True)
+    note = (
+        f"From Python; the best of {ROUNDS} rounds, so the processor's caches are warm. A trim is timed only once. "
+        "With cold caches, an operation among many takes several times as long."
+    )
+    table = Table("history", "Costs that could grow with history", "Operation", columns, note, simulated=True)
     for case, row in figures.items():
         table.add(case, *(row[heading] for heading in columns))
         table.target(

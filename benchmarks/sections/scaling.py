@@ -21,7 +21,7 @@ HOPS = 200_000
 MISSES_AN_OPERATION = 2  # the caller's handle, then the block's record; its neighbours' can load meanwhile
 
 
-def churn(live: int, rounds: int) -> Steps:
+def replacements(live: int, rounds: int) -> Steps:
     """Fills `live` slots with 256 B to 8 KiB, then replaces batches of randomly chosen blocks."""
     random = np.random.default_rng(0)
     victims = np.array([random.choice(live, BATCH, replace=False) for _ in range(BATCHES * rounds)])
@@ -32,7 +32,7 @@ def churn(live: int, rounds: int) -> Steps:
 
 
 def operation_time(ours: Any, live: int, rounds: int) -> float:
-    steps, length = churn(live, rounds + 1), 2 * BATCH * BATCHES
+    steps, length = replacements(live, rounds + 1), 2 * BATCH * BATCHES
     with ours.c_allocator(1) as (allocator, handles):
         replay = native.loops().Replay(allocator, steps, handles)
         replay.run(0, live + length)
