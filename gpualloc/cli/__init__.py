@@ -112,6 +112,9 @@ def _add_trace_arguments(parser: argparse.ArgumentParser, simulate_help: str) ->
     )
     parser.add_argument("--simulate", metavar="SIZE", type=_card_size, help=simulate_help)
     parser.add_argument("--snapshot-device", metavar="N", type=int, help="which of a snapshot's devices to read")
+    parser.add_argument(
+        "--slack", metavar="FRACTION", type=_run._slack, help="how far past its peak to grow before moving pages"
+    )
     limits = parser.add_mutually_exclusive_group()
     limits.add_argument("--limit", metavar="SIZE", help="the most that the pool may reserve, such as 8GiB or 80%%")
     return limits

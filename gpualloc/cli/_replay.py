@@ -23,22 +23,22 @@ def main(args: argparse.Namespace) -> int:
     if request:
         counted = "the smallest limit counts it" if args.smallest else "it is left out here, and --smallest counts it"
         notes.append(f"{describe_failed_request(trace, request)}; {counted}")
-    smallest = _search(trace, device, notes) if args.smallest else None
-    pool = Pool(device, limit=smallest if args.smallest else args.limit)
+    smallest = _search(trace, device, args.slack, notes) if args.smallest else None
+    pool = Pool(device, limit=smallest if args.smallest else args.limit, slack=args.slack)
     with progress_bar("Replaying") as progress:
         result = replay(trace, pool, progress=progress)
     problem = _find_problem(trace, result, pool.limit, card_bytes, args.smallest and smallest is None)
     pool.trim()
-    if problem is None and args.simulate is not None and not _fits_beside_outside(trace, result, device):
+    if problem is None and args.simulate is not None and not _fits_beside_outside(trace, result, pool):
         notes.append(f"the trace fits this card only without the {describe_outside(trace)}")
     with progress_bar("Reordering frees") as progress:
-        recommended = None if smallest is None else recommended_limit(trace, smallest, progress)
+        recommended = None if smallest is None else recommended_limit(trace, smallest, args.slack, progress)
     card_needed = None if recommended is None else recommended + outside_bytes(trace)
 
     if args.json:
         facts = {"trace": trace.name, "simulated": simulated, "card_bytes": card_bytes, "limit_bytes": pool.limit}
         facts |= {"fits": problem is None, **result._asdict(), "problem": problem, "notes": notes}
-        facts |= {"outside_bytes": outside_bytes(trace)}
+        facts |= {"slack": pool.slack, "outside_bytes": outside_bytes(trace)}
         if args.smallest:
             facts |= {"smallest_limit_bytes": smallest, "at_least": request is not None}
             facts |= {"recommended_limit_bytes": recommended, "recommended_card_bytes": card_needed}
@@ -48,6 +48,8 @@ def main(args: argparse.Namespace) -> int:
         rows = [("Trace", trace.name), ("Device", card + reason)]
         if args.limit is not None and pool.limit is not None:
             rows.append(("Limit", format_size(pool.limit)))
+        if pool.slack is not None:
+            rows.append(("Slack", f"{pool.slack:g}"))
         each = f" ({result.seconds / result.operations * 1e9:,.0f} ns an operation)" if result.operations else ""
         rows += [*summary(result), ("Time", f"{result.seconds * 1e3:,.1f} ms{each}")]
         at_least = "at least " if request else ""
@@ -64,12 +66,12 @@ def main(args: argparse.Namespace) -> int:
     return _DOES_NOT_FIT if problem else 0
 
 
-def _search(trace: Trace, device: Device | SimulatedDevice, notes: list[str]) -> int | None:
+def _search(trace: Trace, device: Device | SimulatedDevice, slack: float | None, notes: list[str]) -> int | None:
     """The smallest limit. Adds to `notes` if a slightly larger one fails."""
     with progress_bar("Searching") as progress:
-        smallest = smallest_limit(trace, device, progress)
+        smallest = smallest_limit(trace, device, slack, progress)
     with progress_bar("Trying larger limits") as progress:
-        misfit = misfit_above(trace, device, smallest, progress) if smallest else None
+        misfit = misfit_above(trace, device, smallest, slack, progress) if smallest else None
     if misfit:
         notes.append(
             f"a larger limit can lay blocks out worse, and the trace does not complete under {_as_option(misfit)}; "
@@ -78,11 +80,11 @@ def _search(trace: Trace, device: Device | SimulatedDevice, notes: list[str]) ->
     return smallest
 
 
-def _fits_beside_outside(trace: Trace, result: Replay, device: Device | SimulatedDevice) -> bool:
-    room = mem_info(device).total - outside_bytes(trace)
+def _fits_beside_outside(trace: Trace, result: Replay, pool: Pool) -> bool:
+    room = mem_info(pool.device).total - outside_bytes(trace)
     if result.peak_reserved_bytes <= room or result.peak_live_bytes > room:
         return result.peak_reserved_bytes <= room
-    return replay(trace, Pool(device, limit=room)).fits
+    return replay(trace, Pool(pool.device, limit=room, slack=pool.slack)).fits
 
 
 def _as_option(limit: int) -> str:

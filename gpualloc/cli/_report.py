@@ -47,4 +47,5 @@ def _draw(args: argparse.Namespace, findings: Findings) -> str:
     from gpualloc.traces._report.page import render_page
 
     with progress_bar("Replaying") as progress:
-        return render_page(findings, Pool(simulated_device(args, findings.trace), limit=args.limit), progress)
+        pool = Pool(simulated_device(args, findings.trace), limit=args.limit, slack=args.slack)
+        return render_page(findings, pool, progress)

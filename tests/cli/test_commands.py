@@ -89,6 +89,22 @@ def test_the_bundled_trace_is_the_default(command):
     assert (status, json.loads(out)["operations"], json.loads(out)["peak_live_bytes"]) == (0, 2880, 2049755022)
 
 
+def test_slack_trades_memory_for_moves_unless_a_limit_overrides_it(command):
+    tight, loose, limited = (
+        json.loads(command(f"replay --simulate 16GiB --json --slack {options}")[1])
+        for options in ("0", "1.0", "1.0 --smallest")
+    )
+    assert (tight["slack"], loose["slack"]) == (0, 1)
+    assert tight["peak_reserved_bytes"] < loose["peak_reserved_bytes"] and tight["pages_moved"] > loose["pages_moved"]
+    assert limited["fits"] and limited["smallest_limit_bytes"] < loose["peak_reserved_bytes"]
+
+
+@pytest.mark.parametrize("slack", ["-0.1", "nan", "inf", "25%"])
+def test_a_bad_slack_is_refused(command, slack):
+    status, _, err = command(f"replay trace.csv --slack={slack}")
+    assert status == 2 and "--slack: give a finite number from 0 up" in err
+
+
 @pytest.mark.parametrize("limits_in_turn", [0, 64])
 def test_the_smallest_limit_fits_and_a_step_less_does_not(command, monkeypatch, limits_in_turn):
     monkeypatch.setattr(_smallest, "_LIMITS_IN_TURN", limits_in_turn)

@@ -27,7 +27,9 @@ def describe_outside(trace: Trace) -> str:
     return f"{format_size(outside_bytes(trace))} outside the pool ({source}), for the CUDA context and libraries"
 
 
-def recommended_limit(trace: Trace, smallest: int, progress: Progress | None = None) -> int | None:
+def recommended_limit(
+    trace: Trace, smallest: int, slack: float | None = None, progress: Progress | None = None
+) -> int | None:
     """A tenth above the peak, or as much more as the trace needs with its frees in other orders."""
     limit = max(int(least_bytes(trace) * _OVER_PEAK) // STEP * STEP, _raised(smallest))
     device = SimulatedDevice(roomy_card(2 * limit))
@@ -35,7 +37,7 @@ def recommended_limit(trace: Trace, smallest: int, progress: Progress | None = N
     while survived <= _REORDERINGS:
         if limit > LARGEST_CARD:
             return None
-        if completes(trace, Pool(device, limit=limit), reordering(survived) if survived else None):
+        if completes(trace, Pool(device, limit=limit, slack=slack), reordering(survived) if survived else None):
             survived += 1
         else:
             limit, survived = _raised(limit), 0

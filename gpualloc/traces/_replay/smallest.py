@@ -24,7 +24,9 @@ def card_for_search(trace: Trace) -> int:
     return roomy_card(2 * least_bytes(trace))
 
 
-def smallest_limit(trace: Trace, device: Device | SimulatedDevice, progress: Progress | None = None) -> int | None:
+def smallest_limit(
+    trace: Trace, device: Device | SimulatedDevice, slack: float | None = None, progress: Progress | None = None
+) -> int | None:
     """A limit under which the trace and its failed request fit, and one STEP less does not. None if no limit does."""
     ceiling = mem_info(device).total // STEP
     too_small = -(-least_bytes(trace) // STEP) - 1  # in steps, like the rest
@@ -32,7 +34,7 @@ def smallest_limit(trace: Trace, device: Device | SimulatedDevice, progress: Pro
     enough, stride, attempts = None, 1, 0
     while too_small + 1 < (ceiling + 1 if enough is None else enough):
         candidate = min(too_small + stride, ceiling) if enough is None else (too_small + enough) // 2
-        if completes(trace, Pool(device, limit=candidate * STEP)):
+        if completes(trace, Pool(device, limit=candidate * STEP, slack=slack)):
             enough = candidate
         else:
             too_small = candidate
@@ -45,12 +47,12 @@ def smallest_limit(trace: Trace, device: Device | SimulatedDevice, progress: Pro
 
 
 def misfit_above(
-    trace: Trace, device: Device | SimulatedDevice, smallest: int, progress: Progress | None = None
+    trace: Trace, device: Device | SimulatedDevice, smallest: int, slack: float | None, progress: Progress | None = None
 ) -> int | None:
     """The largest of the next few limits above `smallest` under which the trace does not complete, if there is one."""
     count = _affordable(trace, _LIMITS_ABOVE)
     for steps in range(count, 0, -1):
-        if not completes(trace, Pool(device, limit=smallest + steps * STEP)):
+        if not completes(trace, Pool(device, limit=smallest + steps * STEP, slack=slack)):
             return smallest + steps * STEP
         if progress:
             progress(1 - steps / count)
