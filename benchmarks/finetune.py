@@ -24,25 +24,27 @@ class LeakingTrainer(Trainer):
 
 
 class TimeSites(TrainerCallback):
-    """Times steps in rounds of ten, every other round under a recording with sites."""
+    """Times short rounds of steps, every other round under a recording with sites, so that drift hits both alike."""
+
+    ROUND = 5  # its first step is not timed: that one writes the stacks, which a real recording does only once
 
     def __init__(self, folder: str) -> None:
         self.folder, self.recording, self.started = folder, None, 0.0
         self.rounds: dict[bool, list[float]] = {False: [], True: []}
 
     def on_step_end(self, args, state, control, **_) -> None:
-        if state.global_step % 10:
-            return
         if torch.cuda.is_available():
             torch.cuda.synchronize()
-        if state.global_step > 20:  # the first round of each kind warms up
-            self.rounds[self.recording is not None].append((time.perf_counter() - self.started) / 10)
+        if state.global_step % self.ROUND == 1:
+            self.started = time.perf_counter()
+        if state.global_step % self.ROUND:
+            return
+        self.rounds[self.recording is not None].append((time.perf_counter() - self.started) / (self.ROUND - 1))
         if self.recording:
             self.recording.close()
             self.recording = None
         elif state.global_step < state.max_steps:
             self.recording = gpualloc.default_pool().record(f"{self.folder}/{state.global_step}.csv", sites=True)
-        self.started = time.perf_counter()
 
 
 def train(batch: int, tokens: int, steps: int, leak: bool, callbacks: list[TrainerCallback]) -> None:
@@ -82,12 +84,13 @@ def main() -> None:
         return train(args.batch, args.tokens, args.steps, args.leak, [])
     results = []
     # In the tiny batch the GPU waits for Python, so nothing hides what a recording costs.
-    for batch, tokens, steps in ((args.batch, args.tokens, args.steps), (1, 16, 4 * args.steps)):
+    for batch, tokens, steps in ((args.batch, args.tokens, 2 * args.steps), (1, 16, 6 * args.steps)):
         with tempfile.TemporaryDirectory() as folder:
             timer = TimeSites(folder)
             train(batch, tokens, steps, False, [timer])
-        plain, recorded = (statistics.median(timer.rounds[sites]) for sites in (False, True))
-        results.append({"batch": [batch, tokens], "step_ms": plain * 1e3, "slowdown": recorded / plain - 1})
+        plain, recorded = timer.rounds[False], timer.rounds[True]
+        slowdown = statistics.median(slow / fast - 1 for fast, slow in zip(plain, recorded, strict=False))
+        results.append({"batch": [batch, tokens], "step_ms": statistics.median(plain) * 1e3, "slowdown": slowdown})
     with open(args.time_sites, "w") as file:
         json.dump(results, file)
 
