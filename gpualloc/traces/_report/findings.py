@@ -80,7 +80,8 @@ class Findings:
             yield f"Its largest block is {largest}. The trace names no sites; `gpualloc run --sites` records them."
             return
         roles = totals_by_name(self.at_peak, lambda stack: role_of(self.trace._stacks[stack]) or "")
-        if shares := [f"{total.nbytes / whole:.0%} {total.name}" for total in roles if total.name]:
+        roles = [total for total in roles if total.name and total.nbytes > whole / 200]  # less would read as 0%
+        if shares := [f"{total.nbytes / whole:.0%} {total.name}" for total in roles]:
             yield f"That is {'; '.join(shares)}."
         for total in totals_by_name(self.at_peak, self.place_of)[:_PLACES_NAMED]:
             origin = "has no site" if total.name == NO_SITE else f"comes from {total.name}"
