@@ -96,6 +96,7 @@ def torch_raw_library() -> Path:
     """Does not import torch, so it can compile while torch loads."""
     source, torch = HERE / "torch_raw.cpp", _package_folder("torch")
     includes = [folder / "include" for folder in (torch, *_cuda_folders())]
+    includes.append(_package_folder("gpualloc") / "integrations" / "torch")  # stand-ins for what only the toolkit has
 
     def compile_to(library: Path) -> None:
         flags = [*SHARED_LIBRARY, "-std=c++17", *(f"-I{folder}" for folder in includes)]
