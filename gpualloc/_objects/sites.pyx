@@ -1,7 +1,7 @@
 cimport cython
-from cpython.bytes cimport PyBytes_FromStringAndSize
 from cpython.ref cimport Py_XDECREF, PyObject
-from libc.stdint cimport uintptr_t
+from libc.stdint cimport uint64_t, uintptr_t
+from libc.string cimport memcpy, strlen
 
 from gpualloc._objects.readers cimport read_segments
 from gpualloc.engine.api cimport DEBUGGING, LONGEST_CELLS, PoolState, Site, has_flag, is_exiting, registry_next
@@ -28,12 +28,11 @@ cdef extern from "<frameobject.h>":
     int PyFrame_GetLasti(PyFrameObject*)
 
 cdef enum:
-    WORDS_AT_ONCE = 256
     MOST_CACHED = 65536             # code that is compiled in a loop would otherwise be kept for ever
 
 ctypedef const char* (*OperatorSource)() noexcept nogil
 
-cdef dict cache = {}                # `position()` -> a StoredSite, and the code objects whose addresses are in the key
+cdef dict cache = {}                # `fingerprint()` -> a StoredSite, and the code objects whose addresses it mixes
 cdef dict sites = {}                # by their stacks. Never emptied: blocks point into them
 cdef object numbers = itertools.count()
 cdef OperatorSource running_operators = NULL
@@ -75,11 +74,11 @@ cdef const char* find_site() noexcept nogil:
 
 cdef const char* site_of_caller() noexcept:
     cdef OperatorSource source = running_operators
-    cdef bytes operators = source() if source != NULL else b""
-    cdef bytes key = position()
-    if not key and not operators:   # a C thread that has once held the GIL
+    cdef const char* operators = source() if source != NULL else <const char*>""
+    cdef PyFrameObject* frame = PyEval_GetFrame()
+    if frame == NULL and not operators[0]:  # a C thread that has once held the GIL
         return NULL
-    key = PyBytes_FromStringAndSize(operators, len(operators) + 1) + key    # the null keeps the two apart
+    cdef object key = fingerprint(frame, operators)
     cdef tuple known = cache.get(key)
     if known is None:
         if len(cache) >= MOST_CACHED:
@@ -88,22 +87,31 @@ cdef const char* site_of_caller() noexcept:
     return (<StoredSite>known[0]).line
 
 
-cdef bytes position():
-    """Each frame's code and instruction. This runs for every allocation, so it looks up no line and makes no text."""
-    cdef uintptr_t words[WORDS_AT_ONCE]
-    cdef size_t count = 0
-    cdef bytes earlier = b""
-    cdef PyFrameObject* frame = PyEval_GetFrame()
+cdef uint64_t fingerprint(PyFrameObject* frame, const char* operators) noexcept:
+    """A hash of each frame's code and instruction, and of the operators.
+
+    This runs for every allocation, so it looks up no line and makes no text. A full cache has about one chance in 10^10
+    of holding two places with one hash, and the second would then only be labelled as the first.
+    """
+    cdef size_t length = strlen(operators), start
+    cdef uint64_t mixed = length, word
+    for start in range(0, length, sizeof(word)):
+        word = 0
+        memcpy(&word, operators + start, min(sizeof(word), length - start))
+        mixed = mix(mixed, word)
+    cdef void* code
     while frame != NULL:
-        if count == WORDS_AT_ONCE:
-            earlier += (<char*>words)[:sizeof(words)]
-            count = 0
-        words[count], words[count + 1] = <uintptr_t>PyFrame_GetCode(frame), PyFrame_GetLasti(frame)
-        Py_XDECREF(<PyObject*>words[count])
-        count += 2
+        code = PyFrame_GetCode(frame)
+        mixed = mix(mix(mixed, <uintptr_t>code), PyFrame_GetLasti(frame))
         frame = PyFrame_GetBack(frame)
-        Py_XDECREF(<PyObject*>frame)    # a frame that is running keeps its object and its code alive
-    return earlier + (<char*>words)[:count * sizeof(uintptr_t)]
+        Py_XDECREF(<PyObject*>code)     # a frame that is running keeps its object and its code alive
+        Py_XDECREF(<PyObject*>frame)
+    return mixed
+
+
+cdef inline uint64_t mix(uint64_t mixed, uint64_t word) noexcept:
+    mixed = (mixed ^ word) * 0x9E3779B97F4A7C15ULL
+    return mixed ^ mixed >> 32
 
 
 cdef tuple describe_caller(list operators):
