@@ -74,6 +74,34 @@ def test_a_backend_left_in_the_environment_trips_no_assertion(sandbox, backend):
 
 
 @needs_torch
+@pytest.mark.parametrize("variable", ["PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"])
+def test_a_backend_set_after_the_import_is_gone_once_cpp_has_started_cuda(sandbox, variable):
+    """`pin_memory` starts it that way, and then parses the options. This needs no GPU to do the same."""
+    sandbox.write(
+        "start.cpp",
+        """
+        #include <c10/cuda/CUDACachingAllocator.h>
+        extern "C" __attribute__((visibility("default"))) unsigned long start() {
+            c10::cuda::CUDACachingAllocator::init(1);
+            return c10::cuda::CUDACachingAllocator::CUDAAllocatorConfig::pinned_num_register_threads();
+        }
+        """,
+    )
+    sandbox.write(
+        "script.py",
+        f"""
+        import os, torch
+        from gpualloc.integrations.torch import _compiler
+
+        start = _compiler.load(os.path.abspath("start.cpp"), ["-lc10", "-lc10_cuda"]).start
+        os.environ[{variable!r}] = "backend : native, pinned_num_register_threads:2"
+        assert start() == 2
+        """,
+    )
+    sandbox.gpualloc_run("script.py")
+
+
+@needs_torch
 def test_a_release_that_is_too_old_is_named(sandbox):
     result = sandbox.script(
         "import gpualloc, torch; torch.__version__ = type(torch.__version__)('2.5.1'); gpualloc.install('torch')"

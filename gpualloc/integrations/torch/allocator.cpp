@@ -1,9 +1,12 @@
 // PyTorch's allocator class over gpualloc. Its virtual table changes between releases, so _compiler.py builds this file
 // on first use, against the PyTorch that is installed. Whatever needs none of PyTorch's headers belongs in _hooks.pyx.
 
+#include <c10/util/env.h>
 #include <torch/csrc/api/include/torch/version.h>
 #include <torch/csrc/cuda/CUDAPluggableAllocator.h>
 
+#include <cctype>
+#include <sstream>
 #include <unordered_map>
 #include <unordered_set>
 
@@ -47,6 +50,21 @@ void check(Outcome outcome) {
 
 [[noreturn]] void refuse_ipc() {
     refuse("sending CUDA tensors to another process", "Send CPU tensors, or use torch.distributed.");
+}
+
+// As `drop_backend` in _environment.py, for when C++ starts CUDA, as `pin_memory` does. That holds a lock for which a
+// thread with the GIL may be waiting, so Python cannot be called.
+void drop_backend(const char* variable) {
+    std::string packed, kept;
+    for (unsigned char letter : c10::utils::get_env(variable).value_or("")) {
+        if (!std::isspace(letter)) packed += letter;
+    }
+    std::istringstream options(packed);
+    for (std::string option; std::getline(options, option, ',');) {
+        if (option == "backend:native" || option == "backend:cudaMallocAsync") continue;
+        kept += (kept.empty() ? "" : ",") + option;
+    }
+    if (kept != packed) c10::utils::set_env(variable, kept.c_str());
 }
 
 DeviceIndex current_device() {
@@ -144,6 +162,11 @@ class Allocator final : public AnyRelease<decltype(&Pluggable::snapshot), declty
                                           decltype(&Pluggable::emptyCache), decltype(&Pluggable::createOrIncrefPool)> {
 public:
     std::string name() override { return "gpualloc"; }
+
+    void init(int device_count) override {
+        for (auto* variable : {"PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"}) drop_backend(variable);
+        Pluggable::init(device_count);
+    }
 
     // Allocation. None of it goes through the base class, whose own lock and map would come on top of ours.
 
