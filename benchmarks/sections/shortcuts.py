@@ -10,11 +10,12 @@ from benchmarks.workers import Workers
 
 CONTENDERS = [OURS, *map(without, SHORTCUTS)]
 HEADINGS = ["With all", "Without the quick call", "Without reused buffers", "Without lock ownership"]
+MORE_ROUNDS = 4  # a gain of a few percent is lost in the noise of the usual number
 
 
 def measure(workers: Workers, options: Namespace) -> Measured:
     for case, pair in {"Python": python_pair, "C": c_pair}.items():
-        yield case, workers.least({name: (name, pair) for name in CONTENDERS}, options.rounds)
+        yield case, workers.least({name: (name, pair) for name in CONTENDERS}, MORE_ROUNDS * options.rounds)
 
 
 def tables(figures: Figures) -> Iterator[Table]:
