@@ -1,7 +1,7 @@
 # cython: auto_pickle=False
 """Parses the rows of a log. The usual spellings of a cell are read in C; the rest go to cells.py.
 
-The csv module and `int` take 7 times as long on a real log, even with no checks: 19 minutes for the largest allowed.
+The csv module is too slow for a long log, even with no checks: docs/trace-formats.md has the figures.
 """
 
 from cpython.mem cimport PyMem_Free, PyMem_Malloc

@@ -1,10 +1,8 @@
 # cython: auto_pickle=False
 """Reads a pickle of plain data. It has no way to name, import or call anything.
 
-`pickle.Unpickler` can be told to refuse globals, but not to keep within limits. In Python 3.12, 9 bytes with a huge
-memo index make it take 2 GiB, and a key of a million nested tuples, 1 KiB when packed, crashes it. Its Python twin can
-be given limits, but is 7 times slower than this on a real snapshot. Here tuples are read as lists, and keys are text
-or numbers.
+`pickle.Unpickler` can be told to refuse globals, but not to keep within limits: a few bytes make it take gigabytes, or
+crash it. docs/trace-formats.md has the figures. Here tuples are read as lists, and keys are text or numbers.
 """
 
 cimport cython
