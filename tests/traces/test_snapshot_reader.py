@@ -128,6 +128,7 @@ REFUSALS = [
     (gzip.compress(b"\x80\x04]" + (b"(" + b"}" * 1000 + b"e") * 49_000, 1), r"byte \d{6}: .* nearly empty objects"),
     ({"weights": 1}, "not a PyTorch memory snapshot"),
     ({"segments": 3}, "'segments' must be a list of dicts"),
+    ({"segments": [{}]}, "segment 1: 'address' must be"),
     ({"device_traces": [[3]]}, "must be a list of dicts"),
     ({"device_traces": [[{}]]}, "event 1: 'action' must be text, not None"),
     ({"device_traces": [[event("alloc", 16, -1)]]}, "event 1: 'size' must be a whole number .* not -1"),

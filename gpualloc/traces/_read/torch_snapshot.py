@@ -37,6 +37,7 @@ def read_snapshot(source: Source, builder: Builder, device: int | None) -> None:
     segments: dict[int, list[Record]] = {}
     for number, segment in enumerate(_list(snapshot, "segments", dict), 1):
         with _at(f"segment {number}"):
+            _integer(segment, "address")
             segments.setdefault(_integer(segment, "device", 0), []).append(segment)
     device = _choose_device(histories, segments, device, builder)
     _Reader(builder).read(_list({"the history": histories.get(device)}, "the history", dict), segments.get(device, []))
@@ -143,8 +144,7 @@ def _live_blocks(segments: list[Record]) -> Iterator[tuple[int, str, Record]]:
     """Each with its address and its place, for messages."""
     seen: set[int] = set()
     for segment in segments:
-        with _at("a segment"):
-            address = _integer(segment, "address")
+        address = segment["address"]
         place = f"the segment at {address:#x}"
         with _at(place):
             for block in _list(segment, "blocks", dict):
