@@ -253,7 +253,7 @@ class Page(HTMLParser):
 
     def handle_starttag(self, tag, attributes):
         self.tags.add(tag)
-        self.addresses += [value for name, value in attributes if name in ("src", "href")]
+        self.addresses += [value for name, value in attributes if name in ("src", "srcset", "href")]
 
     def handle_data(self, data):
         self.text.append(data)
@@ -270,7 +270,7 @@ def test_the_report_says_what_was_live_at_the_peak_and_at_the_failure(command):
     assert page.after("Live at the failed request", 2)[1].startswith("64.00 MiB in 1 block.")
     assert any(text.endswith("from /job/loss.py:3.") for text in page.text)
     charts = [base64.b64decode(address.removeprefix("data:image/svg+xml;base64,")) for address in page.addresses]
-    assert len(charts) == 3 and all(b"<svg" in chart for chart in charts)
+    assert len(charts) == 4 and all(b"<svg" in chart for chart in charts)
 
 
 def test_text_from_a_trace_stays_text(command):

@@ -158,5 +158,17 @@ def test_a_snapshot_of_pytorch_gets_the_same(capsys):
     assert found["at_peak"] == [entry] and found["growing"] == [entry | {"bytes_per_second": None}]
 
 
+@pytest.mark.parametrize("action", ["alloc", "free_completed"])
+def test_memory_with_no_site_is_explained_if_it_is_older_than_a_snapshot(capsys, action):
+    history = [
+        {"action": "alloc", "addr": 1, "size": MIB, "frames": [{"filename": "train.py", "line": 1, "name": "f"}]},
+        {"action": action, "addr": 2, "size": 99 * MIB},
+    ]
+    Path("snapshot.pickle").write_bytes(pickle.dumps({"device_traces": [history]}))
+    assert main(["report", "snapshot.pickle", "--json"]) == 0
+    [place] = [sentence for sentence in json.loads(capsys.readouterr().out)["findings"] if "of the peak" in sentence]
+    assert place.startswith("99% of the peak") and ("older than the snapshot" in place) == (action != "alloc")
+
+
 def test_an_operator_says_more_than_the_function_that_wraps_it():
     assert describe((*LOGITS[:-2], "CheckpointFunction", *LOGITS[-2:])) == "model.py:6 (forward), aten::linear"

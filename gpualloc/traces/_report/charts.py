@@ -25,20 +25,23 @@ def draw_timeline(
     timed: bool,
     peak: tuple[int, int],
     failure: tuple[int, int] | None,
+    inches: float,
 ) -> bytes:
-    """`peak` and `failure` are (moment, bytes). The page names the layers' colors."""
+    """`peak` and `failure` are (moment, bytes). The page names the layers' colors. `inches` is the width."""
     top = max(*timeline.reserved, peak[1], failure[1] if failure else 1)
     unit_name = format_size(top).split()[1]
     unit = 1024 ** "BKMGTP".index(unit_name[0])
     tick, tick_name = _duration_unit(layers.moments[-1]) if timed else (1, "operations")
 
-    axes = _new_axes(10.4, 3.1)
-    axes.stackplot(np.array(layers.moments) / tick, layers.nbytes.T / unit, colors=colors, step="post", linewidth=0)
+    axes = _new_axes(inches, 3.1)
+    moments, heights = np.array(layers.moments) / tick, layers.nbytes.T / unit
+    # As outlines, the layers would take megabytes.
+    axes.stackplot(moments, heights, colors=colors, step="post", linewidth=0, rasterized=True)
     reserved = np.array(timeline.reserved) / unit
     axes.step(np.array(timeline.moments) / tick, reserved, where="post", color=_INK, linewidth=1, label="reserved")
     axes.plot(peak[0] / tick, peak[1] / unit, "o", color="black", markersize=5, label="peak", clip_on=False)
     if failure:
-        label = "live plus the failed request"
+        label = "failed request"
         axes.plot(failure[0] / tick, failure[1] / unit, "X", color=_RED, markersize=8, label=label, clip_on=False)
     axes.set(xlabel=f"time ({tick_name})" if timed else tick_name, ylabel=unit_name, ylim=(0, top / unit * 1.06))
     axes.margins(x=0)
@@ -88,5 +91,5 @@ def _finish(axes: Axes) -> bytes:
     assert isinstance(axes.figure, Figure)
     svg = io.BytesIO()
     with rc_context({"svg.hashsalt": "gpualloc"}):  # with no date either, one trace always gives the same page
-        axes.figure.savefig(svg, format="svg", metadata={"Date": None})
+        axes.figure.savefig(svg, format="svg", dpi=200, metadata={"Date": None})
     return svg.getvalue()

@@ -17,6 +17,7 @@ from gpualloc.traces._trace import Events, Trace
 NO_SITE = "(no site)"
 
 _PLACES_NAMED = 4
+_LEAST_SHARE_NAMED = 0.05  # of the peak; the largest place is named whatever its share
 
 
 class Total(NamedTuple):
@@ -48,7 +49,8 @@ class Findings:
         trace = self.trace
         if not len(self.at_peak):
             return ["The trace holds no allocation.", *self._on_failure()]
-        when = f", {self.peak_moment / 1e6:,.2f} s into the trace" if trace._duration else ""
+        seconds = round(self.peak_moment / 1e6, 2) if trace._duration else 0
+        when = f", {seconds:,.2f} s into the trace" if seconds else ""
         return [
             f"Live memory peaks at {format_blocks(trace.peak_live_bytes, len(self.at_peak))}{when}.",
             *self._on_peak(),
@@ -83,9 +85,16 @@ class Findings:
         roles = [total for total in roles if total.name and total.nbytes > whole / 200]  # less would read as 0%
         if shares := [f"{total.nbytes / whole:.0%} {total.name}" for total in roles]:
             yield f"That is {'; '.join(shares)}."
-        for total in totals_by_name(self.at_peak, self.place_of)[:_PLACES_NAMED]:
-            origin = "has no site" if total.name == NO_SITE else f"comes from {total.name}"
+        largest_place, *others = totals_by_name(self.at_peak, self.place_of)[:_PLACES_NAMED]
+        for total in [largest_place, *(each for each in others if each.nbytes >= whole * _LEAST_SHARE_NAMED)]:
+            origin = self._why_no_site() if total.name == NO_SITE else f"comes from {total.name}"
             yield f"{total.nbytes / whole:.0%} of the peak, {format_blocks(total.nbytes, total.blocks)}, {origin}."
+
+    def _why_no_site(self) -> str:
+        nameless = self.at_peak[self.at_peak["stack"] == 0]
+        if nameless["nbytes"][nameless["line"] == 0].sum() > nameless["nbytes"].sum() / 2:
+            return "has no site; most or all of it is older than the snapshot's history, so start that earlier"
+        return "has no site"
 
     def _on_growth(self) -> Iterable[str]:
         if self.growing is None:

@@ -4,6 +4,7 @@ import base64
 import os
 import re
 from collections import Counter
+from functools import partial
 
 import numpy as np
 
@@ -37,7 +38,7 @@ _HEAD = """<!DOCTYPE html>
 body { font: 15px/1.45 system-ui, sans-serif; color: #1c2530; background: white; max-width: 1040px;
        margin: 24px auto; padding: 0 16px; overflow-wrap: anywhere }
 h1 { font-size: 22px; margin: 0 } h2 { font-size: 17px; margin: 22px 0 4px } p { margin: 4px 0; color: #55626f }
-img { width: 100% } .wide { overflow-x: auto } .wide img { min-width: 640px }
+img { width: 100% }
 .findings { margin: 12px 0; padding-left: 20px; font-size: 16px } .findings li { margin: 3px 0 }
 .legend > span { display: inline-block; margin-right: 18px }
 .legend i { display: inline-block; width: 11px; height: 11px; margin-right: 5px }
@@ -151,9 +152,10 @@ def _timeline(findings: Findings, timeline: Timeline, colors: dict[str, str]) ->
     ]
     failure = request and (request.time if timed else request.operations, request.live_bytes + request.nbytes)
     peak = findings.peak_moment, trace.peak_live_bytes
-    chart = charts.draw_timeline(timeline, layers, [color for _, color in legend], timed, peak, failure)
+    draw = partial(charts.draw_timeline, timeline, layers, [color for _, color in legend], timed, peak, failure)
+    for_phones = tag("source", media="(max-width: 600px)", srcset=_address(draw(4.8)))
     return [
-        tag("div", _image(chart, "Live bytes by kind, and reserved bytes, over time"), class_="wide"),
+        tag("picture", for_phones, _image(draw(10.4), "Live bytes by kind, and reserved bytes, over time")),
         tag("p", *keys, class_="legend"),
     ]
 
@@ -237,4 +239,8 @@ def _bar(share: float) -> Markup:
 
 
 def _image(svg: bytes, meaning: str) -> Markup:
-    return tag("img", alt=meaning, src=f"data:image/svg+xml;base64,{base64.b64encode(svg).decode()}")
+    return tag("img", alt=meaning, src=_address(svg))
+
+
+def _address(svg: bytes) -> str:
+    return f"data:image/svg+xml;base64,{base64.b64encode(svg).decode()}"
