@@ -12,7 +12,8 @@ from gpualloc.engine.runtime.platform cimport OK, BlockHandle, likely, lock_rele
 from gpualloc.engine.state cimport ALIGNMENT, BURIED, SPARE, Block, Lane, LastUser, PoolState, StackState
 
 # With `base` 0 the region comes from the pool. Otherwise it is the caller's, and `holder` its handle, if it has one.
-cdef int stack_create(PoolState* pool, uintptr_t base, size_t size, BlockHandle* holder, StackState** out) noexcept nogil
+cdef int stack_create(PoolState* pool, uintptr_t base, size_t size, BlockHandle* holder,
+                      StackState** out) noexcept nogil
 cdef bint stack_destroy(StackState* stack) noexcept nogil   # False if work that cannot be waited for still uses it
 cdef int stack_allocate_slowly(StackState* stack, size_t nbytes, void* stream, BlockHandle* out) noexcept nogil
 cdef int stack_free_slowly(StackState* stack, BlockHandle* handle) noexcept nogil

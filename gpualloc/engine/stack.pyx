@@ -35,7 +35,8 @@ cdef void follow_holder(SlowPath* slow, StackState* stack) noexcept nogil:
         fence = fence.next
 
 
-cdef int stack_create(PoolState* pool, uintptr_t base, size_t size, BlockHandle* holder, StackState** out) noexcept nogil:
+cdef int stack_create(PoolState* pool, uintptr_t base, size_t size, BlockHandle* holder,
+                      StackState** out) noexcept nogil:
     cdef SlowPath slow
     cdef int status = slow_path_begin(&slow, pool)
     if status == FORKED:
@@ -147,7 +148,8 @@ cdef int take_region(SlowPath* slow, StackState* stack, Lane* lane) noexcept nog
     return OK
 
 
-cdef int push_if_possible(SlowPath* slow, StackState* stack, Lane* lane, size_t nbytes, BlockHandle* out) noexcept nogil:
+cdef int push_if_possible(SlowPath* slow, StackState* stack, Lane* lane, size_t nbytes,
+                          BlockHandle* out) noexcept nogil:
     cdef PoolState* pool = slow.pool
     cdef int status = OK
     # A graph must own what it uses, and only the pool's blocks get guard bytes.
