@@ -10,8 +10,8 @@ from gpualloc.engine.observe.counters cimport count_allocation, count_free
 from gpualloc.engine.order.fences cimport lane_stamp
 from gpualloc.engine.order.lanes cimport lane_find, may_be_capturing
 from gpualloc.engine.runtime.platform cimport OK, BlockHandle, atomic_load, likely, lock_release, lock_try, unlikely
-from gpualloc.engine.state cimport CAPS_IDLE, EXACT, SIZE_BITS, SMALL_LIMIT, WATCH_CONTEXT, Block, Index, Lane
-from gpualloc.engine.state cimport PoolState, SlowPath
+from gpualloc.engine.state cimport CAPS_IDLE, EXACT, HUGE_HEAP, HUGE_LEAST, LARGE_HEAP, SIZE_BITS, SMALL_HEAP
+from gpualloc.engine.state cimport SMALL_LIMIT, WATCH_CONTEXT, Block, Index, Lane, PoolState, SlowPath
 
 # Graphs that are captured with the same `space_key`, if it is not 0, reuse each other's freed blocks.
 cdef int pool_allocate_in_space(PoolState* pool, size_t nbytes, void* stream, uint64_t space_key,
@@ -50,14 +50,20 @@ cdef inline int* enter_to_free(PoolState* pool, BlockHandle* handle) noexcept no
     return lock_try(&pool.lock)
 
 
-cdef inline Block* take_from_heap(PoolState* pool, Lane* lane, size_t size) noexcept nogil:
-    cdef int number = size >= SMALL_LIMIT
+cdef inline Block* find_in_heap(PoolState* pool, Lane* lane, int number, size_t size) noexcept nogil:
     cdef Index* ready = &pool.space.heaps[number].ready
     cdef Block* block = NULL
     if likely(pool.space.reuses_in_order):
         block = index_find(&lane.cache.indexes[number], size, pool.cutoffs.quick_look)
-    if ready.summary != 0:
-        block = tighter(block, index_find(ready, size, pool.cutoffs.quick_look))
+    return tighter(block, index_find(ready, size, pool.cutoffs.quick_look)) if ready.summary != 0 else block
+
+
+cdef inline Block* take_from_heap(PoolState* pool, Lane* lane, size_t size) noexcept nogil:
+    cdef Block* block = NULL
+    if size >= HUGE_LEAST and pool.space.heaps[<int>HUGE_HEAP].reserved > 0:
+        block = find_in_heap(pool, lane, HUGE_HEAP, size)
+    if block == NULL:
+        block = find_in_heap(pool, lane, LARGE_HEAP if size >= SMALL_LIMIT else SMALL_HEAP, size)
     if unlikely(block == NULL or pool.blocks.spare == NULL):
         return NULL
     heap_take(pool, block, size)

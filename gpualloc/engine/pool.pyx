@@ -9,6 +9,7 @@ from gpualloc.engine.observe.debug cimport GUARD_BYTES, debug_guard, debug_quara
 from gpualloc.engine.observe.recorder cimport ACTION_FAILURE
 from gpualloc.engine.observe.recording cimport recording_pause
 from gpualloc.engine.order.awake cimport lane_attach, lane_equip
+from gpualloc.engine.order.fences cimport fence_has_finished
 from gpualloc.engine.order.lanes cimport is_legacy, lane_attached_to, lane_resolve, lane_seal
 from gpualloc.engine.order.progress cimport lanes_are_capturing, lanes_tidy
 from gpualloc.engine.order.uses cimport uses_add, uses_end, uses_seal
@@ -110,7 +111,8 @@ cdef int free_block(SlowPath* slow, Block* block) noexcept nogil:
     uses_seal(slow, block)
     if block.is_guarded:
         return debug_quarantine(slow, block)
-    if block.fence.next == NULL and block.fence.lane == lane and not lane.is_graph and lane_equip(lane):
+    cdef bint is_lanes_alone = block.fence.next == NULL and block.fence.lane == lane and not lane.is_graph
+    if is_lanes_alone and (pool.space.reuses_in_order or not fence_has_finished(&block.fence)) and lane_equip(lane):
         put_cached(pool, lane, block)
     else:
         heap_insert(pool, block)

@@ -13,6 +13,7 @@ cdef enum:
     ALIGNMENT_BITS = 8
     ALIGNMENT = 256
     SMALL_LIMIT = 1048576           # smaller blocks have bins, and a heap of their own so they pin no large page
+    HUGE_LEAST = 33554432           # only blocks from this size up lie in pages that are larger than it
     BIN_COUNT = 4096                # SMALL_LIMIT / ALIGNMENT
     BIN_WORDS = 64
     SIZE_BITS = 47                  # no request or region reaches 2**SIZE_BITS
@@ -22,9 +23,10 @@ cdef enum:
     FIRST_BUCKETS = 16
     FAULT_BYTES = 512
 
-cdef enum:
-    SMALL_HEAP
-    LARGE_HEAP
+cdef enum:                          # by the size of their pages, which is what a block that survives can pin
+    SMALL_HEAP                      # blocks below SMALL_LIMIT
+    LARGE_HEAP                      # any other block
+    HUGE_HEAP                       # blocks from HUGE_LEAST up; only the paged backing has it
     HEAP_COUNT
 
 cdef enum Backing:                  # where a space's memory comes from
@@ -141,7 +143,7 @@ cdef struct Cache:                  # the free ranges that only one lane may sti
 
 
 cdef struct Heap:
-    int number                      # SMALL_HEAP or LARGE_HEAP
+    int number                      # its place in the space's heaps
     Space* space
     size_t reserved
     Region* regions
@@ -192,6 +194,7 @@ cdef struct Counters:
     size_t live_bytes
     size_t peak_live_bytes
     size_t live_blocks
+    size_t allocations
     size_t reserved_bytes
     size_t peak_reserved_bytes
     size_t pages_moved
@@ -207,6 +210,9 @@ cdef struct Space:                  # memory that shares a fate: the pool's ordi
     size_t lane_count
     size_t holders                  # graphs that keep it open
     size_t demand                   # the most bytes ever wanted at once; unlike the peaks, only a trim resets it
+    size_t former_demand            # what it was before the last trim. Each trim halves what older ones left
+    double page_credit              # pages that its allocations have paid for, less those mapped: see page_size.pyx
+    size_t credited_allocations
     size_t repeated_moves           # bytes moved, or passed between the heaps, that new demand does not explain
     Table free_by_size              # for the exact backing, whose blocks fit only their own size
     Space* next
@@ -242,6 +248,7 @@ cdef struct PoolState:
     Context context
     MemoryKind kind
     size_t capacity                 # the most that this kind of memory could ever hold
+    size_t available                # the most that the pool could hold when the device was last asked
     size_t limit
     size_t headroom
     double slack                    # as a share of the demand; negative for the adaptive one

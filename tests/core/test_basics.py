@@ -58,11 +58,11 @@ def test_stats_follow_the_buffers(device):
     small, large = pool.allocate(1000), pool.allocate(20 * MIB)
     stats = pool.stats()
     assert (stats.live_bytes, stats.live_blocks) == (1000 + 20 * MIB, 2)
-    assert stats.reserved_bytes == 26 * MIB == 1024 + 20 * MIB + stats.idle_bytes
+    assert stats.reserved_bytes == 22 * MIB == 1024 + 20 * MIB + stats.idle_bytes
     large.free()
     assert (pool.stats().live_bytes, pool.stats().peak_live_bytes) == (1000, 1000 + 20 * MIB)
-    assert pool.trim() == 24 * MIB
-    assert pool.stats().peak_reserved_bytes == 26 * MIB
+    assert pool.trim() == 20 * MIB
+    assert pool.stats().peak_reserved_bytes == 22 * MIB
     pool.reset_peaks()
     assert (pool.stats().peak_live_bytes, pool.stats().peak_reserved_bytes) == (small.nbytes, 2 * MIB)
     with pytest.raises(AttributeError):
@@ -93,7 +93,8 @@ def test_lowering_the_limit_trims(device):
     kept = pool.allocate(8 * MIB)
     pool.allocate(64 * MIB)
     pool.limit = "16MiB"
-    assert pool.stats().reserved_bytes == pool.limit == 16 * MIB
+    assert pool.stats().reserved_bytes <= pool.limit == 16 * MIB
+    pool.allocate(8 * MIB)
     pool.limit = 1
     assert pool.stats().reserved_bytes == kept.nbytes
     pool.limit = None

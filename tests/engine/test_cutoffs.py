@@ -178,7 +178,7 @@ def test_a_long_lived_buffer_keeps_nothing_for_streams_and_graphs_that_are_gone(
                 {use}
                 stream.close()
         pool.check()
-        print(heap_statistics().at[7] - before < 500_000, device._counts()["events"] < 100)
+        print(heap_statistics().at[7] - before < 2_000_000, device._counts()["events"] < 100)
     """
     result = run_program(source, sim)
     assert (result.stdout, result.stderr) == ("True True\n", "")

@@ -192,6 +192,22 @@ def test_the_host_gets_only_memory_whose_work_has_finished(device, kernels, kind
     assert kernels.mismatches() == 0
 
 
+def test_pinned_memory_that_is_freed_on_an_idle_stream_is_reused_at_once(sim):
+    pool = Pool(sim, kind="pinned")
+    assert len({pool.allocate(4 * KIB).ptr for _ in range(10)}) == 1
+    assert sim._counts()["event_record"] == 0
+
+
+@pytest.mark.parametrize("per_thread", [False, True])
+def test_the_legacy_stream_is_not_idle_while_a_stream_that_it_follows_is_busy(device, kernels, per_thread):
+    pool, stream = Pool(device, kind="pinned"), 2 if per_thread else device.stream(blocking=True)
+    with pool.allocate(2 * MIB) as buffer:
+        read_slowly(kernels, stream, buffer)
+    again = pool.allocate(2 * MIB)
+    ctypes.memset(again.ptr, 2, again.nbytes)
+    assert kernels.mismatches() == 0
+
+
 def test_pending_pinned_memory_is_bounded(device, kernels):
     pool, stream = Pool(device, kind="pinned"), device.stream()
     for _ in range(40):

@@ -162,11 +162,12 @@ cdef int release_from(SlowPath* slow, Block* block, size_t keep, size_t spared) 
     return OK
 
 
-cdef int pages_release(SlowPath* slow, Heap* heap, size_t keep, size_t spared) noexcept nogil:
+cdef int pages_release(SlowPath* slow, Heap* heap, size_t keep, size_t spared, size_t looks) noexcept nogil:
     cdef Block* block = index_first(&heap.ready, class_of(max(spared, slow.pool.context.granularity)))
     cdef Block* following
     cdef int status = OK
-    while block != NULL and status == OK and slow.pool.counters.reserved_bytes > keep:
+    while block != NULL and status == OK and slow.pool.counters.reserved_bytes > keep and looks > 0:
+        looks -= 1
         following = index_following(block)
         status = release_from(slow, block, keep, spared)
         block = following

@@ -24,3 +24,8 @@ cdef struct Plan:
 cdef int plan_placement(SlowPath* slow, Heap* heap, size_t size, Requester requester, Plan* plan) noexcept nogil
 # Adds idle pages of `heap` that are no larger than `largest`, until there are enough. False without host memory.
 cdef bint plan_sources(SlowPath* slow, Heap* heap, Requester requester, size_t largest, Plan* plan) noexcept nogil
+
+
+cdef inline size_t plan_fresh_bytes(Plan* plan) noexcept nogil:
+    """What the sources leave for new pages to fill."""
+    return plan.needed - min(plan.needed, plan.moved)

@@ -8,6 +8,9 @@ from gpualloc.engine.heap.ranges cimport Cursor, cursor_advance, cursor_start
 from gpualloc.engine.heap.runs cimport block_at, range_suits, run_below, run_from
 from gpualloc.engine.runtime.platform cimport OK
 from gpualloc.engine.runtime.slow_path cimport sweep_of
+from gpualloc.engine.state cimport MIB
+
+cdef size_t WIDE_GAP = 16 * MIB
 
 
 cdef void consider_hole(SlowPath* slow, Plan* plan, Block* hole, size_t size, Requester requester) noexcept nogil:
@@ -79,18 +82,32 @@ cdef bint is_in_request(Plan* plan, Page page) noexcept nogil:
     return page.address < end and start < page.address + page.size
 
 
+cdef bint add_sources_of(SlowPath* slow, Block* block, Requester requester, size_t largest, Plan* plan) noexcept nogil:
+    cdef Page page = Page(0, block.address + block.size, 0)
+    while page.address > block.address and plan.moved < plan.needed and range_suits(block, requester):
+        page = page_at(slow.pool, block.heap, page.address - 1)
+        if page.size > min(largest, plan.hole.size - plan.moved) or is_in_request(plan, page):
+            continue
+        if is_idle(slow, page, block, requester) and not add_source(plan, page, block):
+            return False
+    return True
+
+
 cdef bint plan_sources(SlowPath* slow, Heap* heap, Requester requester, size_t largest, Plan* plan) noexcept nogil:
-    """Finished ranges give their pages first, and small ranges before large ones, which more requests fit."""
+    """Finished ranges give their pages first, and shorter ones before longer ones, which more requests fit.
+
+    The narrow gaps between live blocks come last of all. While they keep their pages, small blocks go on filling
+    them; otherwise those are cut from long ranges, and each that survives there pins pages at both its ends.
+    """
     cdef Cursor cursor
-    cdef Block* block = cursor_start(&cursor, heap, 0 if slow.is_thorough else slow.pool.context.granularity // 2)
-    cdef Page page
+    cdef Block* block = cursor_start(&cursor, heap, WIDE_GAP)
     while block != NULL and plan.moved < plan.needed:
-        page.address = block.address + block.size
-        while page.address > block.address and plan.moved < plan.needed and range_suits(block, requester):
-            page = page_at(slow.pool, heap, page.address - 1)
-            if page.size > min(largest, plan.hole.size - plan.moved) or is_in_request(plan, page):
-                continue
-            if is_idle(slow, page, block, requester) and not add_source(plan, page, block):
-                return False
+        if block.size >= WIDE_GAP and not add_sources_of(slow, block, requester, largest, plan):
+            return False
+        block = cursor_advance(&cursor)
+    block = cursor_start(&cursor, heap, 0 if slow.is_thorough else slow.pool.context.granularity // 2)
+    while block != NULL and plan.moved < plan.needed:
+        if block.size < WIDE_GAP and not add_sources_of(slow, block, requester, largest, plan):
+            return False
         block = cursor_advance(&cursor)
     return True

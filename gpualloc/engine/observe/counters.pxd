@@ -18,6 +18,7 @@ cdef inline void count_allocation(PoolState* pool, Block* block, const char* sit
     """For a block that has been handed out."""
     block.site = site
     pool.counters.live_blocks += 1
+    pool.counters.allocations += 1
     pool.counters.live_bytes += block.requested
     if unlikely(pool.counters.live_bytes > pool.counters.peak_live_bytes):
         pool.counters.peak_live_bytes = pool.counters.live_bytes

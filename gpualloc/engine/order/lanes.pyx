@@ -3,7 +3,7 @@ from libc.stdint cimport UINT64_MAX
 from gpualloc._driver cimport CAPTURING, DRIVER_CAPTURE_INVALIDATED, DRIVER_INVALID_CONTEXT, DRIVER_INVALID_HANDLE
 from gpualloc.engine.heap.table cimport table_add, table_find_next
 from gpualloc.engine.order.awake cimport lane_defers_events, lane_open, lane_wake
-from gpualloc.engine.order.fences cimport lane_is_parked, lane_mark, lane_stamp
+from gpualloc.engine.order.fences cimport lane_finish, lane_is_parked, lane_mark, lane_stamp
 from gpualloc.engine.order.graphs cimport space_of_capture
 from gpualloc.engine.runtime.failure cimport driver_status
 from gpualloc.engine.runtime.platform cimport INVALID_STREAM, OK, OUT_OF_HOST_MEMORY
@@ -126,7 +126,10 @@ cdef Lane* lane_seal(SlowPath* slow, Lane* lane, uint64_t* sequence) noexcept no
         if can_mark and stream_id != lane.stream_id:    # another thread's own stream, which the legacy one follows
             return lane_seal(slow, &slow.pool.legacy, sequence)
     sequence[0] = lane_stamp(lane)
-    if can_mark:
+    if can_mark and not lane.space.reuses_in_order and context.driver.stream_query(context, lane.stream) == DRIVER_OK:
+        lane.clock += 1             # an idle stream needs no event, so the host can have the memory again at once
+        lane_finish(lane, sequence[0])
+    elif can_mark:
         lane_mark(slow, lane)      # if it fails, the lane is parked
     elif code == DRIVER_OK and capture == CAPTURING and not lane.attached:
         # Parked too. Noting the capture keeps the pool from waiting for the whole context, which would break it.

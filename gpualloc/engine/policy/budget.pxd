@@ -10,3 +10,7 @@ cdef void budget_release(PoolState* pool, Heap* heap, size_t nbytes) noexcept no
 cdef void budget_watch_limit(PoolState* pool) noexcept nogil
 cdef void budget_note_demand(PoolState* pool, size_t size) noexcept nogil
 cdef size_t budget_slack(PoolState* pool, Heap* heap) noexcept nogil
+
+
+cdef inline size_t surplus(size_t amount, size_t needed) noexcept nogil:
+    return amount - needed if amount > needed else 0

@@ -10,15 +10,11 @@ from gpualloc.engine.state cimport MIB, OVER_LIMIT, PAGED, SMALL_HEAP, Space
 # byte, which ends most repeating patterns of moves within a few percent. Beyond that, a pattern is unlikely to end, and
 # slack only makes its moves fewer, so it is earned slowly.
 cdef double LEAST_SLACK = 0.005
-cdef double QUICK_SLACK = 0.05
-cdef double SLOW_SLACK_PER_BYTE = 0.005
-cdef double MOST_SLACK = 0.15
+cdef double QUICK_SLACK = 0.01
+cdef double SLOW_SLACK_PER_BYTE = 0.001
+cdef double MOST_SLACK = 0.1
 cdef size_t MOVES_EXCUSED_PER_BYTE = 20         # of new demand: those moves were the price of growing, not a pattern
 cdef size_t SMALL_HEAP_ALLOWANCE = 16 * MIB     # too little to be worth making one stream wait for another
-
-
-cdef inline size_t surplus(size_t amount, size_t needed) noexcept nogil:
-    return amount - needed if amount > needed else 0
 
 
 cdef int device_room(SlowPath* slow, size_t released, size_t* room) noexcept nogil:
@@ -29,7 +25,9 @@ cdef int device_room(SlowPath* slow, size_t released, size_t* room) noexcept nog
         room[0] = surplus(pool.capacity + released, pool.counters.reserved_bytes)
         return OK
     cdef int status = driver_status(context.driver.memory_info(context, &free_bytes, &total_bytes), "cuMemGetInfo")
-    room[0] = surplus(free_bytes + released, max(pool.headroom, context.unusable_bytes))
+    cdef size_t kept_free = max(pool.headroom, context.unusable_bytes)
+    room[0] = surplus(free_bytes + released, kept_free)
+    pool.available = surplus(free_bytes + pool.counters.reserved_bytes, kept_free)
     return status
 
 

@@ -7,13 +7,13 @@ from gpualloc.engine.observe.debug cimport debug_drain
 from gpualloc.engine.order.fences cimport host_await
 from gpualloc.engine.order.last_users cimport stacks_give_back
 from gpualloc.engine.order.progress cimport lanes_await, lanes_gather
-from gpualloc.engine.policy.budget cimport budget_allows, budget_note_demand, budget_slack
+from gpualloc.engine.policy.budget cimport budget_allows, budget_note_demand, budget_slack, surplus
 from gpualloc.engine.policy.paging cimport paging_assemble, paging_grow
-from gpualloc.engine.policy.trim cimport trim_foresee, trim_heap, trim_other_pools, trim_to
+from gpualloc.engine.policy.trim cimport trim_finished, trim_foresee, trim_heap, trim_other_pools, trim_to
 from gpualloc.engine.runtime.platform cimport OK, OUT_OF_MEMORY
 from gpualloc.engine.runtime.slow_path cimport slow_path_relock, slow_path_unlock
-from gpualloc.engine.state cimport EXACT, HEAP_COUNT, LARGE_HEAP, MIB, PAGED, SLAB, SMALL_HEAP, SMALL_LIMIT, Heap
-from gpualloc.engine.state cimport PoolState, Space
+from gpualloc.engine.state cimport EXACT, HEAP_COUNT, HUGE_HEAP, HUGE_LEAST, LARGE_HEAP, MIB, PAGED, SLAB, SMALL_HEAP
+from gpualloc.engine.state cimport SMALL_LIMIT, Heap, PoolState, Space
 
 cdef size_t LEAST_CACHE = 64 * MIB      # pending host memory and idle slabs are let grow to this, or to the demand
 
@@ -74,19 +74,26 @@ cdef int find_host_visible(SlowPath* slow, Heap* heap, Lane* lane, size_t size, 
     return status
 
 
+cdef Block* find_run(SlowPath* slow, Heap* heap, size_t size, Requester requester) noexcept nogil:
+    """Huge pages are used first, which leaves the others to the blocks that can use only those."""
+    cdef Heap* huge = &heap.space.heaps[<int>HUGE_HEAP]
+    cdef Block* first = run_find(slow, huge, size, requester) if size >= HUGE_LEAST and huge.reserved > 0 else NULL
+    return first if first != NULL else run_find(slow, heap, size, requester)
+
+
 cdef int find_in_stream_order(SlowPath* slow, Heap* heap, Lane* lane, size_t size, Block** first) noexcept nogil:
     cdef Requester requester = Requester(lane, False)
     cdef int status
     lanes_gather(slow, lane)
     regions_unmap_retired(slow)
-    first[0] = run_find(slow, heap, size, requester)
+    first[0] = find_run(slow, heap, size, requester)
     if first[0] != NULL:
         return OK
     status = grow_within_slack(slow, heap, lane, size, requester, first)
     if status != OUT_OF_MEMORY:
         return status
     requester.waits = slow.can_wait
-    first[0] = run_find(slow, heap, size, requester)
+    first[0] = find_run(slow, heap, size, requester)
     return OK if first[0] != NULL else grow(slow, heap, lane, size, requester, first)
 
 
@@ -101,13 +108,18 @@ cdef int obtain(SlowPath* slow, Heap* heap, Lane* lane, size_t size, Block** fou
 
 
 cdef int obtain_after_trim(SlowPath* slow, Heap* heap, Lane* lane, size_t size, Block** found) noexcept nogil:
-    """Only if that would help: after a request that fails anyway, the program would map it all again."""
+    """Only if that would help, and only as much as it takes: the program would map it all again."""
     cdef PoolState* pool = slow.pool
     cdef size_t releasable = trim_foresee(pool).releasable
-    cdef int status = OK
+    cdef int status = OUT_OF_MEMORY
     if not slow.lacks_addresses:
-        status = budget_allows(slow, size, releasable) if releasable > 0 else OUT_OF_MEMORY
-    return status or trim_to(slow, 0) or obtain(slow, heap, lane, size, found)
+        if releasable == 0 or budget_allows(slow, size, releasable) == OUT_OF_MEMORY:
+            return OUT_OF_MEMORY
+        status = trim_finished(slow, surplus(pool.counters.reserved_bytes, size))
+        status = status or obtain(slow, heap, lane, size, found)
+    if status == OUT_OF_MEMORY:
+        status = trim_to(slow, 0) or obtain(slow, heap, lane, size, found)
+    return status
 
 
 cdef int obtain_at_any_cost(SlowPath* slow, Heap* heap, Lane* lane, size_t size, Block** found) noexcept nogil:
@@ -131,6 +143,7 @@ cdef int obtain_after_waiting(SlowPath* slow, Heap* heap, Lane* lane, size_t siz
 
 cdef int obtain_with_remedies(SlowPath* slow, Heap* heap, Lane* lane, size_t size, Block** found) noexcept nogil:
     cdef PoolState* pool = slow.pool
+    cdef Heap* other
     cdef int number
     slow.is_thorough = True
     cdef int status = obtain(slow, heap, lane, size, found)
@@ -142,8 +155,9 @@ cdef int obtain_with_remedies(SlowPath* slow, Heap* heap, Lane* lane, size_t siz
         trim_other_pools(slow)
         status = obtain_at_any_cost(slow, heap, lane, size, found)
     for number in range(HEAP_COUNT if pool.space.backing != EXACT else 0):
-        if status == OUT_OF_MEMORY and number != heap.number:       # it may have a part-used page or slab
-            status = obtain(slow, &pool.space.heaps[number], lane, size, found)
+        other = &pool.space.heaps[number]
+        if status == OUT_OF_MEMORY and other != heap and other.reserved > 0:    # it may have a part-used page or slab
+            status = obtain(slow, other, lane, size, found)
     if status == OUT_OF_MEMORY and slow.device_is_short and pool.headroom == 0:
         slow.asks_driver = True
         status = obtain_at_any_cost(slow, heap, lane, size, found)

@@ -1,29 +1,32 @@
 from libc.stdint cimport SIZE_MAX
 from libc.stdlib cimport free
 
-from gpualloc.engine.backing.pages cimport pages_carry_out
-from gpualloc.engine.backing.plan cimport Plan, plan_placement, plan_sources
-from gpualloc.engine.backing.regions cimport round_up
-from gpualloc.engine.policy.budget cimport budget_allows
+from gpualloc.engine.backing.pages cimport pages_carry_out, pages_release
+from gpualloc.engine.backing.plan cimport Plan, plan_fresh_bytes, plan_placement, plan_sources
+from gpualloc.engine.order.progress cimport lanes_gather
+from gpualloc.engine.policy.budget cimport budget_allows, budget_slack, surplus
+from gpualloc.engine.policy.page_size cimport largest_page_of, page_credit_spend, page_size_for
 from gpualloc.engine.runtime.platform cimport OK, OUT_OF_HOST_MEMORY, OUT_OF_MEMORY
-from gpualloc.engine.state cimport LARGE_HEAP, MIB, PoolState
+from gpualloc.engine.runtime.slow_path cimport sweep_of
+from gpualloc.engine.state cimport HEAP_COUNT, HUGE_HEAP, HUGE_LEAST, MIB, PoolState, Space
 
-cdef size_t LARGE_PAGE = 8 * MIB                    # mapping costs the same for a page of any size
-cdef size_t ROOM_FOR_LARGE_PAGES = 1024 * MIB       # with less, the part-used pages would matter more
-cdef size_t WORTH_PASSING = 16 * MIB                # fewer idle bytes would only go back and forth between the heaps
-
-
-cdef size_t page_size_of(PoolState* pool, Heap* heap) noexcept nogil:
-    if heap.number == LARGE_HEAP and min(pool.limit, pool.capacity) >= ROOM_FOR_LARGE_PAGES:
-        return round_up(LARGE_PAGE, pool.context.granularity)
-    return pool.context.granularity
+cdef size_t WORTH_PASSING = 16 * MIB        # fewer idle bytes would only go back and forth between the heaps
+cdef size_t BYTES_WORTH_A_CALL = 2 * MIB    # of two plans, one may map a page more to spare this many new bytes
 
 
-cdef int carry_out(SlowPath* slow, Lane* lane, Plan* plan, size_t most, Block** first) noexcept nogil:
-    """New pages are whole ones if there is room; otherwise the last is only as large as the request needs."""
-    cdef size_t page_size = page_size_of(slow.pool, plan.heap)
-    cdef size_t least = plan.needed - min(plan.needed, plan.moved)
-    cdef size_t fresh = min(round_up(least, page_size), plan.hole.size - plan.moved)
+cdef inline size_t pages_in(size_t nbytes, size_t page_size) noexcept nogil:
+    return (nbytes + page_size - 1) // page_size
+
+
+cdef int carry_out(SlowPath* slow, Lane* lane, Plan* plan, size_t size, size_t most, Block** first) noexcept nogil:
+    """The last new page reaches beyond the request, for later ones, as far as the slack or half a page allows."""
+    cdef PoolState* pool = slow.pool
+    cdef Space* space = plan.heap.space
+    cdef size_t page_size = page_size_for(pool, plan.heap, size), least = plan_fresh_bytes(plan)
+    cdef size_t ample = max(least, page_size // 2, budget_slack(pool, plan.heap),
+                            surplus(space.former_demand, pool.counters.reserved_bytes))
+    cdef size_t fresh = min(pages_in(least, page_size) * page_size, ample - ample % pool.context.granularity,
+                            plan.hole.size - plan.moved)
     if fresh > most:
         return OUT_OF_MEMORY
     cdef int status = budget_allows(slow, fresh, 0)
@@ -32,34 +35,97 @@ cdef int carry_out(SlowPath* slow, Lane* lane, Plan* plan, size_t most, Block** 
         status = budget_allows(slow, fresh, 0)
     status = status or pages_carry_out(slow, lane, plan, fresh, page_size, first)
     if status == OK:
-        plan.heap.space.repeated_moves += plan.moved
+        space.repeated_moves += plan.moved
+        page_credit_spend(pool, space, plan.source_count + pages_in(fresh, page_size))
     return status
+
+
+cdef inline Requester mover_for(SlowPath* slow, Requester requester) noexcept nogil:
+    """Moving a busy page takes an event on the lane, even if the page is the lane's own."""
+    return requester if slow.can_wait else Requester(NULL, False)
+
+
+cdef int plan_in(SlowPath* slow, Heap* heap, size_t size, Requester requester, bint moves, Plan* plan) noexcept nogil:
+    cdef int status = plan_placement(slow, heap, size, requester, plan)
+    if status == OK and plan.run == NULL and moves:
+        return OK if plan_sources(slow, heap, mover_for(slow, requester), SIZE_MAX, plan) else OUT_OF_HOST_MEMORY
+    return status
+
+
+cdef size_t price_of(PoolState* pool, Plan* plan, size_t size) noexcept nogil:
+    if plan.run != NULL:
+        return 0
+    cdef size_t fresh = plan_fresh_bytes(plan)
+    return plan.source_count + pages_in(fresh, page_size_for(pool, plan.heap, size)) + fresh // BYTES_WORTH_A_CALL
+
+
+cdef int plan_best(SlowPath* slow, Heap* heap, size_t size, Requester requester, bint moves, Plan* plan) noexcept nogil:
+    """In `heap`, or in the huge one if that costs less. Whatever it returns, the caller frees the sources."""
+    cdef Heap* huge = &heap.space.heaps[<int>HUGE_HEAP]
+    cdef Plan other
+    cdef int status = plan_in(slow, heap, size, requester, moves, plan)
+    if status != OK or plan.run != NULL or size < HUGE_LEAST or heap == huge:
+        return status
+    if huge.reserved == 0 and page_size_for(slow.pool, huge, size) <= HUGE_LEAST:
+        return OK
+    if plan_in(slow, huge, size, requester, moves, &other) == OK:
+        if price_of(slow.pool, &other, size) < price_of(slow.pool, plan, size):
+            plan[0], other = other, plan[0]
+    free(other.sources)
+    return OK
 
 
 cdef int paging_grow(SlowPath* slow, Heap* heap, Lane* lane, size_t size, Requester requester, size_t most,
                      Block** first) noexcept nogil:
     cdef Plan plan
-    if most < page_size_of(slow.pool, heap):
+    if most < slow.pool.context.granularity:
         return OUT_OF_MEMORY
-    cdef int status = plan_placement(slow, heap, size, requester, &plan)
+    cdef int status = plan_best(slow, heap, size, requester, False, &plan)
     first[0] = plan.run
-    return carry_out(slow, lane, &plan, most, first) if status == OK and plan.run == NULL else status
+    return carry_out(slow, lane, &plan, size, most, first) if status == OK and plan.run == NULL else status
+
+
+cdef size_t excess_of(PoolState* pool, Plan* plan) noexcept nogil:
+    """The new bytes that the slack does not cover."""
+    return surplus(plan_fresh_bytes(plan), budget_slack(pool, plan.heap))
+
+
+cdef int plan_with_idle_pages(SlowPath* slow, Heap* heap, size_t size, Requester requester, Plan* plan) noexcept nogil:
+    cdef Heap* other
+    cdef int number, status = plan_best(slow, heap, size, requester, True, plan)
+    for number in reversed(range(HEAP_COUNT if status == OK and plan.run == NULL else 0)):
+        other = &heap.space.heaps[number]
+        if other != plan.heap and (slow.is_thorough or other.reserved > WORTH_PASSING and excess_of(slow.pool, plan)):
+            if not plan_sources(slow, other, mover_for(slow, requester), largest_page_of(slow.pool, plan.heap), plan):
+                return OUT_OF_HOST_MEMORY
+    return status
+
+
+cdef bint exchanges_pages(SlowPath* slow, Plan* plan, size_t size) noexcept nogil:
+    """Whether the plan's heap should get new pages in place of idle huge ones, which are too large to move there."""
+    cdef Heap* huge = &plan.heap.space.heaps[<int>HUGE_HEAP]
+    if plan.run != NULL or plan.heap == huge or huge.reserved == 0 or excess_of(slow.pool, plan) == 0:
+        return False
+    cdef size_t idle = surplus(slow.pool.counters.reserved_bytes, slow.pool.counters.live_bytes)
+    return budget_allows(slow, size, idle) == OK        # or the request fails anyway, and the pages are soon missed
 
 
 cdef int paging_assemble(SlowPath* slow, Heap* heap, Lane* lane, size_t size, Requester requester,
                          Block** first) noexcept nogil:
+    cdef PoolState* pool = slow.pool
     cdef Plan plan
-    cdef int status = plan_placement(slow, heap, size, requester, &plan)
+    cdef size_t keep, spared
+    cdef int status = plan_with_idle_pages(slow, heap, size, requester, &plan)
+    if status == OK and exchanges_pages(slow, &plan, size):
+        keep = surplus(pool.counters.reserved_bytes, excess_of(pool, &plan))
+        spared = largest_page_of(pool, plan.heap)
+        free(plan.sources)
+        plan.sources = NULL
+        lanes_gather(slow, NULL)    # only finished pages can be released. This lists ranges anew, so the plan is stale
+        status = pages_release(slow, &heap.space.heaps[<int>HUGE_HEAP], keep, spared, sweep_of(slow))
+        status = status or plan_with_idle_pages(slow, heap, size, requester, &plan)
     first[0] = plan.run
-    if status != OK or plan.run != NULL:
-        return status
-    # Moving a busy page takes an event on the lane, even if the page is the lane's own.
-    cdef Requester mover = requester if slow.can_wait else Requester(NULL, False)
-    cdef Heap* other = &heap.space.heaps[1 - heap.number]
-    cdef size_t largest = page_size_of(slow.pool, heap)
-    cdef bint is_planned = plan_sources(slow, heap, mover, SIZE_MAX, &plan)
-    if is_planned and (slow.is_thorough or other.reserved > WORTH_PASSING):
-        is_planned = plan_sources(slow, other, mover, largest, &plan)
-    status = carry_out(slow, lane, &plan, SIZE_MAX, first) if is_planned else OUT_OF_HOST_MEMORY
+    if status == OK and plan.run == NULL:
+        status = carry_out(slow, lane, &plan, size, SIZE_MAX, first)
     free(plan.sources)
     return status

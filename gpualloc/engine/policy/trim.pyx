@@ -1,3 +1,5 @@
+from libc.stdint cimport SIZE_MAX
+
 from gpualloc._driver cimport DEVICE_MEMORY
 from gpualloc.engine.backing.pages cimport pages_release, whole_page_bytes
 from gpualloc.engine.backing.regions cimport regions_drop_unused
@@ -17,7 +19,7 @@ from gpualloc.engine.state cimport HEAP_COUNT, PAGED, Block
 cdef int trim_heap(SlowPath* slow, Heap* heap, size_t keep) noexcept nogil:
     if heap.space.backing != PAGED:
         return slabs_release(slow, heap, keep)
-    return pages_release(slow, heap, keep, 0) or regions_drop_unused(slow, heap)
+    return pages_release(slow, heap, keep, 0, SIZE_MAX) or regions_drop_unused(slow, heap)
 
 
 cdef int trim_finished(SlowPath* slow, size_t keep) noexcept nogil:
@@ -52,6 +54,7 @@ cdef int trim_to(SlowPath* slow, size_t keep) noexcept nogil:
     cdef int status = trim_finished(slow, keep)
     if status == OK and pool.counters.reserved_bytes > keep:
         status = lanes_await(slow) or trim_finished(slow, keep)
+    pool.space.former_demand = max(pool.space.demand, pool.space.former_demand // 2)
     pool.space.demand = pool.counters.live_bytes
     pool.space.repeated_moves = 0
     return status

@@ -47,7 +47,7 @@ cdef PoolState* pool_create(const Context* context, MemoryKind kind, Backing bac
     pool.kind = kind
     pool.find_site = find_site
     pool.flags = 0 if backing == PAGED else WATCH_CONTEXT
-    pool.capacity = capacity_of(context, kind)
+    pool.available = pool.capacity = capacity_of(context, kind)
     pool.limit = pool.idle_limit = SIZE_MAX
     pool.slack = -1
     pool.cutoffs = usual_cutoffs()

@@ -1,0 +1,8 @@
+# How large new pages are. The driver charges by the page, about 70 us to make one of any size and as much to move or
+# release it, so speed wants them large. A live block pins the pages that it partly covers, so memory wants them small.
+
+from gpualloc.engine.state cimport Heap, PoolState, Space
+
+cdef size_t page_size_for(PoolState* pool, Heap* heap, size_t size) noexcept nogil      # for a request of `size`
+cdef size_t largest_page_of(PoolState* pool, Heap* heap) noexcept nogil     # that it may make, or take from another
+cdef void page_credit_spend(PoolState* pool, Space* space, size_t pages) noexcept nogil

@@ -1,0 +1,121 @@
+"""Large pages for speed and small ones for survivors, and the promise that holds whichever a block gets."""
+
+import random
+
+import pytest
+from support import GIB, KIB, MIB
+
+from gpualloc import OutOfMemoryError, Pool
+
+
+def largest_page_under(nbytes, limit):
+    """The table in docs/guarantees.md."""
+    if nbytes < MIB:
+        return 2 * MIB
+    return max(2 * MIB, min(32 * MIB, limit // 1024) if nbytes < 32 * MIB else min(512 * MIB, limit // 128))
+
+
+def promised(pool, buffers):
+    """What the limit leaves if every live block reached a largest page further on both sides."""
+    reaches = [(buffer, largest_page_under(buffer.nbytes, pool.limit)) for buffer in buffers]
+    pinned = end = 0
+    for low, high in sorted((buffer.ptr - page, buffer.ptr + buffer.nbytes + page) for buffer, page in reaches):
+        pinned += max(high - max(low, end), 0)
+        end = max(end, high)
+    return max(pool.limit - pinned, 0) // (2 * MIB) * 2 * MIB
+
+
+def calls(sim, name):
+    return sim._counts()[name]
+
+
+@pytest.mark.parametrize("limit", [GIB, 12 * GIB, 70 * GIB])
+@pytest.mark.parametrize("seed", range(4))
+def test_whatever_the_stated_pages_leave_can_be_allocated(make_sim, limit, seed):
+    sim, chance = make_sim("80GiB"), random.Random(seed)
+    pool, streams, live, probes = Pool(sim, limit=limit), [None, sim.stream(), sim.stream()], [], 0
+    for _ in range(12):
+        largest = chance.choice([MIB, 8 * MIB, 64 * MIB, limit // 16, limit // 2])
+        for _ in range(60):
+            if nbytes := min(chance.randint(largest // 8, largest), promised(pool, live)):
+                live.append(pool.allocate(nbytes, chance.choice(streams)))
+        live = [buffer for buffer in live if chance.random() < (0.3 if buffer.nbytes < limit // 64 else 0.05)]
+        if chance.random() < 0.3:
+            pool.trim()
+        if chance.random() < 0.5:
+            probes += pool.allocate(promised(pool, live), chance.choice(streams)).nbytes > limit // 4
+    assert probes > 0
+    assert pool.stats().peak_reserved_bytes <= limit
+    pool.check()
+
+
+def test_small_survivors_do_not_pin_the_pages_of_a_huge_block_before_them(make_sim):
+    pool = Pool(make_sim("80GiB"))
+    pool.allocate(32 * GIB)
+    survivors = [pool.allocate(16 * MIB) for _ in range(2048)]
+    survivors = survivors[::32]  # one in each of the huge block's pages, if it had got them
+    assert pool.stats().peak_reserved_bytes <= 33 * GIB  # they were exchanged, not left beside the new ones
+    pool.trim()
+    assert pool.stats().reserved_bytes <= len(survivors) * 64 * MIB
+
+
+def test_busy_huge_pages_are_exchanged_only_once_their_work_has_finished(make_sim):
+    sim, order = make_sim("80GiB"), []
+    pool, stream = Pool(sim, limit=16 * GIB), sim.stream()
+    with pool.allocate(16 * GIB, stream) as huge:
+        stream.launch(lambda view: order.append("ran"), huge.view(0, KIB))
+    small = pool.allocate(2 * MIB, stream)
+    assert order == ["ran"]
+    assert 15 * GIB < pool.stats().reserved_bytes <= 16 * GIB  # only as much as it took was released
+    assert small.nbytes == 2 * MIB
+    pool.check()
+
+
+def test_a_huge_request_takes_few_pages(make_sim):
+    sim = make_sim("80GiB")
+    assert Pool(sim).allocate(60 * GIB).nbytes == 60 * GIB
+    assert calls(sim, "page_create") <= 128
+
+
+def test_a_pool_that_is_trimmed_at_every_step_grows_again_in_few_pages(make_sim):
+    sim = make_sim("80GiB")
+    pool, made = Pool(sim), []
+    for _ in range(2):
+        before = calls(sim, "page_create")
+        [pool.allocate(100 * MIB) for _ in range(300)]
+        made.append(calls(sim, "page_create") - before)
+        pool.trim()
+    assert made[1] <= 140 < made[0] / 4
+
+
+def test_pages_shrink_as_the_card_fills(make_sim):
+    sim = make_sim("80GiB")
+    pool, blocks, made = Pool(sim), [], []
+    for _ in range(78):
+        before = calls(sim, "page_create")
+        blocks += [pool.allocate(128 * MIB) for _ in range(8)]
+        made.append(calls(sim, "page_create") - before)
+    assert made[-1] > 3 * made[0]
+
+
+@pytest.mark.parametrize("pairs", [10_000, 100_000])  # short of the most credit that it can have, and past it
+def test_a_pool_that_seldom_grows_uses_small_pages_but_not_for_a_whole_burst(make_sim, pairs):
+    sim = make_sim("80GiB")
+    pool = Pool(sim)
+    for _ in range(pairs):
+        pool.allocate(KIB)
+    blocks = [pool.allocate(16 * MIB) for _ in range(4)]
+    assert calls(sim, "page_create") > 16
+    blocks += [pool.allocate(16 * MIB) for _ in range(2000)]
+    assert calls(sim, "page_create") < 2200
+
+
+def test_a_request_that_fails_releases_nothing(make_sim):
+    sim = make_sim("80GiB")
+    pool = Pool(sim)
+    kept = pool.allocate(40 * GIB)
+    [pool.allocate(nbytes) for nbytes in [8 * GIB, *[8 * MIB] * 1500]]
+    reserved = pool.stats().reserved_bytes
+    with pytest.raises(OutOfMemoryError):
+        pool.allocate(kept.nbytes + GIB)
+    assert (pool.stats().reserved_bytes, calls(sim, "page_release")) == (reserved, 0)
