@@ -58,6 +58,7 @@ cdef struct Context:                # one context of one device; copied by value
     size_t unusable_bytes           # of those that `memory_info` calls free, the most that cannot be allocated
     size_t granularity              # of pages; 0 without virtual memory management
     unsigned page_features          # the table's own note of what this device's pages can do
+    bint has_host_pages             # `host_page_create` works
 
 cdef struct Driver:
     # Contexts. All anywhere.
@@ -121,3 +122,7 @@ cdef struct Driver:
     int (*host_unregister)(const Context*, uintptr_t address) noexcept nogil    # blocks
     int (*prefetch_async)(const Context*, uintptr_t address, size_t nbytes, int location, void* stream) noexcept nogil
     int (*advise)(const Context*, uintptr_t address, size_t nbytes, int advice, int location) noexcept nogil
+
+    # Pages of the host's memory, which are mapped and released as the card's are. Making one takes 0.3 s a GiB.
+    int (*host_page_create)(const Context*, size_t nbytes, uint64_t* page) noexcept nogil       # blocks
+    size_t (*pinnable_bytes)(const Context*) noexcept nogil     # anywhere; the host is in danger beyond these

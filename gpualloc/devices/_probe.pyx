@@ -40,6 +40,8 @@ cdef tuple dispatch(const Context* context, str name, uint64_t a=0, uint64_t b=0
         return DRIVER_OK, table.is_alive(context)
     if name == "stream_is_plausible":
         return DRIVER_OK, table.stream_is_plausible(context, <void*>a)
+    if name == "pinnable_bytes":
+        return DRIVER_OK, table.pinnable_bytes(context)
 
     if name == "memory_info":
         code = table.memory_info(context, &free, &total)
@@ -66,6 +68,8 @@ cdef tuple dispatch(const Context* context, str name, uint64_t a=0, uint64_t b=0
         code = table.address_free(context, a, b)
     elif name == "page_create":
         code = table.page_create(context, a, &number)
+    elif name == "host_page_create":
+        code = table.host_page_create(context, a, &number)
     elif name == "page_release":
         code = table.page_release(context, a)
     elif name == "page_map":
@@ -142,4 +146,9 @@ def call(BaseDevice device not None, str name, *arguments, bint enter=True, bint
 def describe(BaseDevice device not None):
     """The plain fields of its Context."""
     cdef const Context* context = &device.context
-    return {"id": context.id, "card": context.card, "granularity": context.granularity}
+    return {
+        "id": context.id,
+        "card": context.card,
+        "granularity": context.granularity,
+        "has_host_pages": context.has_host_pages,
+    }

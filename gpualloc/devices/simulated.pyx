@@ -143,7 +143,8 @@ cdef class SimulatedDevice(BaseDevice):
     cdef object seed
 
     def __cinit__(
-        self, memory="16GiB", *, seed=0, ordinal=0, _paged=True, _host_memory="64GiB", SimulatedDevice _card_of=None
+        self, memory="16GiB", *, seed=0, ordinal=0, _paged=True, _host_pages=True, _host_memory="64GiB",
+        SimulatedDevice _card_of=None,
     ):
         cdef Card* card
         self.kernels = {}
@@ -159,6 +160,7 @@ cdef class SimulatedDevice(BaseDevice):
                 raise ValueError("memory must be more than 0 bytes")
             host_bytes = parse_size(_host_memory, "host memory")
             card = card_new(total_bytes, host_bytes, _paged, self.seed & 0xFFFFFFFFFFFFFFFF, ordinal)
+            card.has_host_pages = _paged and _host_pages
             card.run_kernel = run_kernel
             card.forget_kernel = forget_kernel
             card.failure_code = DRIVER_UNKNOWN
@@ -216,6 +218,7 @@ cdef class SimulatedDevice(BaseDevice):
         cdef uint64_t calls = n or 0
         cdef Card* card = self.lock()
         card.calls_until_failure = calls
+        card.failing_call = NULL
         if calls:
             card.failure_fired = False
         end_call(self.sim, DRIVER_OK)
@@ -238,6 +241,11 @@ cdef class SimulatedDevice(BaseDevice):
     @_failure_code.setter
     def _failure_code(self, int code):
         self.lock().failure_code = code
+        end_call(self.sim, DRIVER_OK)
+
+    def _make_failures_last(self):
+        """From now on, the call that `fail_call` picks goes on failing until that is called again."""
+        self.lock().failure_lasts = True
         end_call(self.sim, DRIVER_OK)
 
     @property

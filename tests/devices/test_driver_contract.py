@@ -71,8 +71,10 @@ class Table:
         self.cleanup.callback(self.address_free, address, nbytes)
         return address
 
-    def new_page(self, nbytes=PAGE):
-        page = self.page_create(nbytes)
+    def new_page(self, nbytes=PAGE, on_host=False):
+        if on_host and not _probe.describe(self.device)["has_host_pages"]:
+            pytest.skip("this driver has no host pages")
+        page = self.host_page_create(nbytes) if on_host else self.page_create(nbytes)
         self.cleanup.callback(self.page_release, page)
         return page
 
@@ -219,6 +221,37 @@ def test_page_calls_do_not_wait(table, kernels):
     table.page_unmap(base, PAGE)
     table.page_release(page)
     assert table.code("stream_query", stream) == NOT_READY
+
+
+def test_a_host_page_works_beside_the_cards_and_is_called_host_memory(table, kernels):
+    base = table.new_addresses()
+    table.page_map(base, PAGE, table.new_page())
+    table.page_map(base + PAGE, PAGE, table.new_page(on_host=True))
+    table.set_access(base, 2 * PAGE, table.device.ordinal)
+    kernels.fill(0, Span(base, 2 * PAGE), 6)
+    assert kernels.read(0, Span(base + PAGE - 2, 4)) == b"\6" * 4
+    assert (table.pointer_kind(base), table.pointer_kind(base + PAGE)) == (DEVICE, PINNED)
+    table.page_unmap(base, 2 * PAGE)
+
+
+def test_a_host_page_takes_the_place_of_the_cards_under_a_graph(table, kernels):
+    base, card, host, stream = table.new_addresses(), table.new_page(), table.new_page(on_host=True), table.new_stream()
+    home, result = table.map(base, card), table.new_memory(PAGE)
+    kernels.fill(stream, home, 8)
+    with kernels.capture(stream) as graph:
+        kernels.copy(stream, result, home)
+    kernels.synchronize(stream)
+    aside = table.new_mapping(base + 2 * PAGE, card)
+    table.page_unmap(*home)
+    table.new_mapping(base, host)
+    table.copy_async(home.ptr, aside.ptr, PAGE, stream)
+    kernels.fill(stream, aside, 0)
+    graph.launch()
+    assert kernels.read(stream, result) == b"\x08" * PAGE
+
+
+def test_the_host_says_how_much_may_be_pinned(table):
+    assert PAGE < on_another_thread(table.pinnable_bytes, enter=False) < 1 << 50
 
 
 # Streams and events
@@ -742,6 +775,22 @@ def test_the_card_fills_with_pages_device_and_managed_memory_but_not_pinned(make
         assert table.code("page_create", PAGE) == OUT_OF_MEMORY
         table.page_unmap(*mapped)
         assert mem_info(table.device).free == PAGE
+
+
+def test_host_pages_share_the_hosts_limit_with_pinned_memory(make_sim):
+    table = Table(make_sim("2MiB", _host_memory="8MiB"))
+    with table.cleanup:
+        table.new_memory(PAGE, PINNED)
+        table.new_page(2 * PAGE, on_host=True)
+        assert (table.pinnable_bytes(), mem_info(table.device).free) == (PAGE, PAGE)
+        assert table.code("host_page_create", 2 * PAGE) == OUT_OF_MEMORY
+    assert table.pinnable_bytes() == 8 * MiB
+
+
+def test_a_device_without_host_pages(make_sim):
+    table = Table(make_sim(_host_pages=False))
+    assert not _probe.describe(table.device)["has_host_pages"]
+    assert table.code("host_page_create", PAGE) == NOT_SUPPORTED
 
 
 def test_a_page_costs_host_memory_only_from_its_first_write_to_its_release():

@@ -5,7 +5,7 @@ from libc.stdint cimport uint64_t
 
 from gpualloc._driver cimport DRIVER_OK, Context
 from gpualloc.devices.base cimport BaseDevice, check_driver
-from gpualloc.devices.cuda.table cimport cuda_driver, find_direct_calls, page_features, page_properties
+from gpualloc.devices.cuda.table cimport cuda_driver, find_direct_calls, has_host_pages, page_features, page_properties
 
 
 def initialize():
@@ -38,6 +38,12 @@ def describe_card(int ordinal):
     return (<char*>name).decode(errors="replace"), total
 
 
+def bus_id(int ordinal):
+    cdef char[32] text
+    check_driver(cu.cuDeviceGetPCIBusId(text, sizeof(text), ordinal), "cuDeviceGetPCIBusId")
+    return (<char*>text).decode()
+
+
 cdef size_t page_granularity(const Context* context) except? 0:
     cdef int supported = 0
     cdef size_t granularity = 0
@@ -63,8 +69,10 @@ cdef int bind(BaseDevice device, cu.CUcontext handle, int ordinal) except -1:
     cdef Context context = Context(
         driver=cuda_driver(), handle=<void*>handle, id=context_id, card=<uint64_t>ordinal, ordinal=ordinal,
         total_bytes=total, unusable_bytes=DRIVER_MARGIN, granularity=0, page_features=page_features(ordinal),
+        has_host_pages=False,
     )
     context.granularity = page_granularity(&context)
+    context.has_host_pages = has_host_pages(&context)
     device.bind(&context)
     return 0
 

@@ -29,6 +29,7 @@ from gpualloc._driver cimport (
     MemoryKind,
     Scope,
 )
+from gpualloc.devices cimport host_memory
 from gpualloc.devices.base cimport check_driver
 
 cdef extern from "<pthread.h>" nogil:
@@ -272,6 +273,37 @@ cdef int page_create(const Context* context, size_t nbytes, uint64_t* page) noex
     if code == DRIVER_OK:
         page[0] = handle
     return code
+
+
+cdef void host_page_properties(const Context* context, cu.CUmemAllocationProp* properties) noexcept nogil:
+    """On the NUMA node nearest to the card. A machine without such nodes reports -1, and takes 0."""
+    cdef int node = 0
+    cu.cuDeviceGetAttribute(&node, cu.CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID, context.ordinal)
+    memset(properties, 0, sizeof(cu.CUmemAllocationProp))
+    properties.type = cu.CU_MEM_ALLOCATION_TYPE_PINNED
+    properties.location.type = cu.CU_MEM_LOCATION_TYPE_HOST_NUMA
+    properties.location.id = max(node, 0)
+
+
+cdef bint has_host_pages(const Context* context) noexcept nogil:
+    """One must be able to take the place of any page of the card."""
+    cdef cu.CUmemAllocationProp properties
+    cdef size_t granularity = 0
+    if not has_attribute(context.ordinal, cu.CU_DEVICE_ATTRIBUTE_HOST_NUMA_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED):
+        return False
+    host_page_properties(context, &properties)
+    cu.cuMemGetAllocationGranularity(&granularity, &properties, cu.CU_MEM_ALLOC_GRANULARITY_MINIMUM)
+    return 0 < granularity <= context.granularity and context.granularity % granularity == 0
+
+
+cdef int host_page_create(const Context* context, size_t nbytes, uint64_t* page) noexcept nogil:
+    cdef cu.CUmemAllocationProp properties
+    host_page_properties(context, &properties)
+    return cu.cuMemCreate(<cu.CUmemGenericAllocationHandle*>page, nbytes, &properties, 0)
+
+
+cdef size_t pinnable_bytes(const Context* context) noexcept nogil:
+    return host_memory.pinnable_bytes("")
 
 
 cdef int page_release(const Context* context, uint64_t page) noexcept nogil:
@@ -518,3 +550,5 @@ table.host_register = host_register
 table.host_unregister = host_unregister
 table.prefetch_async = prefetch_async
 table.advise = advise
+table.host_page_create = host_page_create
+table.pinnable_bytes = pinnable_bytes

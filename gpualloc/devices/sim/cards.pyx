@@ -125,6 +125,7 @@ cdef Context context_new(Card* card) noexcept nogil:
     return Context(
         driver=&table, handle=sim, id=context_id(sim), card=SIMULATED_ID | <uint64_t>card.serial, ordinal=card.ordinal,
         total_bytes=card.total_bytes, unusable_bytes=0, granularity=card.granularity, page_features=0,
+        has_host_pages=card.has_host_pages,
     )
 
 

@@ -63,6 +63,7 @@ from gpualloc.devices.sim.state cimport (
     end_call,
     handle_add,
     handle_find,
+    lock_card,
     numbers_add,
     sim_of,
     slots_remove,
@@ -152,6 +153,8 @@ cdef int pointer_kind(const Context* context, uintptr_t address, MemoryKind* kin
     if region != NULL and region.kind == RESERVATION:
         region = region_at(&sim.card.mappings, address)
     kind[0] = PAGEABLE_MEMORY if region == NULL else region.memory
+    if region != NULL and region.kind == MAPPING and region.page.is_on_host:
+        kind[0] = PINNED_MEMORY
     return end_call(sim, DRIVER_OK)
 
 
@@ -196,20 +199,39 @@ cdef int address_free(const Context* context, uintptr_t address, size_t nbytes) 
     return end_call(sim, DRIVER_OK)
 
 
-cdef int page_create(const Context* context, size_t nbytes, uint64_t* handle) noexcept nogil:
-    cdef Sim* sim = sim_of(context)
+cdef int create_page(Sim* sim, const char* name, bint is_on_host, size_t nbytes, uint64_t* handle) noexcept nogil:
     cdef Card* card = sim.card
-    cdef int code = begin_page_call(sim, "page_create", 0, 0, nbytes)
+    cdef int code = begin_page_call(sim, name, 0, 0, nbytes)
     if code != DRIVER_OK:
         return code
-    if nbytes > card.total_bytes - card.used_bytes:
+    if is_on_host and not card.has_host_pages:
+        return end_call(sim, DRIVER_NOT_SUPPORTED)
+    cdef size_t* used = &card.pinned_bytes if is_on_host else &card.used_bytes
+    if nbytes > (card.host_bytes if is_on_host else card.total_bytes) - used[0]:
         return end_call(sim, DRIVER_OUT_OF_MEMORY)
     cdef Page* page = <Page*>zeroed(sizeof(Page))
-    page[0] = Page(0, nbytes, 1)
-    card.used_bytes += nbytes
+    page[0] = Page(0, nbytes, 1, is_on_host)
+    used[0] += nbytes
     card.pages += 1
     handle[0] = handle_add(&card.page_handles, page)
     return end_call(sim, DRIVER_OK)
+
+
+cdef int page_create(const Context* context, size_t nbytes, uint64_t* handle) noexcept nogil:
+    return create_page(sim_of(context), "page_create", False, nbytes, handle)
+
+
+cdef int host_page_create(const Context* context, size_t nbytes, uint64_t* handle) noexcept nogil:
+    return create_page(sim_of(context), "host_page_create", True, nbytes, handle)
+
+
+cdef size_t pinnable_bytes(const Context* context) noexcept nogil:
+    cdef Sim* sim = sim_of(context)
+    if not lock_card(sim.card):
+        return 0
+    cdef size_t room = sim.card.host_bytes - sim.card.pinned_bytes
+    end_call(sim, DRIVER_OK)
+    return room
 
 
 cdef int page_release(const Context* context, uint64_t handle) noexcept nogil:
@@ -336,6 +358,8 @@ cdef void add_memory_calls(Driver* driver) noexcept nogil:
     driver.address_reserve = address_reserve
     driver.address_free = address_free
     driver.page_create = page_create
+    driver.host_page_create = host_page_create
+    driver.pinnable_bytes = pinnable_bytes
     driver.page_release = page_release
     driver.page_map = page_map
     driver.page_unmap = page_unmap

@@ -154,7 +154,10 @@ cdef void page_drop(Card* card, Page* page) noexcept nogil:
     if page.refs == 0:
         if page.offset != 0:
             fallocate(card.file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, page.offset, page.nbytes)
-        card.used_bytes -= page.nbytes
+        if page.is_on_host:
+            card.pinned_bytes -= page.nbytes
+        else:
+            card.used_bytes -= page.nbytes
         card.pages -= 1
         free(page)
 

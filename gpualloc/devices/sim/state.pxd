@@ -62,6 +62,7 @@ cdef struct Page:
     uint64_t offset                 # in the card's file; 0 until it is first mapped
     size_t nbytes
     size_t refs                     # its handle and its mappings
+    bint is_on_host                 # it counts as pinned memory
 
 cdef enum RegionKind:
     RESERVATION
@@ -194,6 +195,7 @@ cdef struct Card:
     size_t hidden_free_bytes        # left out of the free bytes that it reports
     size_t host_bytes, pinned_bytes
     size_t granularity
+    bint has_host_pages
     void* regions                   # a search tree of everything but mappings
     void* mappings
     Slots page_handles, streams, events
@@ -209,6 +211,8 @@ cdef struct Card:
     uint64_t calls_until_failure    # 0 when none is armed
     int failure_code
     bint failure_fired
+    bint failure_lasts              # the call that failed goes on failing
+    const char* failing_call
 
     CallCounter calls[CALL_COUNTERS]
     uint64_t host_waits, dead_handles

@@ -149,5 +149,6 @@ cdef int begin_call(Sim* sim, const char* name, int rules) noexcept nogil:
         card.calls_until_failure -= 1
         if card.calls_until_failure == 0:
             card.failure_fired = True
+            card.failing_call = name if card.failure_lasts else NULL
             return end_call(sim, card.failure_code)
-    return DRIVER_OK
+    return end_call(sim, card.failure_code) if name == card.failing_call else DRIVER_OK
