@@ -9,6 +9,7 @@ from libc.stdint cimport SIZE_MAX, uintptr_t
 from libc.stdlib cimport free
 
 from gpualloc._objects.buffer cimport Buffer, allocate_buffer
+from gpualloc._objects.elastic cimport find_tag, open_tag, put_to_sleep, set_spill, wake_up
 from gpualloc._objects.internals cimport PoolInternals, StackInternals, open_pool, open_stack
 from gpualloc._objects.readers cimport read_segments, read_stats
 from gpualloc._objects.shortcuts cimport FastCall, install_call
@@ -22,14 +23,16 @@ from gpualloc.engine.api cimport pool_detach_stream, pool_free, pool_grant_peer,
 from gpualloc.engine.api cimport pool_record_stream, pool_reset_peaks, pool_set_slack, pool_shrink_cutoffs
 from gpualloc.engine.api cimport pool_start_debugging, pool_start_recording, pool_stop_recording, recorder_close
 from gpualloc.engine.api cimport recorder_open, stack_allocate, stack_copy, stack_free, stack_reset_peaks, stack_trim
-from gpualloc.engine.api cimport unlikely
+from gpualloc.engine.api cimport Sample, pool_release_unneeded, pool_sample, unlikely
 
 import os
 
 from gpualloc._base import methods
+from gpualloc._base.seconds import parse_release_after
 from gpualloc._base.sizes import format_size, parse_size
 from gpualloc._base.slack import parse_slack
 from gpualloc._objects.array import empty
+from gpualloc._objects.idle_watch import IdleWatch
 from gpualloc._objects.internals import BACKINGS, KINDS
 
 cdef extern from "gpualloc.h":
@@ -96,10 +99,12 @@ cdef class Pool:
     """A pool of one device's memory, shared safely by all its streams and graphs.
 
     `limit` caps the reserved bytes, `headroom` is what the pool leaves free on the card, and `slack` trades memory for
-    fewer driver calls.
+    fewer driver calls. `spill` is host memory for when the card has no more, and `release_after` the seconds after
+    which idle memory goes back.
     """
 
-    def __init__(self, device=None, *, kind="device", backing=None, limit=None, headroom=None, slack=None, debug=False):
+    def __init__(self, device=None, *, kind="device", backing=None, limit=None, headroom=None, slack=None, spill=None,
+                 release_after=None, debug=False):
         if self.handle != NULL:
             raise RuntimeError("a Pool cannot be initialised twice")
         if not isinstance(debug, bool):
@@ -110,6 +115,8 @@ cdef class Pool:
         self.limit = limit
         self.headroom = headroom
         self.slack = slack
+        self.spill = spill
+        self.release_after = release_after
         if debug:
             self._start_debugging()
 
@@ -155,6 +162,7 @@ cdef class Pool:
     def headroom(self, value):
         cdef PoolInternals internals = internals_of(self)
         internals.set_budget(&internals.engine.headroom, "headroom", value, 0)
+        internals.spare_end_of_card(value is None or internals.engine.headroom > 0)
 
     @property
     def slack(self):
@@ -172,6 +180,35 @@ cdef class Pool:
         check_status(status)
 
     @property
+    def spill(self):
+        """The bytes of host memory that may back addresses when the card or the limit has no more, or None."""
+        return internals_of(self).engine.spill or None
+
+    @spill.setter
+    def spill(self, value):
+        set_spill(internals_of(self).engine, value)
+
+    @property
+    def release_after(self):
+        """The seconds after which idle memory goes back to the driver by itself, or None."""
+        cdef PoolInternals internals = internals_of(self)
+        with cython.critical_section(internals):
+            watch = internals.idle_watch
+        return None if watch is None else watch.seconds
+
+    @release_after.setter
+    def release_after(self, value):
+        cdef PoolInternals internals = internals_of(self)
+        seconds = parse_release_after(value)
+        if is_forked(internals.engine):
+            check_status(FORKED)
+        watch = None if seconds is None else IdleWatch(self, seconds)
+        with cython.critical_section(internals):
+            watch, internals.idle_watch = internals.idle_watch, watch
+        if watch is not None:
+            watch.stop()
+
+    @property
     def on_out_of_memory(self):
         """`f(pool, nbytes) -> bool`, called when nothing else helped. True asks for another try."""
         cdef PoolInternals internals = internals_of(self)
@@ -186,8 +223,25 @@ cdef class Pool:
         with cython.critical_section(internals):
             _former, internals.on_out_of_memory = internals.on_out_of_memory, callback    # it dies once out of sight
 
-    def stats(self):
-        return read_stats(internals_of(self).engine)
+    def tag(self, name):
+        """A context manager inside which this thread's allocations, from any library, get pages of their own."""
+        return open_tag(internals_of(self), name)
+
+    def sleep(self, *tags, keep=True):
+        """Takes these tags' memory off the card, or all of the pool's, and returns the bytes that left.
+
+        Addresses stay valid. With `keep=False` their bytes are dropped, and they may not be touched until `wake`.
+        """
+        return put_to_sleep(internals_of(self).engine, tags, keep)
+
+    def wake(self, *tags):
+        """Brings these tags' memory back to the card, or all of the pool's, whether it slept or spilled."""
+        wake_up(self, internals_of(self), tags)
+
+    def stats(self, tag=None):
+        """Of the whole pool, or of one tag."""
+        cdef PoolState* engine = internals_of(self).engine
+        return read_stats(engine, NULL if tag is None else find_tag(engine, tag))
 
     def reset_peaks(self):
         check_status(call_without_gil(pool_reset_peaks, internals_of(self).engine))
@@ -256,6 +310,22 @@ cdef class Pool:
         cdef PoolState* engine = internals_of(self).engine
         return (not has_flag(engine, IN_FORKED_CHILD | LOST_CONTEXT)
                 and engine.context.driver.is_alive(&engine.context))
+
+    def _sample(self):
+        cdef PoolState* engine = internals_of(self).engine
+        cdef Sample sample
+        cdef int status
+        with nogil:
+            status = pool_sample(engine, &sample)
+        check_status(status)
+        return sample.peak_live_bytes, sample.live_bytes
+
+    def _release_unneeded(self, size_t needed, bint is_in_use):
+        cdef PoolState* engine = internals_of(self).engine
+        cdef int status
+        with nogil:
+            status = pool_release_unneeded(engine, needed, is_in_use)
+        check_status(status)
 
     def _shrink_cutoffs(self):
         check_status(call_without_gil(pool_shrink_cutoffs, internals_of(self).engine))

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from gpualloc._base.neighbours import Neighbour, describe_neighbours
 from gpualloc._base.sizes import format_size
 from gpualloc._base.stacks import Stack, describe_with_site
 from gpualloc._base.stats import BlockInfo, Stats, format_blocks
@@ -40,6 +41,10 @@ class OutOfMemoryError(MemoryError):
         largest_blocks: Sequence[BlockInfo] = (),
         _lacks_addresses: bool = False,
         _live_by_stack: Sequence[tuple[str, Stack, int, int]] = (),
+        _tags: Sequence[tuple[str, int, int, int]] = (),  # name; live, reserved and host bytes
+        _spill: tuple[int, int] = (0, 0),  # bytes spilled, and allowed
+        _lacks_host: bool = False,
+        _neighbours: Sequence[Neighbour] = (),
     ) -> None:
         super().__init__(requested_bytes, limit, stats, device_free_bytes, outside_bytes, tuple(largest_blocks))
         self.requested_bytes = requested_bytes
@@ -50,6 +55,10 @@ class OutOfMemoryError(MemoryError):
         self.largest_blocks = tuple(largest_blocks)
         self._lacks_addresses = _lacks_addresses
         self._live_by_stack = _live_by_stack
+        self._tags = _tags
+        self._spill = _spill
+        self._lacks_host = _lacks_host
+        self._neighbours = _neighbours
 
     def __str__(self) -> str:
         stats = self.stats
@@ -61,6 +70,14 @@ class OutOfMemoryError(MemoryError):
             f"The device has {format_size(self.device_free_bytes)} free, and "
             f"{format_size(self.outside_bytes)} is held outside this pool."
         )
+        if self._neighbours:
+            text += " " + describe_neighbours(self._neighbours, stats.reserved_bytes)
+        if self._lacks_host:
+            text += " The host has too little memory left to pin, within this process's limits."
+        if self._spill[1]:
+            text += " {} has spilled, of the {} allowed.".format(*map(format_size, self._spill))
+        if self._tags:
+            text += f" By tag: {_describe_tags(self._tags)}."
         if self._lacks_addresses:
             text += " The process could not reserve that many virtual addresses: see `ulimit -v`."
         if stats.graph_bytes:
@@ -72,6 +89,18 @@ class OutOfMemoryError(MemoryError):
         if stats.live_blocks > len(self.largest_blocks):
             text += " To see which lines hold the memory, use `gpualloc run --record trace.csv --sites`."
         return text
+
+
+def _describe_tags(tags: Sequence[tuple[str, int, int, int]]) -> str:
+    ranked = sorted(tags, key=lambda tag: (-tag[2], -tag[1], tag[0]))
+    parts = [
+        f"{name!r} has {format_size(live)} live, {format_size(reserved)} reserved"
+        + (f" and {format_size(host)} on the host" if host else "")
+        for name, live, reserved, host in ranked[:_HOLDERS_LISTED]
+    ]
+    if rest := ranked[_HOLDERS_LISTED:]:
+        parts.append(f"{len(rest):,} more have {format_size(sum(tag[2] for tag in rest))} reserved")
+    return "; ".join(parts)
 
 
 def _describe_holders(live_by_stack: Sequence[tuple[str, Stack, int, int]]) -> str:

@@ -6,7 +6,7 @@ from gpualloc._base.sizes import format_size
 
 
 class Stats(NamedTuple):
-    """A pool at one moment. Reserved bytes are live (plus rounding), idle, pending or a graph's."""
+    """A pool at one moment. Reserved bytes are on the card: live (plus rounding), idle, pending or a graph's."""
 
     live_bytes: int
     reserved_bytes: int
@@ -17,6 +17,7 @@ class Stats(NamedTuple):
     pending_bytes: int
     graph_bytes: int
     pages_moved: int
+    host_bytes: int = 0  # of its addresses, those that host memory backs: asleep or spilled
 
     def __str__(self) -> str:
         return (
@@ -25,7 +26,7 @@ class Stats(NamedTuple):
             f"reserved {format_size(self.reserved_bytes)} (peak {format_size(self.peak_reserved_bytes)}), "
             f"idle {format_size(self.idle_bytes)}, pending {format_size(self.pending_bytes)}, "
             f"held for graphs {format_size(self.graph_bytes)}, {self.pages_moved} pages moved"
-        )
+        ) + (f", on the host {format_size(self.host_bytes)}" if self.host_bytes else "")
 
 
 class BlockInfo(NamedTuple):
@@ -37,6 +38,7 @@ class BlockInfo(NamedTuple):
     state: str  # "live", "idle", "pending" or "graph"
     stream: int
     site: str | None  # "file.py:12", in debug mode or while recording sites
+    tag: str | None = None
 
 
 def format_blocks(nbytes: int, blocks: int) -> str:

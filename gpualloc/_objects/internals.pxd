@@ -10,8 +10,10 @@ from gpualloc._objects.frames cimport OpenFrames
 cdef class PoolInternals(Internals):
     cdef object on_out_of_memory
     cdef set reclaiming_threads
+    cdef object idle_watch
 
     cdef int set_budget(self, size_t* setting, str name, value, size_t absent) except -1
+    cdef void spare_end_of_card(self, bint is_spared) noexcept
     cdef object trim(self, size_t keep)
 
 

@@ -11,7 +11,8 @@ from gpualloc._objects.streams cimport StreamCache
 from gpualloc.devices.base cimport BaseDevice
 from gpualloc.engine.api cimport ALIGNMENT, OUT_OF_HOST_MEMORY, PAGED, SLAB, Backing, BlockHandle, Failure, PoolState
 from gpualloc.engine.api cimport Pressure, has_eased, last_failure, pool_create, pool_pressure, pool_release
-from gpualloc.engine.api cimport pool_set_budget, pool_trim, pools_reap, stack_create, stack_destroy
+from gpualloc.engine.api cimport SPILL_ALLOWED, SPILL_FAILED, SPILL_GOES_ON, SPILL_OFF, pool_set_budget
+from gpualloc.engine.api cimport pool_spare_end_of_card, pool_trim, pools_reap, stack_create, stack_destroy
 
 import gc
 
@@ -70,6 +71,10 @@ cdef class PoolInternals(Internals):
             status = pool_set_budget(self.engine, setting, nbytes)
         return check_status(status)
 
+    cdef void spare_end_of_card(self, bint is_spared) noexcept:
+        with nogil:
+            pool_spare_end_of_card(self.engine, is_spared)
+
     cdef object trim(self, size_t keep):
         cdef size_t released
         cdef int status
@@ -81,7 +86,8 @@ cdef class PoolInternals(Internals):
         return released
 
     cdef int reclaim(self, pool, size_t nbytes) except -1:
-        """Runs the collector, then the callback, stopping at the first that makes room."""
+        """Runs the collector, then the callback, stopping at the first that makes room. Failing those, it lets the next
+        attempt spill."""
         cdef Failure failure = last_failure()[0]
         thread = PyThread_get_thread_ident()
         if (failure.pool == self.engine and not failure.can_reclaim) or thread in self.reclaiming_threads:
@@ -89,13 +95,22 @@ cdef class PoolInternals(Internals):
         cdef Pressure before = pressure_on(self.engine)
         self.reclaiming_threads.add(thread)
         try:
-            gc.collect()
+            # A spike may spill hundreds of blocks. Its first had a full collection, and so will one that cannot spill.
+            gc.collect(1 if failure.spill == SPILL_GOES_ON else 2)
             if has_eased(before, pressure_on(self.engine)):
                 return 1
+            if failure.spill == SPILL_FAILED:       # the callback has had its turn
+                failure.is_declined = True
+                return 0
             with cython.critical_section(self):
                 callback = self.on_out_of_memory
             failure.is_declined = callback is not None and not callback(pool, nbytes)
-            return not failure.is_declined and has_eased(before, pressure_on(self.engine))
+            if not failure.is_declined and has_eased(before, pressure_on(self.engine)):
+                return 1
+            if failure.spill == SPILL_OFF or failure.pool != self.engine:
+                return 0
+            failure.spill, failure.is_declined = SPILL_ALLOWED, False
+            return 1
         finally:
             self.reclaiming_threads.discard(thread)
             last_failure()[0] = failure     # the callback's own allocations may have failed too

@@ -4,14 +4,14 @@ from libc.stdlib cimport free
 
 from gpualloc._objects.records cimport info_of, stats_of
 from gpualloc._objects.status cimport check_status
-from gpualloc.engine.api cimport BlockRecord, PoolState, Usage, pool_records, pool_usage
+from gpualloc.engine.api cimport BlockRecord, PoolState, Space, Usage, pool_records, pool_usage
 
 
-cdef object read_stats(PoolState* pool):
+cdef object read_stats(PoolState* pool, Space* tag):
     cdef Usage usage
     cdef int status
     with nogil:
-        status = pool_usage(pool, &usage)
+        status = pool_usage(pool, tag, &usage)
     check_status(status)
     return stats_of(&usage)
 

@@ -20,11 +20,13 @@ cdef object stats_of(Usage* usage):
         usage.pending_bytes,
         usage.graph_bytes,
         usage.counters.pages_moved,
+        usage.counters.host_bytes,
     )
 
 
 cdef object info_of(BlockRecord* record):
     site = record.site.decode(errors="replace") if record.site != NULL else None
+    tag = record.tag.decode() if record.tag != NULL else None
     return BlockInfo(
-        record.address, record.requested, record.size, USE_NAMES[<int>record.use], <uintptr_t>record.stream, site
+        record.address, record.requested, record.size, USE_NAMES[<int>record.use], <uintptr_t>record.stream, site, tag
     )

@@ -6,12 +6,14 @@ from libc.stdlib cimport free
 from gpualloc._driver cimport DEVICE_MEMORY, DRIVER_CONTEXT_DESTROYED
 from gpualloc._objects.records cimport info_of, stats_of
 from gpualloc.devices.base cimport check_driver
+from gpualloc.devices.gpu cimport is_real
 from gpualloc.engine.api cimport CONTEXT_LOST, CORRUPTED, DEBUGGING, DRIVER_ERROR, FAULT_BYTES, FORKED, INVALID_ARGUMENT
 from gpualloc.engine.api cimport INVALID_STREAM, OUT_OF_HOST_MEMORY, OUT_OF_MEMORY, WANT_SITES, BlockRecord, Failure
 from gpualloc.engine.api cimport PoolState, Site, Usage, has_flag, last_failure, pool_records, pool_shortage
-from gpualloc.engine.api cimport pool_take_fault, registry_pin, registry_unpin
+from gpualloc.engine.api cimport Space, pool_next_tag, pool_take_fault, pool_usage, registry_pin, registry_unpin
 
 from gpualloc._base.errors import CorruptionError, DriverError, OutOfMemoryError
+from gpualloc.devices.neighbours import processes_on
 
 cdef enum:
     LARGEST_LISTED = 5
@@ -46,7 +48,7 @@ cdef object error_about_pool(int status, Failure failure):
         return MemoryError("gpualloc is out of memory") if status == OUT_OF_MEMORY else CorruptionError()
     try:
         if status == OUT_OF_MEMORY:
-            return shortage_error(failure.pool, failure.nbytes, failure.lacks_addresses)
+            return shortage_error(failure.pool, failure)
         with nogil:
             has_fault = pool_take_fault(failure.pool, fault)
         return CorruptionError(fault.decode(errors="replace") if has_fault else "already reported")
@@ -54,7 +56,7 @@ cdef object error_about_pool(int status, Failure failure):
         registry_unpin(failure.pool)
 
 
-cdef object shortage_error(PoolState* pool, size_t nbytes, bint lacks_addresses):
+cdef object shortage_error(PoolState* pool, Failure failure):
     cdef Usage usage
     cdef BlockRecord largest[LARGEST_LISTED]
     cdef int status
@@ -64,15 +66,35 @@ cdef object shortage_error(PoolState* pool, size_t nbytes, bint lacks_addresses)
     cdef size_t in_use = usage.device_total_bytes - usage.device_free_bytes
     cdef size_t own = usage.counters.reserved_bytes if pool.kind == DEVICE_MEMORY else 0
     return OutOfMemoryError(
-        nbytes,
+        failure.nbytes,
         None if usage.limit == SIZE_MAX else usage.limit,
         stats_of(&usage),
         usage.device_free_bytes,
         in_use - min(own, in_use),
         [info_of(&largest[position]) for position in range(LARGEST_LISTED) if largest[position].requested],
-        lacks_addresses,
+        failure.lacks_addresses,
         live_by_stack(pool) if has_flag(pool, DEBUGGING | WANT_SITES) else [],
+        bytes_by_tag(pool),
+        (usage.spilled_bytes, usage.spill),
+        failure.lacks_host,
+        processes_on(pool.context.ordinal) if pool.kind == DEVICE_MEMORY and is_real(&pool.context) else [],
     )
+
+
+cdef list bytes_by_tag(PoolState* pool):
+    cdef Space* tag = NULL
+    cdef Usage usage
+    cdef list tags = []
+    while True:
+        with nogil:
+            tag = pool_next_tag(pool, tag)
+            if tag != NULL:
+                pool_usage(pool, tag, &usage)
+        if tag == NULL:
+            return tags
+        if usage.counters.live_bytes or usage.counters.reserved_bytes:
+            stats = stats_of(&usage)
+            tags.append((tag.name.decode(), stats.live_bytes, stats.reserved_bytes, stats.host_bytes))
 
 
 cdef list live_by_stack(PoolState* pool):

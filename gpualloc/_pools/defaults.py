@@ -36,7 +36,8 @@ def default_pool(device: BaseDevice | int | None = None, *, kind: Kind = "device
 def new_pool(device: BaseDevice, kind: Kind = "device", backing: Backing | None = None) -> Pool:
     """A pool with the settings of the default ones."""
     pool = Pool(device, kind=kind, backing=backing or (_settings.get("backing") if kind == "device" else None))
-    _apply(pool, _settings, _on_create)
+    # One that its caller wants without pages cannot spill, which is no fault of the settings.
+    _apply(pool, {name: value for name, value in _settings.items() if name != "spill" or not backing}, _on_create)
     return pool
 
 

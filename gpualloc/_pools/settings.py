@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, get_args
 
+from gpualloc._base.seconds import parse_release_after
 from gpualloc._base.sizes import Size, parse_size
 from gpualloc._base.slack import parse_slack
 from gpualloc._base.types import Backing
@@ -35,6 +36,8 @@ CHECKS: dict[str, Callable[[Any], object]] = {
     "limit": partial(_size, "limit"),
     "headroom": partial(_size, "headroom"),
     "slack": parse_slack,
+    "spill": partial(_size, "spill"),
+    "release_after": parse_release_after,
     "backing": _backing,
     "debug": _debug,
 }
@@ -43,4 +46,6 @@ CHECKS: dict[str, Callable[[Any], object]] = {
 def check_settings(**settings: object) -> dict[str, Any]:
     """Those that were given: None stands for one that was left out."""
     checked = {name: CHECKS[name](value) for name, value in settings.items() if value is not None}
+    if checked.get("spill") and checked.get("backing", "paged") != "paged":
+        raise ValueError(f"spill needs the paged backing, not {checked['backing']!r}")
     return {name: value for name, value in checked.items() if value is not None}

@@ -1,6 +1,7 @@
 """A pool's blocks at one moment, and their form for PyTorch's memory viewer."""
 
 import os
+from collections import Counter
 from typing import NamedTuple
 
 from gpualloc._base.sizes import format_size
@@ -33,9 +34,14 @@ class Snapshot(NamedTuple):
     def __repr__(self) -> str:
         live = [block.nbytes for block in self.blocks if block.state == "live"]
         reserved = sum(block.size for block in self.blocks)
+        tags = Counter[str]()
+        for block in self.blocks:
+            if block.tag is not None:
+                tags[block.tag] += block.nbytes
+        by_tag = "".join(f", {format_size(nbytes)} live in tag {tag!r}" for tag, nbytes in tags.most_common())
         return (
             f"<gpualloc snapshot of device {self.device}: {format_size(sum(live))} live in {len(live)} blocks, "
-            f"{format_size(reserved)} in {len(self.segments)} segments>"
+            f"{format_size(reserved)} in {len(self.segments)} segments{by_tag}>"
         )
 
 
@@ -70,6 +76,7 @@ def _viewer_block(block: BlockInfo) -> dict[str, object]:
         "requested_size": block.nbytes,
         "state": "active_allocated" if block.state == "live" else "inactive",
         "gpualloc_state": block.state,
+        "gpualloc_tag": block.tag,
         "stream": block.stream,
         "frames": [{"filename": filename, "line": int(line), "name": ""}] if line.isdecimal() else [],
     }

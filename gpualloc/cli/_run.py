@@ -19,10 +19,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for name, meaning in [
         ("limit", "the most that each GPU's pool may reserve, such as 8GiB or 80%%"),
         ("headroom", "what each pool leaves free on its card, for cuBLAS, cuFFT and NCCL"),
+        ("spill", "host memory that each pool may use when its card or limit has no more"),
     ]:
         parser.add_argument(f"--{name}", metavar="SIZE", type=partial(_size, name), help=meaning)
     parser.add_argument(
         "--slack", metavar="FRACTION", type=_slack, help="how far past its peak a pool may grow before it moves pages"
+    )
+    parser.add_argument(
+        "--release-after",
+        metavar="SECONDS",
+        type=partial(_number, "release_after"),
+        help="give back memory that has lain idle this long",
     )
     parser.add_argument(
         "--backing", choices=BACKINGS, help="exact gives each buffer its own driver allocation, for UCX, MPI and IPC"
@@ -43,11 +50,15 @@ def _size(name: str, text: str) -> object:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
-def _slack(text: str) -> object:
+def _number(name: str, text: str) -> object:
     try:
-        return CHECKS["slack"](float(text))
+        return CHECKS[name](float(text))
     except ValueError:
         raise argparse.ArgumentTypeError(f"give a finite number from 0 up, such as 0.25, not {text!r}") from None
+
+
+def _slack(text: str) -> object:
+    return _number("slack", text)
 
 
 def _record_path(text: str) -> str:

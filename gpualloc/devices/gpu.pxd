@@ -1,3 +1,4 @@
+from gpualloc._driver cimport Context
 from gpualloc.devices.base cimport BaseDevice
 
 
@@ -7,3 +8,4 @@ cdef class Device(BaseDevice):
 
 cdef Device primary_gpu(object ordinal)
 cdef Device current_gpu()
+cdef bint is_real(const Context* context) except -1     # of a GPU, and not simulated

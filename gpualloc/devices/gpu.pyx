@@ -2,7 +2,7 @@
 
 cimport cython
 
-from gpualloc._driver cimport DRIVER_NOT_INITIALIZED
+from gpualloc._driver cimport DRIVER_NOT_INITIALIZED, Context
 from gpualloc.devices.base cimport BaseDevice, fork_count
 
 import operator
@@ -117,6 +117,10 @@ cdef Device primary_gpu(object ordinal):
         driver.bind_primary(device, ordinal)
         device = primaries[ordinal] = remember(device)
     return device
+
+
+cdef bint is_real(const Context* context) except -1:
+    return context.id in by_context_id
 
 
 cdef Device current_gpu():

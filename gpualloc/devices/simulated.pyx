@@ -243,9 +243,9 @@ cdef class SimulatedDevice(BaseDevice):
         self.lock().failure_code = code
         end_call(self.sim, DRIVER_OK)
 
-    def _make_failures_last(self):
-        """From now on, the call that `fail_call` picks goes on failing until that is called again."""
-        self.lock().failure_lasts = True
+    def _make_mapping_failures_last(self):
+        """If `fail_call` picks a call that maps, that one goes on failing until `fail_call` is called again."""
+        self.lock().mapping_failures_last = True
         end_call(self.sim, DRIVER_OK)
 
     @property

@@ -8,6 +8,13 @@ from gpualloc.engine.stack cimport stack_reset_peaks, stack_trim, stack_try_allo
 from gpualloc.engine.state cimport ALIGNMENT, DEBUGGING, EXACT, FAULT_BYTES, IN_FORKED_CHILD, LOST_CONTEXT, PAGED, SLAB
 from gpualloc.engine.state cimport WANT_SITES, Backing, Counters, PoolState, StackState
 
+# Spaces, and elastic memory
+from gpualloc.engine.policy.idle cimport Sample, pool_release_unneeded, pool_sample
+from gpualloc.engine.policy.settings cimport pool_set_spill, pool_spare_end_of_card
+from gpualloc.engine.policy.sleep cimport Choice, pool_sleep, pool_wake
+from gpualloc.engine.routes cimport pool_find_tag, pool_next_tag, route_close, route_of_this_thread, route_open
+from gpualloc.engine.state cimport Route, Space
+
 # Stream order
 from gpualloc.engine.order.lanes cimport is_legacy, may_be_capturing
 
@@ -26,7 +33,8 @@ from gpualloc.engine.observe.survey cimport BlockRecord, Pressure, Usage, has_ea
 from gpualloc.engine.observe.survey cimport pool_records, pool_reset_peaks, pool_shortage, pool_usage
 
 # Lifetime, settings and failures
-from gpualloc.engine.runtime.failure cimport Failure, last_failure
+from gpualloc.engine.runtime.failure cimport SPILL_ALLOWED, SPILL_FAILED, SPILL_GOES_ON, SPILL_OFF, Failure
+from gpualloc.engine.runtime.failure cimport last_failure
 from gpualloc.engine.runtime.lifecycle cimport pool_create, pool_release, pools_reap
 from gpualloc.engine.runtime.platform cimport CONTEXT_LOST, CORRUPTED, DRIVER_ERROR, FORKED, INVALID_ARGUMENT
 from gpualloc.engine.runtime.platform cimport INVALID_STREAM, OK, OUT_OF_HOST_MEMORY, OUT_OF_MEMORY, BlockHandle

@@ -10,16 +10,21 @@ from gpualloc.engine.observe.counters cimport count_allocation, count_free
 from gpualloc.engine.order.fences cimport lane_stamp
 from gpualloc.engine.order.lanes cimport lane_find, may_be_capturing
 from gpualloc.engine.runtime.platform cimport OK, BlockHandle, atomic_load, likely, lock_release, lock_try, unlikely
-from gpualloc.engine.state cimport CAPS_IDLE, EXACT, HUGE_HEAP, HUGE_LEAST, LARGE_HEAP, SIZE_BITS, SMALL_HEAP
-from gpualloc.engine.state cimport SMALL_LIMIT, WATCH_CONTEXT, Block, Index, Lane, PoolState, SlowPath
+from gpualloc.engine.runtime.slow_path cimport has_flag
+from gpualloc.engine.state cimport CAPS_IDLE, CROWDS_CARD, EXACT, HAS_SPACES, HUGE_HEAP, HUGE_LEAST, LARGE_HEAP
+from gpualloc.engine.state cimport PAGES_AWAY, SIZE_BITS, SMALL_HEAP, SMALL_LIMIT, WATCH_CONTEXT, WIDE_HITS, Block
+from gpualloc.engine.state cimport Cache, Index, Lane, PoolState, SlowPath, Space
 
 # Graphs that are captured with the same `space_key`, if it is not 0, reuse each other's freed blocks.
 cdef int pool_allocate_in_space(PoolState* pool, size_t nbytes, void* stream, uint64_t space_key,
                                 BlockHandle* out) noexcept nogil
 cdef int pool_free_slowly(PoolState* pool, BlockHandle* handle) noexcept nogil
+# Hits for a pool with WIDE_HITS. They are out of line, so that the usual ones stay as they are without tags.
+cdef bint try_allocate_widely(PoolState* pool, size_t nbytes, void* stream, BlockHandle* out) noexcept nogil
+cdef bint try_free_widely(PoolState* pool, BlockHandle* handle) noexcept nogil
 cdef void pool_leave(SlowPath* slow) noexcept nogil     # ends a slow path that may have woken a lane or recorded a row
-cdef Block* take_otherwise(PoolState* pool, Lane* lane, size_t size) noexcept nogil
-cdef int pool_obtain(SlowPath* slow, Lane* lane, size_t size, Block** found) noexcept nogil
+cdef Block* take_otherwise(PoolState* pool, Space* space, Lane* lane, size_t size) noexcept nogil
+cdef int pool_obtain(SlowPath* slow, Space* space, Lane* lane, size_t size, Block** found) noexcept nogil
 cdef bint is_known(PoolState* pool, BlockHandle* handle) noexcept nogil
 cdef int pool_record_stream(PoolState* pool, BlockHandle* handle, void* stream) noexcept nogil    # a stack's block too
 # For a held stream that will get no more work: the block's use there ends now. False if the stream may yet get some.
@@ -33,52 +38,55 @@ cdef inline bint is_sane_size(size_t nbytes) noexcept nogil:
     return (nbytes - 1) >> (SIZE_BITS - 1) == 0
 
 
-cdef inline int* enter_to_allocate(PoolState* pool, size_t nbytes, void* stream) noexcept nogil:
-    """The lock's ticket, or NULL if this request belongs on the slow path."""
+cdef inline int* enter_to_allocate(PoolState* pool, size_t nbytes, void* stream, int handled) noexcept nogil:
+    """The lock's ticket, or NULL if this request belongs elsewhere. The caller deals with the `handled` flags."""
     cdef int flags = atomic_load(&pool.flags)
     if unlikely(flags != 0):
-        if flags & ~CAPS_IDLE != WATCH_CONTEXT or not pool.context.driver.is_alive(&pool.context):
+        if flags & ~(handled | CAPS_IDLE | CROWDS_CARD | PAGES_AWAY | WATCH_CONTEXT):
+            return NULL
+        if flags & WATCH_CONTEXT and not pool.context.driver.is_alive(&pool.context):
             return NULL
     if unlikely(not is_sane_size(nbytes) or may_be_capturing(pool, stream)):
         return NULL
     return lock_try(&pool.lock)
 
 
-cdef inline int* enter_to_free(PoolState* pool, BlockHandle* handle) noexcept nogil:
-    if unlikely(atomic_load(&pool.flags) & ~WATCH_CONTEXT != 0 or handle.token == 0):
+cdef inline int* enter_to_free(PoolState* pool, BlockHandle* handle, int handled) noexcept nogil:
+    if unlikely(atomic_load(&pool.flags) & ~(handled | WATCH_CONTEXT) != 0 or handle.token == 0):
         return NULL
     return lock_try(&pool.lock)
 
 
-cdef inline Block* find_in_heap(PoolState* pool, Lane* lane, int number, size_t size) noexcept nogil:
-    cdef Index* ready = &pool.space.heaps[number].ready
+cdef inline Block* find_in_heap(PoolState* pool, Space* space, Cache* cache, int number, size_t size) noexcept nogil:
+    cdef Index* ready = &space.heaps[number].ready
     cdef Block* block = NULL
-    if likely(pool.space.reuses_in_order):
-        block = index_find(&lane.cache.indexes[number], size, pool.cutoffs.quick_look)
+    if likely(space.reuses_in_order):
+        block = index_find(&cache.indexes[number], size, pool.cutoffs.quick_look)
     return tighter(block, index_find(ready, size, pool.cutoffs.quick_look)) if ready.summary != 0 else block
 
 
-cdef inline Block* take_from_heap(PoolState* pool, Lane* lane, size_t size) noexcept nogil:
+cdef inline Block* take_from_heap(PoolState* pool, Space* space, Cache* cache, size_t size) noexcept nogil:
     cdef Block* block = NULL
-    if size >= HUGE_LEAST and pool.space.heaps[<int>HUGE_HEAP].reserved > 0:
-        block = find_in_heap(pool, lane, HUGE_HEAP, size)
+    if size >= HUGE_LEAST and space.heaps[<int>HUGE_HEAP].reserved > 0:
+        block = find_in_heap(pool, space, cache, HUGE_HEAP, size)
     if block == NULL:
-        block = find_in_heap(pool, lane, LARGE_HEAP if size >= SMALL_LIMIT else SMALL_HEAP, size)
+        block = find_in_heap(pool, space, cache, LARGE_HEAP if size >= SMALL_LIMIT else SMALL_HEAP, size)
     if unlikely(block == NULL or pool.blocks.spare == NULL):
         return NULL
     heap_take(pool, block, size)
     return block
 
 
-cdef inline Block* take_cached(PoolState* pool, Lane* lane, size_t size) noexcept nogil:
-    cdef Block* block = bins_pop(&lane.cache.bins, size) if size < pool.space.bin_limit else NULL
-    if block == NULL and likely(pool.space.backing != EXACT):
-        block = take_from_heap(pool, lane, size)
-    return block if likely(block != NULL) else take_otherwise(pool, lane, size)
+cdef inline Block* take_cached(PoolState* pool, Space* space, Lane* lane, Cache* cache, size_t size) noexcept nogil:
+    """`cache` is the lane's for that space."""
+    cdef Block* block = bins_pop(&cache.bins, size) if size < space.bin_limit else NULL
+    if block == NULL and likely(space.backing != EXACT):
+        block = take_from_heap(pool, space, cache, size)
+    return block if likely(block != NULL) else take_otherwise(pool, space, lane, size)
 
 
 cdef inline void put_cached(PoolState* pool, Lane* lane, Block* block) noexcept nogil:
-    """For a block whose only fence is on `lane`, which is of the default space and has a cache."""
+    """For a block of the default space, on the card, whose only fence is on `lane`, which has a cache."""
     if block.size < pool.space.bin_limit and bins_push(&lane.cache.bins, block, pool.cutoffs.bin_depth):
         return
     if unlikely(pool.space.backing == EXACT):
@@ -87,13 +95,13 @@ cdef inline void put_cached(PoolState* pool, Lane* lane, Block* block) noexcept 
 
 
 cdef inline bint pool_try_allocate(PoolState* pool, size_t nbytes, void* stream, BlockHandle* out) noexcept nogil:
-    cdef int* ticket = enter_to_allocate(pool, nbytes, stream)
+    cdef int* ticket = enter_to_allocate(pool, nbytes, stream, 0)
     if unlikely(ticket == NULL):
-        return False
+        return has_flag(pool, HAS_SPACES) and try_allocate_widely(pool, nbytes, stream, out)
     cdef Lane* lane = lane_find(pool, stream)
     cdef Block* block = NULL
     if likely(lane != NULL):
-        block = take_cached(pool, lane, (nbytes + pool.space.rounding) & ~pool.space.rounding)
+        block = take_cached(pool, &pool.space, lane, lane.cache, (nbytes + pool.space.rounding) & ~pool.space.rounding)
     if likely(block != NULL):
         block_hand_out(block, lane, nbytes, out)
         count_allocation(pool, block, NULL)
@@ -101,18 +109,27 @@ cdef inline bint pool_try_allocate(PoolState* pool, size_t nbytes, void* stream,
     return block != NULL
 
 
+cdef inline bint free_is_hit(PoolState* pool, BlockHandle* handle) noexcept nogil:
+    cdef Block* block = block_of(handle)
+    cdef bint is_hit = is_held_by(handle, pool) and block.fence.lane.frees_inline and block.fence.next == NULL
+    return is_hit and not is_worn_out(pool, block)
+
+
+cdef inline void stamp_freed(PoolState* pool, Lane* lane, Block* block) noexcept nogil:
+    lane.blocks -= 1
+    block.fence.sequence = lane_stamp(lane)
+    count_free(pool, block, lane.stream)
+
+
 cdef inline bint pool_try_free(PoolState* pool, BlockHandle* handle) noexcept nogil:
-    cdef int* ticket = enter_to_free(pool, handle)
+    cdef int* ticket = enter_to_free(pool, handle, 0)
     if unlikely(ticket == NULL):
-        return False
+        return has_flag(pool, WIDE_HITS) and try_free_widely(pool, handle)
     cdef Block* block = block_of(handle)
     cdef Lane* lane = block.fence.lane
-    cdef bint is_hit = is_held_by(handle, pool) and lane.frees_inline and block.fence.next == NULL
-    is_hit = is_hit and not is_worn_out(pool, block)
+    cdef bint is_hit = free_is_hit(pool, handle) and not pool.flags & PAGES_AWAY     # it may have come on meanwhile
     if likely(is_hit):
-        lane.blocks -= 1
-        block.fence.sequence = lane_stamp(lane)
-        count_free(pool, block, lane.stream)
+        stamp_freed(pool, lane, block)
         put_cached(pool, lane, block)
         handle_clear(handle)
     lock_release(ticket)

@@ -1,59 +1,112 @@
 from gpualloc._driver cimport DRIVER_CAPTURE_INVALIDATED, PER_THREAD_STREAM
+from gpualloc.engine.heap.granules cimport block_is_away
 from gpualloc.engine.heap.index cimport index_remove
+from gpualloc.engine.heap.owners cimport cache_of
 from gpualloc.engine.heap.ranges cimport heap_empty_bins, heap_insert
 from gpualloc.engine.heap.runs cimport Requester, exact_find
 from gpualloc.engine.heap.store cimport store_contains
 from gpualloc.engine.heap.tokens cimport block_renew
-from gpualloc.engine.observe.counters cimport record_row
+from gpualloc.engine.observe.counters cimport count_in_space, record_row
 from gpualloc.engine.observe.debug cimport GUARD_BYTES, debug_guard, debug_quarantine, debug_refuse
 from gpualloc.engine.observe.recorder cimport ACTION_FAILURE
 from gpualloc.engine.observe.recording cimport recording_pause
-from gpualloc.engine.order.awake cimport lane_attach, lane_equip
+from gpualloc.engine.order.awake cimport lane_attach, lane_equip, lane_equip_for
 from gpualloc.engine.order.fences cimport fence_has_finished
 from gpualloc.engine.order.lanes cimport is_legacy, lane_attached_to, lane_resolve, lane_seal
 from gpualloc.engine.order.progress cimport lanes_are_capturing, lanes_tidy
 from gpualloc.engine.order.uses cimport uses_add, uses_end, uses_seal
-from gpualloc.engine.policy.miss cimport miss_refill
+from gpualloc.engine.policy.budget cimport surplus
+from gpualloc.engine.policy.idle cimport idle_uncrowd
+from gpualloc.engine.policy.miss cimport heap_for, miss_refill
+from gpualloc.engine.policy.spill cimport spill_obtain
 from gpualloc.engine.policy.trim cimport trim_finished, trim_to, trim_to_budget
-from gpualloc.engine.runtime.failure cimport Failure, last_failure
+from gpualloc.engine.routes cimport space_of_request, space_routed_to
+from gpualloc.engine.runtime.failure cimport SPILL_ALLOWED, SPILL_FAILED, SPILL_GOES_ON, SPILL_OFF, SPILL_POSSIBLE
+from gpualloc.engine.runtime.failure cimport Failure, last_failure, note_shortage
 from gpualloc.engine.runtime.platform cimport DRIVER_ERROR, FORKED, INVALID_ARGUMENT, INVALID_STREAM, OUT_OF_HOST_MEMORY
 from gpualloc.engine.runtime.platform cimport OUT_OF_MEMORY, is_exiting
-from gpualloc.engine.runtime.slow_path cimport has_flag, is_forked, slow_path_begin, slow_path_end
-from gpualloc.engine.state cimport DEBUGGING, OVER_LIMIT, RECORDER_BEHIND, WANT_SITES
+from gpualloc.engine.runtime.slow_path cimport is_forked, slow_path_begin, slow_path_end
+from gpualloc.engine.state cimport DEBUGGING, OVER_LIMIT, RECORDER_BEHIND, WANT_SITES, SpillWarning
 
 
 cdef bint could_ever_fit(PoolState* pool, size_t size) noexcept nogil:
-    return is_sane_size(size) and size <= min(pool.limit, pool.capacity)
+    return is_sane_size(size) and size <= min(pool.limit, pool.capacity) + pool.spill
 
 
-cdef Block* take_otherwise(PoolState* pool, Lane* lane, size_t size) noexcept nogil:
+cdef inline size_t rounded(PoolState* pool, size_t size) noexcept nogil:
+    return (size + pool.space.rounding) & ~pool.space.rounding
+
+
+cdef Block* take_otherwise(PoolState* pool, Space* space, Lane* lane, size_t size) noexcept nogil:
     """The rarer ways to a block that need no driver call."""
-    cdef Lane* own = lane if pool.space.reuses_in_order else NULL
+    cdef Lane* own = lane if space.reuses_in_order else NULL
+    cdef Cache* cache = cache_of(lane, space)
     cdef Block* block
-    if pool.space.backing == EXACT:
-        block = exact_find(&pool.space, size, Requester(own, False), pool.cutoffs.quick_look)
+    if space.backing == EXACT:
+        block = exact_find(space, size, Requester(own, False), pool.cutoffs.quick_look)
         if block != NULL:
             index_remove(block)
         return block
-    if size >= pool.space.bin_limit or lane.cache.bins.summary == 0:
+    if size >= space.bin_limit or cache.bins.summary == 0:
         return NULL
     heap_empty_bins(pool, lane)
-    return take_from_heap(pool, lane, size)
+    return take_from_heap(pool, space, cache, size)
 
 
-cdef int pool_obtain(SlowPath* slow, Lane* lane, size_t size, Block** found) noexcept nogil:
+cdef bint try_allocate_widely(PoolState* pool, size_t nbytes, void* stream, BlockHandle* out) noexcept nogil:
+    cdef int* ticket = enter_to_allocate(pool, nbytes, stream, HAS_SPACES)
+    if ticket == NULL:
+        return False
+    cdef Lane* lane = lane_find(pool, stream)
+    cdef Space* space = space_routed_to(pool, stream)
+    cdef Cache* cache = cache_of(lane, space) if lane != NULL else NULL
+    cdef Block* block = take_cached(pool, space, lane, cache, rounded(pool, nbytes)) if cache != NULL else NULL
+    if block != NULL:
+        block_hand_out(block, lane, nbytes, out)
+        count_allocation(pool, block, NULL)
+        count_in_space(space, block, 1)
+    lock_release(ticket)
+    return block != NULL
+
+
+cdef inline void put_cached_widely(PoolState* pool, Lane* lane, Block* block) noexcept nogil:
+    """Like `put_cached`, for a block of any space, wherever its pages are."""
+    cdef Space* space = block.heap.space
+    cdef Cache* cache = cache_of(lane, space) if not block_is_away(block) else NULL
+    if cache == lane.cache:
+        put_cached(pool, lane, block)
+    elif cache == NULL or block.size >= space.bin_limit or not bins_push(&cache.bins, block, pool.cutoffs.bin_depth):
+        heap_insert(pool, block)
+
+
+cdef bint try_free_widely(PoolState* pool, BlockHandle* handle) noexcept nogil:
+    cdef int* ticket = enter_to_free(pool, handle, WIDE_HITS)
+    if ticket == NULL:
+        return False
+    cdef Block* block = block_of(handle)
+    cdef bint is_hit = free_is_hit(pool, handle)
+    if is_hit:
+        count_in_space(block.heap.space, block, -1)
+        stamp_freed(pool, block.fence.lane, block)
+        put_cached_widely(pool, block.fence.lane, block)
+        handle_clear(handle)
+    lock_release(ticket)
+    return is_hit
+
+
+cdef int pool_obtain(SlowPath* slow, Space* space, Lane* lane, size_t size, Block** found) noexcept nogil:
     cdef PoolState* pool = slow.pool
     if not could_ever_fit(pool, size):
         return OUT_OF_MEMORY
-    if not lane_equip(lane):
+    cdef Cache* cache = lane_equip_for(lane, space)
+    if cache == NULL:
         return OUT_OF_HOST_MEMORY
     lane.pins += 1
     # Without the trim, the cache would go on serving requests from memory that a lowered limit no longer allows.
     cdef int status = trim_to_budget(slow) if has_flag(pool, OVER_LIMIT) else OK
     if status == OK:
-        size = (size + pool.space.rounding) & ~pool.space.rounding
-        found[0] = take_cached(pool, lane, size)
-        status = OK if found[0] != NULL else miss_refill(slow, lane, size, found)
+        found[0] = take_cached(pool, space, lane, cache, rounded(pool, size))
+        status = OK if found[0] != NULL else miss_refill(slow, space, lane, rounded(pool, size), found)
     lane.pins -= 1
     return status
 
@@ -65,15 +118,27 @@ cdef void pool_leave(SlowPath* slow) noexcept nogil:
     slow_path_end(slow)
 
 
-cdef void note_shortage(SlowPath* slow, Lane* lane, size_t nbytes, const char* site) noexcept nogil:
+cdef int spill_or_fail(SlowPath* slow, Space* space, Lane* lane, size_t nbytes, size_t size,
+                       Block** found) noexcept nogil:
+    """Spilling comes after the collector and the callback, which need the GIL. So the first attempt fails, and whoever
+    runs those allows the next to spill. During a capture they cannot run."""
     cdef PoolState* pool = slow.pool
     cdef Failure* failure = last_failure()
-    failure.pool = pool
-    failure.nbytes = nbytes
-    failure.lacks_addresses = slow.lacks_addresses
-    failure.is_declined = False
-    failure.can_reclaim = could_ever_fit(pool, nbytes) and not lane.is_graph and not lanes_are_capturing(slow)
-    record_row(pool, ACTION_FAILURE, 0, nbytes, lane.stream, site)
+    cdef bint could_fit = could_ever_fit(pool, nbytes)
+    cdef bint can_reclaim = could_fit and not lane.is_graph and not lanes_are_capturing(slow)
+    cdef bint is_allowed = failure.spill == SPILL_ALLOWED and failure.pool == pool and failure.nbytes == nbytes
+    cdef bint spills = pool.spill > 0 and could_fit and (is_allowed or not can_reclaim)
+    cdef int status = OUT_OF_MEMORY
+    failure.spill = SPILL_OFF
+    if spills:
+        lane.pins += 1
+        status = spill_obtain(slow, heap_for(space, size), lane, rounded(pool, size), found)
+        lane.pins -= 1
+    if status == OUT_OF_MEMORY:
+        note_shortage(slow, nbytes, can_reclaim)
+        if pool.spill > 0:
+            failure.spill = SPILL_FAILED if spills else SPILL_GOES_ON if pool.host.spilled_bytes else SPILL_POSSIBLE
+    return status
 
 
 cdef int pool_allocate_in_space(PoolState* pool, size_t nbytes, void* stream, uint64_t space_key,
@@ -85,27 +150,41 @@ cdef int pool_allocate_in_space(PoolState* pool, size_t nbytes, void* stream, ui
         return OK
     cdef bint is_guarded = has_flag(pool, DEBUGGING) and is_sane_size(nbytes)
     cdef const char* site = pool.find_site() if has_flag(pool, DEBUGGING | WANT_SITES) else NULL
+    cdef size_t size = nbytes + GUARD_BYTES if is_guarded else nbytes, news = 0, allowed = 0
+    cdef Space* space = NULL
     cdef Lane* lane = NULL
     cdef Block* block = NULL
     cdef SlowPath slow
     cdef int status = slow_path_begin(&slow, pool) or lane_resolve(&slow, stream, space_key, &lane)
     if status == OK:
-        status = pool_obtain(&slow, lane, nbytes + GUARD_BYTES if is_guarded else nbytes, &block)
+        space = space_of_request(lane)
+        status = pool_obtain(&slow, space, lane, size, &block)
+    if status == OUT_OF_MEMORY:
+        status = spill_or_fail(&slow, space, lane, nbytes, size, &block)
+        if status == OK and not pool.has_spilled:
+            news, allowed = pool.host.spilled_bytes, pool.spill
+            pool.has_spilled = news > 0
     if status == OK:
         block_hand_out(block, lane, nbytes, out)
         count_allocation(pool, block, site)
+        count_in_space(space, block, 1)
         if is_guarded:
             debug_guard(&slow, block)
     elif status == OUT_OF_MEMORY:
-        note_shortage(&slow, lane, nbytes, site)
+        record_row(pool, ACTION_FAILURE, 0, nbytes, lane.stream, site)
+    cdef SpillWarning warn = pool.warn_of_spill
     pool_leave(&slow)
+    if news > 0:
+        warn(news, allowed)
     return status
 
 
 cdef int free_block(SlowPath* slow, Block* block) noexcept nogil:
     cdef PoolState* pool = slow.pool
     cdef Lane* lane = block.fence.lane
+    cdef size_t size = block.size
     count_free(pool, block, lane.stream)
+    count_in_space(block.heap.space, block, -1)
     if is_worn_out(pool, block):
         block = block_renew(pool, block)
     uses_seal(slow, block)
@@ -113,14 +192,16 @@ cdef int free_block(SlowPath* slow, Block* block) noexcept nogil:
         return debug_quarantine(slow, block)
     cdef bint is_lanes_alone = block.fence.next == NULL and block.fence.lane == lane and not lane.is_graph
     if is_lanes_alone and (pool.space.reuses_in_order or not fence_has_finished(&block.fence)) and lane_equip(lane):
-        put_cached(pool, lane, block)
+        put_cached_widely(pool, lane, block)
     else:
         heap_insert(pool, block)
-    cdef size_t idle = pool.counters.reserved_bytes - pool.counters.live_bytes
+    cdef size_t idle = surplus(pool.counters.reserved_bytes, pool.counters.live_bytes)
     if idle > pool.idle_limit and slow.can_call and not may_be_capturing(pool, lane.stream):
         trim_to(slow, pool.counters.live_bytes + pool.idle_limit // 2)     # to half, so that it is seldom needed
     elif has_flag(pool, OVER_LIMIT) and slow.can_call:
         trim_finished(slow, pool.limit)
+    elif has_flag(pool, CROWDS_CARD) and slow.can_call:
+        idle_uncrowd(slow, size, not lane.is_graph and not may_be_capturing(pool, lane.stream))
     return OK
 
 

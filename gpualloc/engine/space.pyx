@@ -1,18 +1,22 @@
 from libc.stdint cimport UINT64_MAX
 from libc.stdlib cimport calloc, free
+from libc.string cimport strdup
 
 from gpualloc._driver cimport DEVICE_MEMORY
+from gpualloc.engine.heap.owners cimport cache_numbered
 from gpualloc.engine.heap.ranges cimport heap_settle
-from gpualloc.engine.heap.table cimport table_init, table_remove
+from gpualloc.engine.heap.table cimport table_destroy, table_init, table_remove
 from gpualloc.engine.order.awake cimport lane_unequip, lane_wake
 from gpualloc.engine.order.fences cimport lane_finish
-from gpualloc.engine.state cimport ALIGNMENT, BORROWED, EXACT, HEAP_COUNT, PAGED, SLAB, SMALL_LIMIT, Lane
+from gpualloc.engine.runtime.slow_path cimport set_flag
+from gpualloc.engine.state cimport ALIGNMENT, BORROWED, EXACT, HAS_SPACES, HEAP_COUNT, PAGED, SLAB, SMALL_LIMIT, Lane
 
 
-cdef void space_init(Space* space, Backing backing, MemoryKind kind) noexcept nogil:
+cdef void space_init(Space* space, PoolState* pool, Backing backing) noexcept nogil:
     cdef int number
+    space.pool = pool
     space.backing = backing
-    space.reuses_in_order = kind == DEVICE_MEMORY
+    space.reuses_in_order = pool.kind == DEVICE_MEMORY
     space.rounding = 0 if backing == EXACT else ALIGNMENT - 1
     space.bin_limit = SMALL_LIMIT if space.reuses_in_order and (backing == PAGED or backing == SLAB) else 0
     table_init(&space.free_by_size)
@@ -25,7 +29,7 @@ cdef Space* space_open(PoolState* pool) noexcept nogil:
     cdef Space* space = <Space*>calloc(1, sizeof(Space))
     if space == NULL:
         return NULL
-    space_init(space, BORROWED, pool.kind)
+    space_init(space, pool, BORROWED)
     space.previous = &pool.space
     space.next = pool.space.next
     pool.space.next = space
@@ -34,9 +38,26 @@ cdef Space* space_open(PoolState* pool) noexcept nogil:
     return space
 
 
+cdef Space* space_open_backed(PoolState* pool, const char* name) noexcept nogil:
+    cdef Space* space = <Space*>calloc(1, sizeof(Space))
+    cdef char* own_name = strdup(name)
+    if space == NULL or own_name == NULL:
+        free(space)
+        free(own_name)
+        return NULL
+    space_init(space, pool, pool.space.backing)
+    space.name = own_name
+    space.next_backed = pool.space.next_backed
+    space.number = 1 if space.next_backed == NULL else space.next_backed.number + 1
+    pool.space.next_backed = space
+    set_flag(pool, HAS_SPACES, True)
+    return space
+
+
 cdef void space_return_ranges(PoolState* pool, Space* space) noexcept nogil:
     """Every lane finishes before any range is listed anew, or a range could be lent to this space again."""
     cdef Lane* lane = space.lanes
+    cdef size_t position
     cdef int number
     while lane != NULL:
         lane_finish(lane, UINT64_MAX)
@@ -45,8 +66,9 @@ cdef void space_return_ranges(PoolState* pool, Space* space) noexcept nogil:
         heap_settle(pool, &space.heaps[number].pending)
         lane = space.lanes
         while lane != NULL:
-            if lane.cache != NULL:
-                heap_settle(pool, &lane.cache.indexes[number])
+            for position in range(lane.other_count + 1):
+                if cache_numbered(lane, position) != NULL:
+                    heap_settle(pool, &cache_numbered(lane, position).indexes[number])
             lane = lane.next
 
 
@@ -67,3 +89,14 @@ cdef void space_close(PoolState* pool, Space* space) noexcept nogil:
     if space.next != NULL:
         space.next.previous = space.previous
     free(space)
+
+
+cdef void spaces_destroy(PoolState* pool) noexcept nogil:
+    cdef Space* space
+    table_destroy(&pool.space.free_by_size)
+    while pool.space.next_backed != NULL:
+        space = pool.space.next_backed
+        pool.space.next_backed = space.next_backed
+        table_destroy(&space.free_by_size)
+        free(space.name)
+        free(space)

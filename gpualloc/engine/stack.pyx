@@ -11,7 +11,7 @@ from gpualloc.engine.order.awake cimport lane_equip
 from gpualloc.engine.order.fences cimport fences_clear, fences_count, host_await, lane_publish
 from gpualloc.engine.order.lanes cimport lane_resolve, lane_seal
 from gpualloc.engine.order.last_users cimport stack_give_back, users_add, users_admit, users_pass_to_region
-from gpualloc.engine.order.last_users cimport users_reserve, users_tidy
+from gpualloc.engine.order.last_users cimport stack_is_away, users_reserve, users_tidy
 from gpualloc.engine.order.uses cimport uses_seal
 from gpualloc.engine.pool cimport is_known, is_sane_size, pool_allocate, pool_free, pool_leave, pool_obtain
 from gpualloc.engine.runtime.lifecycle cimport pool_release
@@ -128,7 +128,7 @@ cdef int take_region(SlowPath* slow, StackState* stack, Lane* lane) noexcept nog
     cdef Block* region = NULL
     if stack.retry_below != 0 and pool.counters.live_bytes + 1 >= stack.retry_below:
         return OK
-    cdef int status = pool_obtain(slow, lane, stack.size, &region)
+    cdef int status = pool_obtain(slow, &pool.space, lane, stack.size, &region)
     if status != OK:
         stack.retry_below = pool.counters.live_bytes + 1 if status == OUT_OF_MEMORY else 0
         return OK if status == OUT_OF_MEMORY else status
@@ -160,7 +160,7 @@ cdef int push_if_possible(SlowPath* slow, StackState* stack, Lane* lane, size_t 
     if stack.base == 0:
         status = take_region(slow, stack, lane)
     cdef size_t size = min(entry_size(nbytes), stack.size - stack.head)
-    if stack.base != 0 and nbytes <= size and reserve_entry(stack):
+    if stack.base != 0 and nbytes <= size and not stack_is_away(stack) and reserve_entry(stack):
         if users_admit(slow, stack, lane, stack.head + size):
             stack_push(stack, lane, nbytes, size, out)
             users_tidy(slow, stack)

@@ -33,7 +33,7 @@ cdef enum Backing:                  # where a space's memory comes from
     PAGED
     SLAB
     EXACT
-    BORROWED                        # ranges of the default space, which it gets back when this one closes
+    BORROWED                        # ranges of another space, which that gets back when this one closes
 
 cdef enum PoolFlag:                 # reasons to leave the fast path; bits of PoolState.flags
     WATCH_CONTEXT = 1               # whole allocations die with their context, so each hit asks whether it lives
@@ -44,17 +44,30 @@ cdef enum PoolFlag:                 # reasons to leave the fast path; bits of Po
     IN_FORKED_CHILD = 32
     OVER_LIMIT = 64                 # the limit was lowered beneath what could be released then
     RECORDER_BEHIND = 128           # its reader is slow, so calls pause for it
+    HAS_SPACES = 256                # some space besides the default has memory, so a hit has to find out which
+    PAGES_AWAY = 512                # a freed block may lie on pages that are not on the card
+    CROWDS_CARD = 1024              # it has part of the card's end, which idle memory may not keep
+    WIDE_HITS = 768                 # the flags that cost a hit only a function call: HAS_SPACES and PAGES_AWAY
 
 cdef enum BlockState:
     SPARE                           # a node that describes nothing
     LIVE
     BINNED
     FREE                            # in an index
+    STRANDED                        # free, but on a page that is away from the card: see backing/away.pxd
     QUARANTINED                     # poisoned by debug mode
     BURIED                          # a freed stack entry beneath a live one
     RETIRING                        # addresses whose pages went elsewhere, mapped until their fence finishes
     HOLE                            # addresses with nothing mapped
     EDGE                            # joins the two ends of a region
+
+cdef enum Place:                    # where a page is
+    ON_CARD
+    ASLEEP                          # on the host
+    SPILLED                         # on the host too, and counted against the pool's `spill`
+    DROPPED                         # nowhere: its addresses wait for a wake
+
+ctypedef void (*SpillWarning)(size_t spilled, size_t allowed) noexcept nogil    # may take the GIL
 
 
 cdef struct Cutoffs:                # each bounds time or host memory, never what is right; tests shrink them all
@@ -67,6 +80,7 @@ cdef struct Cutoffs:                # each bounds time or host memory, never wha
     size_t unused_lanes             # lanes that stay awake with nothing to do, and that nothing names
     size_t quiet_lanes              # the same, but that a block or a holder names
     int marks                       # events of one lane; at most MARK_COUNT
+    size_t transit_bytes            # that are copied while the next pages are mapped, in a sleep or a wake
 
 
 cdef struct Link:                   # an entry of a Table, inside the struct that it lists
@@ -112,6 +126,8 @@ cdef struct Granule:                # the driver's unit of addresses, 2 MiB. A p
     uint64_t page                   # the driver's handle
     uint32_t position               # of this granule in that page
     uint32_t count                  # of that page's granules
+    Place place
+    bint is_mapped
 
 
 cdef struct Region:                 # one address reservation, or one whole allocation
@@ -145,13 +161,17 @@ cdef struct Cache:                  # the free ranges that only one lane may sti
 cdef struct Heap:
     int number                      # its place in the space's heaps
     Space* space
-    size_t reserved
+    size_t reserved                 # on the card
+    size_t loose_bytes              # of those, pages that are about to back its addresses, or have just stopped
+    size_t away_bytes               # its addresses whose pages are not on the card, or not mapped
     Region* regions
     Block* retired                  # ranges whose pages went elsewhere, and that can be unmapped now
     uint64_t pending_swept          # the pool's `progress` when every pending range was last looked at
     Index ready                     # free ranges that nothing uses any more
     Index pending                   # free ranges that several lanes may still use, or one that has no cache
     Index holes
+    Block* unsorted                 # stranded ranges that nothing uses any more, until `away_sort` has seen them
+    Index stranded                  # and what that left of them
 
 
 cdef struct Mark:                   # an event, and the last sequence number that it covers
@@ -163,7 +183,7 @@ cdef struct Lane:                   # one stream, or one stream's part in a grap
     # A free is stamped with `clock`, and recording an event advances it: finished <= recorded < clock. Lanes are
     # reused but never freed, and their clocks never go back, so a fence may outlive the stream that it names.
     Link by_stream                  # comes first, so it can be cast to its lane
-    Cache* cache                    # NULL until it needs one, and while it sleeps
+    Cache* cache                    # for the default space; NULL until it needs one, and while it sleeps
     uint64_t clock
     uint64_t stamped                # the latest stamp; above `recorded` while some free has no event
     size_t blocks                   # live blocks that were allocated on it
@@ -174,7 +194,9 @@ cdef struct Lane:                   # one stream, or one stream's part in a grap
     size_t pins                     # slow paths that need it to stay awake while they release the lock
     uint64_t stream_id              # tells it from a later stream with the same handle
     PoolState* pool
-    Space* space                    # whose ranges its cache holds
+    Cache** other_caches            # for the other spaces, by their number less 1. It has these only with `cache`
+    size_t other_count
+    Space* space                    # the one that lists it: a graph's, or else the default
     bint is_awake                   # it is in its space's list. A lane with nothing to do sleeps, and costs no time
     bint is_graph                   # its fences cannot be waited for, and finish when its graphs are gone
     Lane* next                      # in that list, or among the spare lanes
@@ -198,26 +220,58 @@ cdef struct Counters:
     size_t reserved_bytes
     size_t peak_reserved_bytes
     size_t pages_moved
+    size_t host_bytes
 
 
-cdef struct Space:                  # memory that shares a fate: the pool's ordinary memory, or that of some graphs
+cdef struct Space:                  # memory that shares a fate: the pool's ordinary memory, a tag's, or some graphs'
     Link by_key                     # comes first, so it can be cast to its space. Graphs with one key share a space
     Backing backing
     bint reuses_in_order            # device memory: a lane may take back what it freed before that has finished
     size_t rounding                 # sizes are rounded up to a multiple of this + 1
     size_t bin_limit                # smaller blocks use the bins
-    Lane* lanes                     # those that are awake, the latest first
+    Lane* lanes                     # those that are awake, the latest first. A stream's are in the default space
     size_t lane_count
     size_t holders                  # graphs that keep it open
+    # Idle pages pass between spaces, so the default one keeps these five for them all.
     size_t demand                   # the most bytes ever wanted at once; unlike the peaks, only a trim resets it
     size_t former_demand            # what it was before the last trim. Each trim halves what older ones left
     double page_credit              # pages that its allocations have paid for, less those mapped: see page_size.pyx
     size_t credited_allocations
     size_t repeated_moves           # bytes moved, or passed between the heaps, that new demand does not explain
     Table free_by_size              # for the exact backing, whose blocks fit only their own size
-    Space* next
+    PoolState* pool
+    size_t number                   # of one with memory of its own; 0 for the default
+    char* name                      # a tag's
+    Counters counters               # its share of the pool's; not kept for the default
+    Space* next_backed              # the default heads this list of those with memory of their own
+    Space* lender                   # of one that borrows: whose ranges. NULL until its first request
+    Space* next                     # and this list of those that borrow
     Space* previous
     Heap heaps[HEAP_COUNT]
+
+
+cdef struct Route:                  # sends the requests that it matches to a space: see routes.pxd
+    Space* space
+    bint (*matches)(void* data, void* stream) noexcept nogil    # called under the lock, on the thread that asks
+    void* data
+    Route* next
+
+
+cdef struct HostPage:               # one that is not in use
+    Link by_size                    # comes first, so it can be cast to its page
+    uint64_t handle
+    HostPage* next
+    HostPage** referrer
+
+
+cdef struct HostSupply:
+    Table by_size
+    HostPage* unused
+    HostPage* blanks                # a record for each page that is in use
+    size_t unused_bytes
+    size_t used_bytes
+    size_t spilled_bytes            # of those
+    size_t most_used
 
 
 cdef struct Capture:                # one captured graph's hold on its space
@@ -244,6 +298,7 @@ cdef struct PoolState:
     Lock lock
     Lane legacy
     Table lanes_by_stream
+    Route* routes                   # the newest first
 
     Context context
     MemoryKind kind
@@ -256,6 +311,20 @@ cdef struct PoolState:
     int* peers                      # the other devices that may touch the pages
     size_t peer_count
     size_t releasing                # threads that are freeing slabs without the lock; those still count as reserved
+
+    size_t spill
+    SpillWarning warn_of_spill
+    bint has_spilled
+    HostSupply host
+    size_t away_bytes               # of all its heaps
+    bint is_in_transit              # a thread is moving pages to or from the host, without the lock
+
+    bint spares_end_of_card
+    size_t idle_ceiling             # what it could reserve short of the card's end, when the device was last asked
+    size_t freed_while_crowding
+    size_t peak_since_reset         # these two lack what `counters` has seen since they were last folded in
+    size_t peak_since_sample
+    bint has_set_aside              # idle ranges wait for their fences, to be released
 
     Store fences
     uint64_t progress               # rises whenever a fence may have finished
@@ -272,13 +341,14 @@ cdef struct PoolState:
     Block* newest_quarantined
     size_t quarantined_bytes
     void* inspection_stream
+    size_t inspectors               # threads that are reading or filling blocks without the lock
     char fault[FAULT_BYTES]         # what `check` or debug mode found, until it is raised
 
     PoolState* next                 # these three belong to the registry's lock
     size_t holders
     size_t pins
 
-    Space space                     # the default one, which heads the list of them all. Inline, for a hit's sake
+    Space space                     # the default one. Inline, for a hit's sake
 
 
 cdef struct LastUser:               # part of a stack's region, and the work that may still touch it
@@ -316,5 +386,6 @@ cdef struct SlowPath:               # one stay on a slow path: the lock is held,
     bint can_wait                   # the asking stream can be made to wait for an event
     bint is_thorough                # searches ignore their cutoffs, since the request would otherwise fail
     bint device_is_short            # it was the device, not the limit, that refused to grow
+    bint host_is_short              # it had no more to pin
     bint asks_driver                # rather than believe what it reports as free
     bint lacks_addresses            # the process had no range of addresses as long as the request

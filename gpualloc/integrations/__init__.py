@@ -41,6 +41,8 @@ def install(
     limit: Size | None = None,
     headroom: Size | None = None,
     slack: float | None = None,
+    spill: Size | None = None,
+    release_after: float | None = None,
     backing: Backing | None = None,
     debug: bool = False,
 ) -> list[str]:
@@ -52,7 +54,15 @@ def install(
     for name in libraries:
         _check_name(name)
         _check_present(name)
-    pools = check_settings(limit=limit, headroom=headroom, slack=slack, backing=backing, debug=debug)
+    pools = check_settings(
+        limit=limit,
+        headroom=headroom,
+        slack=slack,
+        spill=spill,
+        release_after=release_after,
+        backing=backing,
+        debug=debug,
+    )
     _settings.apply(_settings.Settings(pools, libraries, every_library=not libraries))
     _hook(libraries)
     return list(dict.fromkeys(libraries)) or [name for name in _LIBRARIES if _is_present(name)]

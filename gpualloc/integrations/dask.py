@@ -31,6 +31,8 @@ class PoolPlugin(WorkerPlugin):
         limit: Size | None = None,
         headroom: Size | None = None,
         slack: float | None = None,
+        spill: Size | None = None,
+        release_after: float | None = None,
         backing: Backing | None = None,
         debug: bool = False,
         simulate: Size | None = None,
@@ -40,7 +42,15 @@ class PoolPlugin(WorkerPlugin):
         if libraries and simulate is not None:
             raise ValueError("a library cannot run on a simulated device: leave out its name, or `simulate`")
         self._libraries = libraries
-        self._settings = check_settings(limit=limit, headroom=headroom, slack=slack, backing=backing, debug=debug)
+        self._settings = check_settings(
+            limit=limit,
+            headroom=headroom,
+            slack=slack,
+            spill=spill,
+            release_after=release_after,
+            backing=backing,
+            debug=debug,
+        )
         self._simulate = None if simulate is None else parse_size(simulate, "simulate")
         self._device: gpualloc.SimulatedDevice | None = None  # only ever set on a worker
 

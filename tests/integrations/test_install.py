@@ -107,6 +107,8 @@ def test_an_absent_library_names_its_package(toys):
         ([], {"backing": "virtual"}, ValueError, "backing must be one of"),
         *[([], {"slack": slack}, ValueError, "slack") for slack in (-0.1, float("inf"), float("nan"), 10**400)],
         ([], {"slack": "0.5"}, TypeError, "slack"),
+        ([], {"spill": "plenty"}, ValueError, "spill"),
+        ([], {"release_after": -1}, ValueError, "release_after"),
         ([], {"backing": 1}, TypeError, "backing"),
         ([], {"debug": "yes"}, TypeError, "debug"),
     ],
@@ -137,6 +139,19 @@ def test_installing_again_keeps_a_limit_that_was_set_on_the_pool(toys):
         pool.limit = 2**27
         gpualloc.install()
         assert pool.limit == 2**27
+    """)
+
+
+def test_spill_and_release_after_reach_the_pools_that_can_have_them(toys):
+    toys.script("""
+        import gpualloc
+        from gpualloc._pools.defaults import new_pool
+        device = gpualloc.SimulatedDevice()
+        present = gpualloc.default_pool(device)
+        gpualloc.install(spill="1MiB", release_after=5)
+        future, uncached = gpualloc.default_pool(gpualloc.SimulatedDevice()), new_pool(device, backing="exact")
+        assert [(pool.spill, pool.release_after) for pool in (present, future)] == [(1 << 20, 5)] * 2
+        assert uncached.spill is gpualloc.default_pool(device, kind="pinned").spill is None
     """)
 
 

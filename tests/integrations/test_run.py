@@ -74,11 +74,14 @@ def test_grandchildren_inherit_and_an_inner_run_adds_to_the_settings(toys):
     assert toys.gpualloc_run("--limit", "64MiB", "start.py", *inner).stdout == f"True {2**26} 512\n"
 
 
-@pytest.mark.parametrize(("name", "value"), [("backing", "exact"), ("slack", "0.0"), ("slack", "1.5")])
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("backing", "exact"), ("slack", "0.0"), ("slack", "1.5"), ("spill", "4096"), ("release_after", "0.5")],
+)
 def test_a_child_inherits_each_setting(toys, name, value):
     toys.write("start.py", "import subprocess, sys; subprocess.run([sys.executable, 'show.py'], check=True)")
     toys.write("show.py", f"import gpualloc; print(gpualloc.default_pool(gpualloc.SimulatedDevice()).{name})")
-    assert toys.gpualloc_run(f"--{name}", value, "start.py").stdout == f"{value}\n"
+    assert toys.gpualloc_run(f"--{name.replace('_', '-')}", value, "start.py").stdout == f"{value}\n"
 
 
 def test_a_python_without_gpualloc_is_left_alone(sandbox):
@@ -126,6 +129,9 @@ def test_a_taken_name_is_one_plain_line_whatever_the_warning_filters(toys):
         (["--limit", "lots", "script.py"], "such as '8GiB'"),
         (["--headroom", "101%", "script.py"], "more than 100%"),
         *[(["--slack", text, "script.py"], "a finite number from 0 up") for text in ("-1", "nan", "1e999", "25%")],
+        (["--release-after", "soon", "script.py"], "a finite number from 0 up"),
+        (["--spill", "lots", "script.py"], "such as '8GiB'"),
+        (["--spill", "1GiB", "--backing", "exact", "script.py"], "spill needs the paged backing"),
         (["--backing", "virtual", "script.py"], "invalid choice"),
         (["--sites", "script.py"], "needs --record"),
         (["--record", "missing/trace.csv", "script.py"], "not a folder"),

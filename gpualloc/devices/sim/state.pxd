@@ -211,7 +211,7 @@ cdef struct Card:
     uint64_t calls_until_failure    # 0 when none is armed
     int failure_code
     bint failure_fired
-    bint failure_lasts              # the call that failed goes on failing
+    bint mapping_failures_last      # once a call that maps has failed, it goes on failing
     const char* failing_call
 
     CallCounter calls[CALL_COUNTERS]

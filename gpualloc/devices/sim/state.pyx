@@ -3,6 +3,7 @@
 from libc.stdint cimport UINT32_MAX, uint32_t, uint64_t, uintptr_t
 from libc.stdio cimport fputs, stderr
 from libc.stdlib cimport abort, calloc, realloc
+from libc.string cimport strcmp
 
 from gpualloc._driver cimport DRIVER_CONTEXT_DESTROYED, DRIVER_INVALID_CONTEXT, DRIVER_NOT_INITIALIZED, DRIVER_OK
 from gpualloc.devices.base cimport fork_count
@@ -149,6 +150,7 @@ cdef int begin_call(Sim* sim, const char* name, int rules) noexcept nogil:
         card.calls_until_failure -= 1
         if card.calls_until_failure == 0:
             card.failure_fired = True
-            card.failing_call = name if card.failure_lasts else NULL
+            if card.mapping_failures_last and (strcmp(name, "page_map") == 0 or strcmp(name, "set_access") == 0):
+                card.failing_call = name
             return end_call(sim, card.failure_code)
     return end_call(sim, card.failure_code) if name == card.failing_call else DRIVER_OK

@@ -2,27 +2,21 @@ from libc.stdint cimport SIZE_MAX, uint64_t, uintptr_t
 from libc.stdlib cimport qsort
 
 from gpualloc._driver cimport Context
+from gpualloc.engine.backing.mapping cimport grant_access
 from gpualloc.engine.backing.plan cimport Source
-from gpualloc.engine.backing.regions cimport Page, page_at, regions_note_page, regions_retire, regions_unmap_retired
+from gpualloc.engine.backing.regions cimport regions_retire, regions_unmap_retired
+from gpualloc.engine.heap.granules cimport Page, card_page, page_at, page_note
 from gpualloc.engine.heap.index cimport class_of, index_first, index_following
+from gpualloc.engine.heap.owners cimport cache_of
 from gpualloc.engine.heap.ranges cimport heap_merge_into, heap_reserve_splits
 from gpualloc.engine.heap.runs cimport Requester, block_at, run_await, run_carve, run_carving_fences, run_from
 from gpualloc.engine.order.fences cimport lane_mark, lane_poll
 from gpualloc.engine.order.progress cimport lane_settle_retiring
-from gpualloc.engine.policy.budget cimport budget_release, budget_reserve
+from gpualloc.engine.policy.budget cimport budget_pass, budget_release, budget_reserve
 from gpualloc.engine.runtime.failure cimport driver_status, memory_status
 from gpualloc.engine.runtime.platform cimport OK, OUT_OF_HOST_MEMORY
 from gpualloc.engine.runtime.slow_path cimport invariant_broken
-from gpualloc.engine.state cimport FREE
-
-
-cdef int grant_access(PoolState* pool, uintptr_t address, size_t size) noexcept nogil:
-    cdef Context* context = &pool.context
-    cdef size_t position
-    cdef int code = context.driver.set_access(context, address, size, context.ordinal)
-    for position in range(pool.peer_count):
-        code = code or context.driver.set_access(context, address, size, pool.peers[position])
-    return memory_status(code, "cuMemSetAccess")
+from gpualloc.engine.state cimport FREE, Index
 
 
 cdef int map_pages(SlowPath* slow, Plan* plan, uintptr_t start, size_t fresh, size_t page_size) noexcept nogil:
@@ -35,13 +29,13 @@ cdef int map_pages(SlowPath* slow, Plan* plan, uintptr_t start, size_t fresh, si
     cdef int status = OK
     for source in range(plan.source_count):
         page = plan.sources[source].page
-        regions_note_page(pool, plan.heap, Page(page.handle, filled, page.size))
+        page_note(pool, card_page(plan.heap, page.handle, filled, page.size))
         filled += page.size
     while status == OK and filled < end:
-        page = Page(0, filled, min(page_size, end - filled))
+        page = card_page(plan.heap, 0, filled, min(page_size, end - filled))
         status = memory_status(context.driver.page_create(context, page.size, &page.handle), "cuMemCreate")
         if status == OK:
-            regions_note_page(pool, plan.heap, page)
+            page_note(pool, page)
             filled += page.size
     while status == OK and mapped < end:
         page = page_at(pool, plan.heap, mapped)
@@ -95,10 +89,10 @@ cdef void retire_sources(PoolState* pool, Plan* plan, Lane* lane, uint64_t seque
         block = run_carve(pool, source.first, source.page.address, source.page.size)
         block.fence.lane = lane
         block.fence.sequence = sequence
-        block.heap.reserved -= block.size
-        plan.heap.reserved += block.size
+        budget_pass(block.heap, plan.heap, block.size)
         regions_retire(block)
     pool.counters.pages_moved += plan.source_count
+    plan.heap.space.counters.pages_moved += plan.source_count
 
 
 cdef int pages_carry_out(SlowPath* slow, Lane* lane, Plan* plan, size_t fresh, size_t page_size,
@@ -121,7 +115,8 @@ cdef int pages_carry_out(SlowPath* slow, Lane* lane, Plan* plan, size_t fresh, s
     block.state = FREE
     block.fence.lane = NULL if lane.is_graph else lane
     block.fence.sequence = sequence
-    block = heap_merge_into(pool, &heap.ready if lane.is_graph else &lane.cache.indexes[heap.number], block)
+    cdef Index* index = &heap.ready if lane.is_graph else &cache_of(lane, heap.space).indexes[heap.number]
+    block = heap_merge_into(pool, index, block)
     first[0] = block_at(block, start - plan.below)
     if plan.moved > 0:
         lane_poll(slow, lane)
@@ -146,7 +141,7 @@ cdef int release_from(SlowPath* slow, Block* block, size_t keep, size_t spared) 
     cdef Context* context = &pool.context
     cdef Heap* heap = block.heap
     cdef uintptr_t start = block.address, end = block.address + block.size
-    cdef Page page = Page(0, end, 0)
+    cdef Page page = card_page(heap, 0, end, 0)
     cdef int status
     while page.address > start and pool.counters.reserved_bytes > keep:
         page = page_at(pool, heap, page.address - 1)

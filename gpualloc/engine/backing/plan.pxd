@@ -1,6 +1,6 @@
 # Where a request that fits no free range gets its pages, and which idle pages move there. Planning changes nothing.
 
-from gpualloc.engine.backing.regions cimport Page
+from gpualloc.engine.heap.granules cimport Page
 from gpualloc.engine.heap.runs cimport Requester
 from gpualloc.engine.state cimport Block, Heap, SlowPath
 

@@ -2,7 +2,8 @@ from libc.stdint cimport uintptr_t
 from libc.stdlib cimport realloc
 from libc.string cimport memset
 
-from gpualloc.engine.backing.regions cimport page_at, regions_add, round_up
+from gpualloc.engine.backing.regions cimport regions_add, round_up
+from gpualloc.engine.heap.granules cimport page_at
 from gpualloc.engine.heap.index cimport index_find, index_first, index_following
 from gpualloc.engine.heap.ranges cimport Cursor, cursor_advance, cursor_start
 from gpualloc.engine.heap.runs cimport block_at, range_suits, run_below, run_from
@@ -83,7 +84,8 @@ cdef bint is_in_request(Plan* plan, Page page) noexcept nogil:
 
 
 cdef bint add_sources_of(SlowPath* slow, Block* block, Requester requester, size_t largest, Plan* plan) noexcept nogil:
-    cdef Page page = Page(0, block.address + block.size, 0)
+    cdef Page page
+    page.address = block.address + block.size
     while page.address > block.address and plan.moved < plan.needed and range_suits(block, requester):
         page = page_at(slow.pool, block.heap, page.address - 1)
         if page.size > min(largest, plan.hole.size - plan.moved) or is_in_request(plan, page):

@@ -1,20 +1,14 @@
-# The paged backing's addresses: reservations, the holes in them, and which page is mapped where.
+# The paged backing's addresses: reservations, and the holes in them.
 
-from libc.stdint cimport uint64_t, uintptr_t
-
+from gpualloc.engine.heap.granules cimport Page
 from gpualloc.engine.state cimport Block, Heap, PoolState, SlowPath
-
-cdef struct Page:                   # one handle of the driver's, which is mapped, moved and released only as a whole
-    uint64_t handle
-    uintptr_t address
-    size_t size
 
 cdef int regions_add(SlowPath* slow, Heap* heap, size_t size) noexcept nogil    # lists a hole of at least `size`
 cdef int regions_drop_unused(SlowPath* slow, Heap* heap) noexcept nogil
-cdef Page page_at(PoolState* pool, Heap* heap, uintptr_t address) noexcept nogil    # one must be mapped there
-cdef void regions_note_page(PoolState* pool, Heap* heap, Page page) noexcept nogil
+cdef void regions_list_hole(PoolState* pool, Block* block) noexcept nogil       # an unlisted range with no page
 cdef void regions_retire(Block* block) noexcept nogil
 cdef int regions_unmap_retired(SlowPath* slow) noexcept nogil
+cdef size_t regions_list_pages(PoolState* pool, Heap* heap, Page* pages) noexcept nogil     # with NULL, only counts
 cdef int regions_grant_peer(SlowPath* slow, Heap* heap, int ordinal) noexcept nogil
 
 

@@ -1,13 +1,15 @@
-from libc.stdint cimport uint32_t
-from libc.stdlib cimport calloc, free
+from libc.stdint cimport uintptr_t
+from libc.stdlib cimport calloc, free, malloc
 
-from gpualloc._driver cimport Context
+from gpualloc._driver cimport DRIVER_OK, Context
+from gpualloc.engine.heap.granules cimport page_at
 from gpualloc.engine.heap.index cimport index_remove
+from gpualloc.engine.heap.owners cimport first_heap, next_heap
 from gpualloc.engine.heap.ranges cimport heap_add_region, heap_merge_into, heap_remove_region, heap_reserve_splits
 from gpualloc.engine.order.fences cimport fence_has_finished
 from gpualloc.engine.runtime.failure cimport driver_status, memory_status
-from gpualloc.engine.runtime.platform cimport OK, OUT_OF_HOST_MEMORY, OUT_OF_MEMORY, lowest_bit
-from gpualloc.engine.state cimport EDGE, HEAP_COUNT, HOLE, RETIRING, Granule, Lane, Region
+from gpualloc.engine.runtime.platform cimport OK, OUT_OF_HOST_MEMORY, OUT_OF_MEMORY
+from gpualloc.engine.state cimport EDGE, HOLE, RETIRING, Granule, Lane, Region
 
 cdef size_t ADDRESSES_PER_BYTE = 4                      # moving pages leaves holes that only some later requests fit
 cdef size_t MOST_BYTES_FORESEEN = <size_t>1 << 40       # a heap that outgrows these reserves again
@@ -41,11 +43,11 @@ cdef int reserve_region(PoolState* pool, Heap* heap, size_t size) noexcept nogil
     region.granules = granules
     region.edge.address = region.base
     region.edge.size = region.size = size
-    list_hole(pool, heap_add_region(pool, heap, region))
+    regions_list_hole(pool, heap_add_region(pool, heap, region))
     return OK
 
 
-cdef void list_hole(PoolState* pool, Block* block) noexcept nogil:
+cdef void regions_list_hole(PoolState* pool, Block* block) noexcept nogil:
     block.state = HOLE
     block.fence.lane = NULL
     heap_merge_into(pool, &block.heap.holes, block)
@@ -68,26 +70,6 @@ cdef int regions_drop_unused(SlowPath* slow, Heap* heap) noexcept nogil:
     return OK
 
 
-cdef Granule* granule_at(PoolState* pool, Heap* heap, uintptr_t address) noexcept nogil:
-    cdef Region* region = heap.regions
-    while address - region.base >= region.size:
-        region = region.next
-    return &region.granules[(address - region.base) >> lowest_bit(pool.context.granularity)]
-
-
-cdef Page page_at(PoolState* pool, Heap* heap, uintptr_t address) noexcept nogil:
-    cdef Granule* granule = granule_at(pool, heap, address)
-    cdef size_t unit = pool.context.granularity
-    return Page(granule.page, (address & ~(unit - 1)) - granule.position * unit, granule.count * unit)
-
-
-cdef void regions_note_page(PoolState* pool, Heap* heap, Page page) noexcept nogil:
-    cdef Granule* granules = granule_at(pool, heap, page.address)
-    cdef uint32_t position, count = page.size // pool.context.granularity
-    for position in range(count):
-        granules[position] = Granule(page.handle, position, count)
-
-
 cdef void regions_retire(Block* block) noexcept nogil:
     """Queues an unlisted range whose pages have gone elsewhere. Unmapping does not wait for kernels, so a range with a
     fence, which must be its lane's latest, stays mapped until that has finished."""
@@ -107,41 +89,52 @@ cdef void regions_retire(Block* block) noexcept nogil:
 
 cdef int regions_unmap_retired(SlowPath* slow) noexcept nogil:
     cdef Context* context = &slow.pool.context
-    cdef Heap* heap
+    cdef Heap* heap = first_heap(slow.pool)
     cdef Block* block
-    cdef int number, status
-    for number in range(HEAP_COUNT):
-        heap = &slow.pool.space.heaps[number]
+    cdef int status
+    while heap != NULL:
         while heap.retired != NULL:
             block = heap.retired
             status = driver_status(context.driver.page_unmap(context, block.address, block.size), "cuMemUnmap")
             if status != OK:
                 return status
             heap.retired = block.next
-            list_hole(slow.pool, block)
+            regions_list_hole(slow.pool, block)
+        heap = next_heap(heap)
     return OK
 
 
-cdef bint is_backed(Block* block) noexcept nogil:
-    return block.state != HOLE and block.state != RETIRING and block.state != EDGE
+cdef size_t regions_list_pages(PoolState* pool, Heap* heap, Page* pages) noexcept nogil:
+    cdef Region* region = heap.regions
+    cdef size_t count = 0
+    cdef uintptr_t address
+    cdef Block* block
+    cdef Page page
+    while region != NULL:
+        block, address = region.edge.after, region.base
+        while block.state != EDGE:
+            if block.state == HOLE or block.state == RETIRING:
+                address = block.address + block.size
+            while address < block.address + block.size:
+                page = page_at(pool, heap, address)
+                if pages != NULL:
+                    pages[count] = page
+                count += 1
+                address += page.size
+            block = block.after
+        region = region.next
+    return count
 
 
 cdef int regions_grant_peer(SlowPath* slow, Heap* heap, int ordinal) noexcept nogil:
     cdef Context* context = &slow.pool.context
-    cdef Region* region = heap.regions
-    cdef Block* block
-    cdef uintptr_t start = 0
-    cdef int status = OK
-    while region != NULL:
-        block = region.edge.after
-        while block.state != EDGE and status == OK:
-            if is_backed(block) and not is_backed(block.before):
-                start = block.address
-            if is_backed(block) and not is_backed(block.after):
-                status = driver_status(
-                    context.driver.set_access(context, start, block.address + block.size - start, ordinal),
-                    "cuMemSetAccess",
-                )
-            block = block.after
-        region = region.next
-    return status
+    cdef Page* pages = <Page*>malloc((regions_list_pages(slow.pool, heap, NULL) + 1) * sizeof(Page))
+    cdef size_t position
+    cdef int code = DRIVER_OK
+    if pages == NULL:
+        return OUT_OF_HOST_MEMORY
+    for position in range(regions_list_pages(slow.pool, heap, pages)):
+        if pages[position].is_mapped:
+            code = code or context.driver.set_access(context, pages[position].address, pages[position].size, ordinal)
+    free(pages)
+    return driver_status(code, "cuMemSetAccess")

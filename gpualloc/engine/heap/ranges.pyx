@@ -1,17 +1,19 @@
 from libc.stdlib cimport free
 
 from gpualloc.engine.heap.bins cimport bins_pop_any
+from gpualloc.engine.heap.granules cimport block_is_away
 from gpualloc.engine.heap.index cimport class_of, index_first, index_following
+from gpualloc.engine.heap.owners cimport cache_numbered, cache_of
 from gpualloc.engine.heap.store cimport store_reserve
 from gpualloc.engine.heap.table cimport table_add, table_remove
 from gpualloc.engine.order.fences cimport fence_has_finished, fences_copy, fences_prune
-from gpualloc.engine.state cimport EDGE, EXACT, Fence
+from gpualloc.engine.state cimport EDGE, EXACT, STRANDED, Cache, Fence
 
 
 cdef Block* cursor_start(Cursor* cursor, Heap* heap, size_t smallest) noexcept nogil:
     """Leaves out most, not all, ranges below `smallest`. No range may be listed or unlisted during the walk."""
     cursor.heap = heap
-    cursor.lane = heap.space.lanes
+    cursor.lane = heap.space.pool.space.lanes
     cursor.index = &heap.ready
     cursor.size_class = class_of(smallest)
     cursor.block = index_first(cursor.index, cursor.size_class)
@@ -25,12 +27,12 @@ cdef Block* cursor_advance(Cursor* cursor) noexcept nogil:
 
 cdef Block* cursor_skip_empty(Cursor* cursor) noexcept nogil:
     while cursor.block == NULL and cursor.index != &cursor.heap.pending:
-        while cursor.lane != NULL and cursor.lane.cache == NULL:
+        while cursor.lane != NULL and cache_of(cursor.lane, cursor.heap.space) == NULL:
             cursor.lane = cursor.lane.next
         if cursor.lane == NULL:
             cursor.index = &cursor.heap.pending
         else:
-            cursor.index = &cursor.lane.cache.indexes[cursor.heap.number]
+            cursor.index = &cache_of(cursor.lane, cursor.heap.space).indexes[cursor.heap.number]
             cursor.lane = cursor.lane.next
         cursor.block = index_first(cursor.index, cursor.size_class)
     return cursor.block
@@ -61,33 +63,60 @@ cdef Heap* heap_holding(Block* block) noexcept nogil:
     return block.heap if fence == NULL else &fence.lane.space.heaps[block.heap.number]
 
 
+cdef inline void list_in_cache(PoolState* pool, Cache* cache, Block* block) noexcept nogil:
+    block.state = FREE
+    heap_merge_into(pool, &cache.indexes[block.heap.number], block)
+
+
+cdef void strand(Block* block) noexcept nogil:
+    """See backing/away.pxd. Among the pending ranges, its state keeps every request off it."""
+    block.state = STRANDED
+    if block.fence.lane != NULL:
+        index_insert(&heap_holding(block).pending, block)
+    else:
+        block.next = block.heap.unsorted
+        block.heap.unsorted = block
+
+
 cdef void heap_insert(PoolState* pool, Block* block) noexcept nogil:
     """Lists a range where its unfinished fences say."""
     fences_prune(pool, &block.fence)
+    if block_is_away(block):
+        strand(block)
+        return
     block.state = FREE
     if block.heap.space.backing == EXACT:
         heap_list_by_size(block)
     if block.fence.lane == NULL:
         heap_merge_into(pool, &block.heap.ready, block)
-    elif block.fence.next == NULL and block.fence.lane.cache != NULL:
-        heap_release(pool, block.fence.lane, block)
+    elif block.fence.next == NULL and cache_of(block.fence.lane, block.heap.space) != NULL:
+        list_in_cache(pool, cache_of(block.fence.lane, block.heap.space), block)
     else:
         index_insert(&heap_holding(block).pending, block)
 
 
+cdef void empty_bins(PoolState* pool, Lane* lane, bint keeps_ranges) noexcept nogil:
+    cdef size_t number
+    cdef Cache* cache
+    cdef Block* block
+    for number in range(lane.other_count + 1):
+        cache = cache_numbered(lane, number)
+        block = bins_pop_any(&cache.bins) if cache != NULL else NULL
+        while block != NULL:
+            if keeps_ranges:
+                list_in_cache(pool, cache, block)
+            else:
+                heap_insert(pool, block)
+            block = bins_pop_any(&cache.bins)
+
+
 cdef void heap_empty_bins(PoolState* pool, Lane* lane) noexcept nogil:
-    cdef Block* block = bins_pop_any(&lane.cache.bins)
-    while block != NULL:
-        heap_release(pool, lane, block)
-        block = bins_pop_any(&lane.cache.bins)
+    empty_bins(pool, lane, True)
 
 
 cdef void heap_settle_bins(PoolState* pool, Lane* lane) noexcept nogil:
     """Like `heap_empty_bins`, but the lane does not keep what has finished."""
-    cdef Block* block = bins_pop_any(&lane.cache.bins)
-    while block != NULL:
-        heap_insert(pool, block)
-        block = bins_pop_any(&lane.cache.bins)
+    empty_bins(pool, lane, False)
 
 
 cdef bint some_fence_has_finished(Fence* fence) noexcept nogil:

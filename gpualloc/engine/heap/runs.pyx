@@ -2,13 +2,14 @@ from libc.stdint cimport SIZE_MAX
 
 from gpualloc.engine.heap.index cimport class_of, index_find, index_first, index_following, index_insert, index_remove
 from gpualloc.engine.heap.index cimport tighter
+from gpualloc.engine.heap.owners cimport cache_of
 from gpualloc.engine.heap.ranges cimport Cursor, block_join_next, cursor_advance, cursor_start, heap_reserve_splits
 from gpualloc.engine.heap.ranges cimport heap_split
 from gpualloc.engine.heap.table cimport table_find, table_find_next, table_remove
 from gpualloc.engine.order.fences cimport fence_has_finished, fences_clear, fences_count, stream_await_all
 from gpualloc.engine.runtime.platform cimport OK, OUT_OF_HOST_MEMORY
 from gpualloc.engine.runtime.slow_path cimport invariant_broken, sweep_of
-from gpualloc.engine.state cimport EXACT, FREE, Fence, Index, Link
+from gpualloc.engine.state cimport EXACT, FREE, Cache, Fence, Index, Link
 
 
 cdef bint range_suits(Block* block, Requester requester) noexcept nogil:
@@ -70,14 +71,19 @@ cdef Block* find_in(Index* index, size_t size, Requester requester, size_t looks
     return block if looks > 0 else NULL
 
 
+cdef inline Index* index_of(Lane* lane, Heap* heap) noexcept nogil:
+    cdef Cache* cache = cache_of(lane, heap.space) if lane != NULL else NULL
+    return &cache.indexes[heap.number] if cache != NULL else NULL
+
+
 cdef Block* find_single(Heap* heap, size_t size, Requester requester, size_t looks) noexcept nogil:
     cdef Block* best = find_in(&heap.ready, size, requester, looks)
-    cdef Lane* lane = heap.space.lanes if requester.waits else NULL
-    if requester.lane != NULL:
-        best = tighter(best, find_in(&requester.lane.cache.indexes[heap.number], size, requester, looks))
+    cdef Lane* lane = heap.space.pool.space.lanes if requester.waits else NULL
+    if index_of(requester.lane, heap) != NULL:
+        best = tighter(best, find_in(index_of(requester.lane, heap), size, requester, looks))
     while lane != NULL:
-        if lane.cache != NULL and lane != requester.lane:
-            best = tighter(best, find_in(&lane.cache.indexes[heap.number], size, requester, looks))
+        if index_of(lane, heap) != NULL and lane != requester.lane:
+            best = tighter(best, find_in(index_of(lane, heap), size, requester, looks))
         lane = lane.next
     return tighter(best, find_in(&heap.pending, size, requester, looks)) if requester.waits else best
 
@@ -85,13 +91,13 @@ cdef Block* find_single(Heap* heap, size_t size, Requester requester, size_t loo
 cdef bint may_have_runs(Heap* heap, size_t size, Requester requester) noexcept nogil:
     """Spares the sweep where one index holds all that suits, as it does in a program with one stream."""
     cdef size_t total = heap.ready.bytes, most = heap.ready.bytes, own = 0
-    cdef Lane* lane = heap.space.lanes if requester.waits else NULL
-    if requester.lane != NULL:
-        own = requester.lane.cache.indexes[heap.number].bytes
+    cdef Lane* lane = heap.space.pool.space.lanes if requester.waits else NULL
+    if index_of(requester.lane, heap) != NULL:
+        own = index_of(requester.lane, heap).bytes
     while lane != NULL:
-        if lane.cache != NULL and lane != requester.lane:
-            total += lane.cache.indexes[heap.number].bytes
-            most = max(most, lane.cache.indexes[heap.number].bytes)
+        if index_of(lane, heap) != NULL and lane != requester.lane:
+            total += index_of(lane, heap).bytes
+            most = max(most, index_of(lane, heap).bytes)
         lane = lane.next
     total += own + (heap.pending.bytes if requester.waits else 0)
     return total >= size and total > max(most, own)

@@ -1,8 +1,9 @@
 from libc.stdint cimport uint64_t, uintptr_t
 from libc.string cimport memcpy, memset
 
-from gpualloc.engine.backing.regions cimport Page, page_at
+from gpualloc.engine.heap.granules cimport Page, block_is_away, page_at, page_is_away
 from gpualloc.engine.heap.index cimport bit, class_of
+from gpualloc.engine.heap.owners cimport cache_numbered, cache_of
 from gpualloc.engine.heap.store cimport store_taken
 from gpualloc.engine.observe.debug cimport debug_drain
 from gpualloc.engine.order.fences cimport fence_has_finished, lane_has_caught_up
@@ -11,7 +12,8 @@ from gpualloc.engine.runtime.platform cimport CORRUPTED, FORKED, OK, lock_acquir
 from gpualloc.engine.runtime.slow_path cimport invariant_broken, slow_path_begin, slow_path_end
 from gpualloc.engine.state cimport ALIGNMENT, BIN_COUNT, BINNED, BURIED, CLASS_COUNT, CLASS_WORDS, EDGE, FAULT_BYTES
 from gpualloc.engine.state cimport FREE, HEAP_COUNT, HOLE, LIVE, MARK_COUNT, PAGED, QUARANTINED, RETIRING, Bins, Block
-from gpualloc.engine.state cimport Fence, Heap, Index, Lane, Region, SlowPath, Space, StackState
+from gpualloc.engine.state cimport ASLEEP, ON_CARD, SPILLED, STRANDED, Cache, Counters, Fence, Heap, Index, Lane, Region
+from gpualloc.engine.state cimport SlowPath, Space, StackState
 
 cdef struct Audit:                  # the walk by address adds to these, and the walk by list takes it off again
     const char* broken
@@ -21,8 +23,9 @@ cdef struct Audit:                  # the walk by address adds to these, and the
     size_t retiring
     size_t uses
     size_t awake
-    size_t live_bytes
-    size_t live_blocks
+    size_t away_bytes
+    Counters own                    # of the space that is being walked
+    Counters total
 
 
 cdef bint expect(Audit* audit, bint holds, const char* otherwise) noexcept nogil:
@@ -39,15 +42,22 @@ cdef void count_uses(Audit* audit, Block* block) noexcept nogil:
         fence = fence.next
 
 
+cdef bint is_in_cache(Block* block) noexcept nogil:
+    cdef Cache* cache = cache_of(block.fence.lane, block.heap.space)
+    return cache != NULL and block.index == &cache.indexes[block.heap.number]
+
+
 cdef bint is_listed_rightly(Block* block) noexcept nogil:
     cdef Fence* fence = &block.fence
     cdef int number = block.heap.number
-    if block.state != FREE:
+    if block.state != FREE and block.state != STRANDED:
         return block.index == (&block.heap.holes if block.state == HOLE else NULL)
+    if fence.lane == NULL and block.state == STRANDED:
+        return block.index == NULL or block.index == &block.heap.stranded
     if fence.lane == NULL:
         return block.index == &block.heap.ready
-    if fence.next == NULL and fence.lane.cache != NULL and block.index == &fence.lane.cache.indexes[number]:
-        return True
+    if fence.next == NULL and is_in_cache(block):
+        return block.state == FREE
     cdef bint may_be_lent = False
     while fence != NULL:
         if fence.lane.is_graph and not fence_has_finished(fence):
@@ -59,8 +69,7 @@ cdef bint is_listed_rightly(Block* block) noexcept nogil:
 
 
 cdef bint is_pending(Block* block) noexcept nogil:
-    cdef Lane* lane = block.fence.lane
-    return lane != NULL and (lane.cache == NULL or block.index != &lane.cache.indexes[block.heap.number])
+    return block.fence.lane != NULL and not is_in_cache(block)
 
 
 cdef void check_block(Audit* audit, PoolState* pool, Heap* heap, Block* block) noexcept nogil:
@@ -69,13 +78,17 @@ cdef void check_block(Audit* audit, PoolState* pool, Heap* heap, Block* block) n
     expect(audit, block.size > 0 and block.address % ALIGNMENT == 0, "a block is empty or misaligned")
     expect(audit, block.heap == heap and block.owner == <void*>pool, "a block is in the wrong heap")
     expect(audit, is_listed_rightly(block), "a range is not listed where its fences say")
-    if block.index != NULL:
+    if block.state == FREE or block.state == BINNED:
+        expect(audit, not block_is_away(block), "a request could get a page that is not on the card")
+    if block.state == STRANDED and block.index == NULL:
+        audit.listed += 1
+    elif block.index != NULL:
         audit.listed += 1
         expect(audit, block.after.index != block.index or is_pending(block), "neighbours are not merged")
     elif block.state == LIVE:
         expect(audit, 0 < block.requested <= block.size, "a block is smaller than was asked for")
-        audit.live_bytes += block.requested
-        audit.live_blocks += 1
+        audit.own.live_bytes += block.requested
+        audit.own.live_blocks += 1
         count_uses(audit, block)
     elif block.state == BINNED:
         audit.binned += 1
@@ -91,26 +104,27 @@ cdef void check_pages(Audit* audit, PoolState* pool, Heap* heap, uintptr_t start
         page = page_at(pool, heap, start)
         if not expect(audit, page.address == start and 0 < page.size <= end - start, "pages do not tile their blocks"):
             return
+        audit.own.reserved_bytes += page.size if page.place == ON_CARD else 0
+        audit.own.host_bytes += page.size if page.place == ASLEEP or page.place == SPILLED else 0
+        audit.away_bytes += page.size if page_is_away(page) else 0
         start += page.size
 
 
-cdef size_t check_region(Audit* audit, PoolState* pool, Heap* heap, Region* region) noexcept nogil:
+cdef void check_region(Audit* audit, PoolState* pool, Heap* heap, Region* region) noexcept nogil:
     cdef uintptr_t address = region.base, backed_from = region.base
-    cdef size_t backed = 0
     cdef bint is_paged = heap.space.backing == PAGED
     cdef Block* block = region.edge.after
     while block.state != EDGE and expect(audit, block.address == address, "blocks do not tile their region"):
         check_block(audit, pool, heap, block)
-        if is_paged and (block.state == HOLE or block.state == RETIRING):
+        if not is_paged:
+            audit.own.reserved_bytes += block.size
+        elif block.state == HOLE or block.state == RETIRING:
             check_pages(audit, pool, heap, backed_from, address)
             backed_from = address + block.size
-        else:
-            backed += block.size
         address += block.size
         block = block.after
     if expect(audit, address == region.base + region.size, "blocks do not fill their region") and is_paged:
         check_pages(audit, pool, heap, backed_from, address)
-    return backed
 
 
 cdef void check_index(Audit* audit, Index* index) noexcept nogil:
@@ -139,24 +153,31 @@ cdef void count_retiring(Audit* audit, Block* block) noexcept nogil:
 
 
 cdef void check_heap(Audit* audit, PoolState* pool, Heap* heap) noexcept nogil:
-    cdef size_t backed = 0
+    cdef size_t reserved = audit.own.reserved_bytes, away = audit.away_bytes
     cdef Region* region = heap.regions
+    cdef Block* block = heap.unsorted
     while region != NULL:
-        backed += check_region(audit, pool, heap, region)
+        check_region(audit, pool, heap, region)
         region = region.next
-    expect(audit, backed == heap.reserved, "a heap miscounts its reserved bytes")
+    audit.own.reserved_bytes += heap.loose_bytes
+    expect(audit, audit.own.reserved_bytes - reserved == heap.reserved, "a heap miscounts its reserved bytes")
+    expect(audit, audit.away_bytes - away == heap.away_bytes, "a heap miscounts its pages that are away")
     count_retiring(audit, heap.retired)
+    while block != NULL:
+        audit.listed -= 1
+        block = block.next
     check_index(audit, &heap.ready)
     check_index(audit, &heap.pending)
     check_index(audit, &heap.holes)
+    check_index(audit, &heap.stranded)
 
 
-cdef void check_cache(Audit* audit, Lane* lane) noexcept nogil:
-    cdef Bins* bins = &lane.cache.bins
+cdef void check_cache(Audit* audit, Lane* lane, Cache* cache) noexcept nogil:
+    cdef Bins* bins = &cache.bins
     cdef Block* block
     cdef size_t number
     for number in range(HEAP_COUNT):
-        check_index(audit, &lane.cache.indexes[number])
+        check_index(audit, &cache.indexes[number])
     for number in range(BIN_COUNT):
         block = bins.heads[number]
         expect(audit, block == NULL or bins.words[number >> 6] & bit(number) != 0, "a bin's bit is wrong")
@@ -180,17 +201,31 @@ cdef void check_lane(Audit* audit, Lane* lane) noexcept nogil:
     expect(audit, lane.is_awake or (lane_has_caught_up(lane) and lane.mark_count == 0 and lane.cache == NULL),
            "a lane sleeps with work pending")
     count_retiring(audit, lane.oldest_retiring)
-    if lane.cache != NULL:
-        check_cache(audit, lane)
+    for number in range(lane.other_count + 1):
+        if cache_numbered(lane, number) != NULL:
+            check_cache(audit, lane, cache_numbered(lane, number))
 
 
-cdef size_t check_space(Audit* audit, PoolState* pool, Space* space) noexcept nogil:
-    cdef Lane* lane = space.lanes
-    cdef size_t reserved = 0, lane_count = 0
+cdef void check_memory(Audit* audit, PoolState* pool, Space* space) noexcept nogil:
+    cdef Counters* own = &audit.own
     cdef int number
+    memset(own, 0, sizeof(Counters))
     for number in range(HEAP_COUNT):
         check_heap(audit, pool, &space.heaps[number])
-        reserved += space.heaps[number].reserved
+    if space.number != 0:
+        expect(audit, own.live_bytes == space.counters.live_bytes and own.live_blocks == space.counters.live_blocks
+               and own.reserved_bytes == space.counters.reserved_bytes and own.host_bytes == space.counters.host_bytes,
+               "a space miscounts its bytes")
+    audit.total.live_bytes += own.live_bytes
+    audit.total.live_blocks += own.live_blocks
+    audit.total.reserved_bytes += own.reserved_bytes
+    audit.total.host_bytes += own.host_bytes
+
+
+cdef void check_space(Audit* audit, PoolState* pool, Space* space) noexcept nogil:
+    cdef Lane* lane = space.lanes
+    cdef size_t lane_count = 0
+    check_memory(audit, pool, space)
     while lane != NULL:
         expect(audit, lane.space == space and lane.is_awake, "a lane is in the wrong space")
         lane_count += 1
@@ -198,7 +233,6 @@ cdef size_t check_space(Audit* audit, PoolState* pool, Space* space) noexcept no
     audit.awake -= lane_count
     expect(audit, lane_count == space.lane_count, "a space miscounts its lanes")
     expect(audit, space == &pool.space or space.holders > 0, "a space is open that nothing holds")
-    return reserved
 
 
 cdef void check_stack(Audit* audit, StackState* stack) noexcept nogil:
@@ -222,11 +256,14 @@ cdef const char* find_broken(PoolState* pool) noexcept nogil:
     cdef Lane* lane = &pool.legacy
     cdef Space* space = &pool.space
     cdef StackState* stack = pool.stacks
-    cdef size_t reserved = 0
     memset(&audit, 0, sizeof(Audit))
     while space != NULL:
-        reserved += check_space(&audit, pool, space)
+        check_space(&audit, pool, space)
         space = space.next
+    space = pool.space.next_backed
+    while space != NULL:
+        check_memory(&audit, pool, space)
+        space = space.next_backed
     while lane != NULL:
         check_lane(&audit, lane)
         lane = lane.next_made
@@ -237,9 +274,11 @@ cdef const char* find_broken(PoolState* pool) noexcept nogil:
     expect(&audit, audit.nodes == store_taken(&pool.blocks), "a block's node has been lost")
     expect(&audit, <Py_ssize_t>audit.uses <= 0, "a lane could be retired while in use")
     expect(&audit, audit.awake == 0, "a lane that is awake is in no space")
-    expect(&audit, audit.live_bytes == pool.counters.live_bytes, "the live bytes are miscounted")
-    expect(&audit, audit.live_blocks == pool.counters.live_blocks, "the live blocks are miscounted")
-    expect(&audit, reserved == pool.counters.reserved_bytes, "the reserved bytes are miscounted")
+    expect(&audit, audit.total.live_bytes == pool.counters.live_bytes, "the live bytes are miscounted")
+    expect(&audit, audit.total.live_blocks == pool.counters.live_blocks, "the live blocks are miscounted")
+    expect(&audit, audit.total.reserved_bytes == pool.counters.reserved_bytes, "the reserved bytes are miscounted")
+    expect(&audit, audit.total.host_bytes == pool.counters.host_bytes <= pool.host.used_bytes
+           and audit.away_bytes == pool.away_bytes, "the bytes that are away from the card are miscounted")
     return audit.broken
 
 

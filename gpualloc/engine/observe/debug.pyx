@@ -3,6 +3,7 @@ from libc.stdio cimport fprintf, snprintf, stderr
 from libc.stdlib cimport free, malloc
 
 from gpualloc._driver cimport DRIVER_OK, Context
+from gpualloc.engine.heap.granules cimport block_is_away
 from gpualloc.engine.heap.ranges cimport heap_insert
 from gpualloc.engine.heap.store cimport store_contains
 from gpualloc.engine.heap.tokens cimport block_of, is_latest
@@ -23,13 +24,24 @@ cdef size_t READ_BYTES = 4 * MIB
 cdef const char* UNKNOWN_SITE = "an unknown line"
 
 
+cdef void begin_inspection(SlowPath* slow) noexcept nogil:
+    """No page goes to sleep meanwhile."""
+    slow.pool.inspectors += 1
+    slow_path_unlock(slow)
+
+
+cdef void end_inspection(SlowPath* slow) noexcept nogil:
+    slow_path_relock(slow)
+    slow.pool.inspectors -= 1
+
+
 cdef bint fill(SlowPath* slow, uintptr_t address, size_t size, uint8_t value, void* stream) noexcept nogil:
     cdef Context* context = &slow.pool.context
-    slow_path_unlock(slow)
+    begin_inspection(slow)
     cdef int code = context.driver.fill_async(context, address, value, 1, size, stream)
     if code == DRIVER_OK:
         code = context.driver.stream_synchronize(context, stream)
-    slow_path_relock(slow)
+    end_inspection(slow)
     return code == DRIVER_OK
 
 
@@ -39,7 +51,7 @@ cdef Py_ssize_t first_difference(SlowPath* slow, uintptr_t address, size_t size,
     cdef void* stream = slow.pool.inspection_stream
     cdef size_t offset = 0, count, position
     cdef Py_ssize_t found = INTACT
-    slow_path_unlock(slow)
+    begin_inspection(slow)
     cdef uint8_t* copy = <uint8_t*>malloc(min(size, READ_BYTES))
     while copy != NULL and slow.can_call and found == INTACT and offset < size:
         count = min(size - offset, READ_BYTES)
@@ -53,7 +65,7 @@ cdef Py_ssize_t first_difference(SlowPath* slow, uintptr_t address, size_t size,
                 break
         offset += count
     free(copy)
-    slow_path_relock(slow)
+    end_inspection(slow)
     return found
 
 
@@ -72,7 +84,7 @@ cdef int report(PoolState* pool, Block* block, const char* what, size_t offset) 
 
 cdef void debug_guard(SlowPath* slow, Block* block) noexcept nogil:
     cdef size_t size = block.size - block.requested
-    if slow.can_wait:
+    if slow.can_wait and not block_is_away(block):
         block.is_guarded = fill(slow, block.address + block.requested, size, GUARD, block.fence.lane.stream)
 
 
@@ -97,7 +109,7 @@ cdef int debug_quarantine(SlowPath* slow, Block* block) noexcept nogil:
     cdef int status = OK
     block.is_guarded = False
     block.state = QUARANTINED
-    if not prepare_inspection(slow, block):
+    if not prepare_inspection(slow, block) or block_is_away(block) or pool.is_in_transit:
         heap_insert(pool, block)
         return OK
     fences_clear(pool, &block.fence)

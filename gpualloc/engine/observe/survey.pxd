@@ -2,7 +2,7 @@
 
 from libc.stdint cimport uintptr_t
 
-from gpualloc.engine.state cimport Block, Counters, PoolState
+from gpualloc.engine.state cimport Block, Counters, PoolState, Space
 
 cdef enum Use:
     USE_LIVE
@@ -17,6 +17,8 @@ cdef struct Usage:
     size_t pending_bytes
     size_t graph_bytes
     size_t limit
+    size_t spill
+    size_t spilled_bytes
     size_t device_free_bytes        # these two only from `pool_shortage`
     size_t device_total_bytes
 
@@ -31,6 +33,7 @@ cdef struct BlockRecord:
     size_t requested
     void* stream
     const char* site
+    const char* tag
     Use use
     bint starts_segment
 
@@ -40,7 +43,7 @@ cdef Block* following_block(PoolState* pool, Block* block) noexcept nogil
 cdef int pool_counters(PoolState* pool, Counters* counters) noexcept nogil      # no driver call
 cdef Pressure pool_pressure(PoolState* pool) noexcept nogil
 cdef int pool_reset_peaks(PoolState* pool) noexcept nogil
-cdef int pool_usage(PoolState* pool, Usage* usage) noexcept nogil
+cdef int pool_usage(PoolState* pool, Space* only, Usage* usage) noexcept nogil     # of all spaces if that is NULL
 cdef int pool_shortage(PoolState* pool, Usage* usage, BlockRecord* largest, size_t count) noexcept nogil
 cdef int pool_records(PoolState* pool, BlockRecord** records, size_t* count) noexcept nogil     # free() the records
 

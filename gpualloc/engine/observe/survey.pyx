@@ -1,31 +1,34 @@
 from libc.stdlib cimport malloc
 from libc.string cimport memset
 
+from gpualloc.engine.backing.away cimport away_sort
 from gpualloc.engine.heap.index cimport index_first, index_following
+from gpualloc.engine.heap.owners cimport cache_numbered, first_heap, next_heap
+from gpualloc.engine.observe.counters cimport counters_of, fold_peak
 from gpualloc.engine.order.fences cimport fence_has_finished, lane_has_caught_up
-from gpualloc.engine.order.progress cimport lanes_poll
+from gpualloc.engine.order.progress cimport heaps_settle_pending, lanes_poll
 from gpualloc.engine.runtime.platform cimport FORKED, OK, OUT_OF_HOST_MEMORY, lock_acquire, lock_release
 from gpualloc.engine.runtime.registry cimport pools_compete, registry_next
 from gpualloc.engine.runtime.slow_path cimport is_forked, slow_path_begin, slow_path_end
 from gpualloc.engine.state cimport BIN_COUNT, EDGE, HEAP_COUNT, HOLE, LIVE, RETIRING, Cache, Fence, Index, Lane, Region
-from gpualloc.engine.state cimport SlowPath, Space, StackState
+from gpualloc.engine.state cimport STRANDED, Heap, SlowPath, StackState
 
 
-cdef Block* first_from(PoolState* pool, int number, Region* region) noexcept nogil:
-    while region == NULL and number + 1 < HEAP_COUNT:
-        number += 1
-        region = pool.space.heaps[number].regions
+cdef Block* first_from(Heap* heap, Region* region) noexcept nogil:
+    while region == NULL and next_heap(heap) != NULL:
+        heap = next_heap(heap)
+        region = heap.regions
     return region.edge.after if region != NULL else NULL
 
 
 cdef Block* first_block(PoolState* pool) noexcept nogil:
-    return first_from(pool, 0, pool.space.heaps[0].regions)
+    return first_from(first_heap(pool), first_heap(pool).regions)
 
 
 cdef Block* following_block(PoolState* pool, Block* block) noexcept nogil:
     if block.after.state != EDGE:
         return block.after
-    return first_from(pool, block.heap.number, (<Region*>block.after).next)
+    return first_from(block.heap, (<Region*>block.after).next)
 
 
 cdef Use use_of(Block* block) noexcept nogil:
@@ -46,7 +49,7 @@ cdef int pool_counters(PoolState* pool, Counters* counters) noexcept nogil:
     if is_forked(pool):
         return FORKED
     cdef int* ticket = lock_acquire(&pool.lock)
-    counters[0] = pool.counters
+    counters[0] = counters_of(pool)
     lock_release(ticket)
     return OK
 
@@ -80,14 +83,23 @@ cdef int pool_reset_peaks(PoolState* pool) noexcept nogil:
     if is_forked(pool):
         return FORKED
     cdef int* ticket = lock_acquire(&pool.lock)
-    pool.counters.peak_live_bytes = pool.counters.live_bytes
+    cdef Space* space = pool.space.next_backed
+    fold_peak(pool)
+    pool.peak_since_reset = 0
     pool.counters.peak_reserved_bytes = pool.counters.reserved_bytes
+    while space != NULL:
+        space.counters.peak_live_bytes = space.counters.live_bytes
+        space.counters.peak_reserved_bytes = space.counters.reserved_bytes
+        space = space.next_backed
     lock_release(ticket)
     return OK
 
 
-cdef void tally(Usage* usage, Block* block) noexcept nogil:
+cdef void tally(Usage* usage, Space* only, Block* block) noexcept nogil:
+    """A stranded range is left out, since these figures are of the card."""
     cdef Use use = use_of(block)
+    if block.state == STRANDED or (only != NULL and block.heap.space != only):
+        return
     if use == USE_IDLE:
         usage.idle_bytes += block.size
     elif use == USE_PENDING:
@@ -96,63 +108,77 @@ cdef void tally(Usage* usage, Block* block) noexcept nogil:
         usage.graph_bytes += block.size
 
 
-cdef void tally_index(Usage* usage, Index* index) noexcept nogil:
+cdef void tally_list(Usage* usage, Space* only, Block* block) noexcept nogil:
+    while block != NULL:
+        tally(usage, only, block)
+        block = block.next
+
+
+cdef void tally_index(Usage* usage, Space* only, Index* index) noexcept nogil:
     cdef Block* block = index_first(index, 0)
     while block != NULL:
-        tally(usage, block)
+        tally(usage, only, block)
         block = index_following(block)
 
 
-cdef void tally_cache(Usage* usage, Lane* lane) noexcept nogil:
-    cdef Cache* cache = lane.cache
-    cdef Block* block
+cdef void tally_cache(Usage* usage, Lane* lane, Cache* cache) noexcept nogil:
     cdef int number
     for number in range(HEAP_COUNT):
         if lane_has_caught_up(lane):
             usage.idle_bytes += cache.indexes[number].bytes
         else:
-            tally_index(usage, &cache.indexes[number])
+            tally_index(usage, NULL, &cache.indexes[number])
     for number in range(BIN_COUNT if cache.bins.summary != 0 else 0):
-        block = cache.bins.heads[number]
-        while block != NULL:
-            tally(usage, block)
-            block = block.next
+        tally_list(usage, NULL, cache.bins.heads[number])
 
 
-cdef void measure(SlowPath* slow, Usage* usage) noexcept nogil:
-    """Leaves the default space's blocks where they are, so that watching a pool does not change its layout."""
+cdef void tally_lanes(Usage* usage, Space* only, Lane* lane) noexcept nogil:
+    cdef size_t position
+    while lane != NULL:
+        for position in range(lane.other_count + 1):
+            if cache_numbered(lane, position) != NULL and (only == NULL or position == only.number):
+                tally_cache(usage, lane, cache_numbered(lane, position))
+        lane = lane.next
+
+
+cdef void measure(SlowPath* slow, Space* only, Usage* usage) noexcept nogil:
+    """Leaves the ranges on the card where they are, so that watching a pool does not change its layout."""
     cdef PoolState* pool = slow.pool
     cdef Space* space = &pool.space
-    cdef Lane* lane
+    cdef Heap* heap = first_heap(pool)
     cdef int number
     lanes_poll(slow, NULL)
+    if pool.away_bytes > 0:         # so that freed blocks no longer count as on the host
+        heaps_settle_pending(pool)
+        away_sort(slow)
     memset(usage, 0, sizeof(Usage))
-    usage.counters = pool.counters
-    usage.limit = pool.limit
-    usage.idle_bytes = pool.quarantined_bytes
+    usage.counters = counters_of(pool) if only == NULL else only.counters
+    usage.limit, usage.spill, usage.spilled_bytes = pool.limit, pool.spill, pool.host.spilled_bytes
+    tally_list(usage, only, pool.oldest_quarantined)
+    while heap != NULL:
+        if only == NULL or heap.space == only:
+            usage.idle_bytes += heap.ready.bytes
+            tally_index(usage, NULL, &heap.pending)
+        heap = next_heap(heap)
     while space != NULL:
-        for number in range(HEAP_COUNT):
-            usage.idle_bytes += space.heaps[number].ready.bytes
-            tally_index(usage, &space.heaps[number].pending)
-        lane = space.lanes
-        while lane != NULL:
-            if lane.cache != NULL:
-                tally_cache(usage, lane)
-            lane = lane.next
+        for number in range(HEAP_COUNT if space != &pool.space else 0):
+            tally_index(usage, only, &space.heaps[number].pending)
+        tally_lanes(usage, only, space.lanes)
         space = space.next
 
 
-cdef int pool_usage(PoolState* pool, Usage* usage) noexcept nogil:
+cdef int pool_usage(PoolState* pool, Space* only, Usage* usage) noexcept nogil:
     cdef SlowPath slow
     if slow_path_begin(&slow, pool) == FORKED:
         return FORKED
-    measure(&slow, usage)
+    measure(&slow, only, usage)
     slow_path_end(&slow)
     return OK
 
 
 cdef BlockRecord record_of(Block* block) noexcept nogil:
-    cdef BlockRecord record = BlockRecord(block.address, block.size, 0, NULL, NULL, USE_LIVE, False)
+    cdef BlockRecord record = BlockRecord(block.address, block.size, 0, NULL, NULL, NULL, USE_LIVE, False)
+    record.tag = block.heap.space.name
     record.stream = block_stream(block)
     record.use = use_of(block)
     record.starts_segment = block.before.state == EDGE or use_of(block.before) == USE_NONE
@@ -168,7 +194,7 @@ cdef int pool_shortage(PoolState* pool, Usage* usage, BlockRecord* largest, size
     cdef size_t position
     if slow_path_begin(&slow, pool) == FORKED:
         return FORKED
-    measure(&slow, usage)
+    measure(&slow, NULL, usage)
     if slow.can_call:
         pool.context.driver.memory_info(&pool.context, &usage.device_free_bytes, &usage.device_total_bytes)
     memset(largest, 0, count * sizeof(BlockRecord))

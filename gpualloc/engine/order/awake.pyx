@@ -1,9 +1,9 @@
-from libc.stdlib cimport calloc, free
+from libc.stdlib cimport calloc, free, realloc
 
 from gpualloc._driver cimport Context
 from gpualloc.engine.heap.table cimport table_remove
 from gpualloc.engine.order.fences cimport lane_has_caught_up
-from gpualloc.engine.state cimport BORROWED, MARK_COUNT, Cache
+from gpualloc.engine.state cimport BORROWED, MARK_COUNT
 
 
 cdef Lane* lane_open(Space* space, PoolState* pool, void* stream) noexcept nogil:
@@ -46,7 +46,29 @@ cdef bint lane_equip(Lane* lane) noexcept nogil:
     return lane.cache != NULL
 
 
+cdef Cache* lane_equip_for(Lane* lane, Space* space) noexcept nogil:
+    cdef Cache** caches = lane.other_caches
+    if not lane_equip(lane) or space.number == 0:
+        return lane.cache
+    if lane.other_count < space.number:
+        caches = <Cache**>realloc(caches, space.number * sizeof(Cache*))
+        if caches == NULL:
+            return NULL
+        lane.other_caches = caches
+        while lane.other_count < space.number:
+            caches[lane.other_count] = NULL
+            lane.other_count += 1
+    if caches[space.number - 1] == NULL:
+        caches[space.number - 1] = <Cache*>calloc(1, sizeof(Cache))
+    return caches[space.number - 1]
+
+
 cdef void lane_unequip(Lane* lane) noexcept nogil:
+    cdef size_t position
+    for position in range(lane.other_count):
+        free(lane.other_caches[position])
+    free(lane.other_caches)
+    lane.other_caches, lane.other_count = NULL, 0
     free(lane.cache)
     lane.cache = NULL
     lane.frees_inline = False
@@ -97,7 +119,7 @@ cdef void lanes_destroy(SlowPath* slow) noexcept nogil:
             if lane.marks[position].event != NULL and slow.can_call:
                 context.driver.event_destroy(context, lane.marks[position].event)
         following = lane.next_made
-        free(lane.cache)
+        lane_unequip(lane)
         if lane != &slow.pool.legacy:
             free(lane)
         lane = following

@@ -1,11 +1,12 @@
 from libc.stdlib cimport realloc
 
+from gpualloc.engine.heap.granules cimport block_is_away
 from gpualloc.engine.heap.ranges cimport heap_insert
 from gpualloc.engine.heap.store cimport store_reserve
 from gpualloc.engine.observe.counters cimport count_free
 from gpualloc.engine.order.fences cimport fences_add, lane_poll, lane_publish, stream_await
 from gpualloc.engine.runtime.platform cimport OK
-from gpualloc.engine.state cimport LastUser
+from gpualloc.engine.state cimport Block, LastUser
 
 
 cdef bint users_reserve(StackState* stack, size_t count) noexcept nogil:
@@ -44,7 +45,22 @@ cdef void users_tidy(SlowPath* slow, StackState* stack) noexcept nogil:
             lane_poll(slow, user.lane)
         if user.end > stack.head and user.sequence > user.lane.finished:
             users_add(stack, max(user.start, stack.head), user.end, user.lane, user.sequence)
-    stack.sole_lane = stack.users[0].lane if stack.user_count == 1 and stack.users[0].lane.frees_inline else NULL
+    cdef bint may_hit = stack.user_count == 1 and stack.users[0].lane.frees_inline and not stack_is_away(stack)
+    stack.sole_lane = stack.users[0].lane if may_hit else NULL
+
+
+cdef bint stack_is_away(StackState* stack) noexcept nogil:
+    cdef Block* region = stack.region
+    while region != NULL and region.owner != <void*>stack.pool:     # an entry of another stack
+        region = (<StackState*>region.owner).region
+    return region != NULL and block_is_away(region)
+
+
+cdef void stacks_leave_fast_path(PoolState* pool) noexcept nogil:
+    cdef StackState* stack = pool.stacks
+    while stack != NULL:
+        stack.sole_lane = NULL
+        stack = stack.next
 
 
 cdef bint users_admit(SlowPath* slow, StackState* stack, Lane* lane, size_t end) noexcept nogil:

@@ -1,11 +1,13 @@
 # Learning, or waiting for, what the lanes have finished.
 
-from gpualloc.engine.state cimport Lane, SlowPath
+from gpualloc.engine.state cimport Lane, PoolState, SlowPath
 
 cdef void lanes_poll(SlowPath* slow, Lane* spared) noexcept nogil
 cdef void lanes_gather(SlowPath* slow, Lane* spared) noexcept nogil
+cdef void heaps_settle_pending(PoolState* pool) noexcept nogil
 cdef int lanes_await(SlowPath* slow) noexcept nogil
 cdef bint lanes_are_capturing(SlowPath* slow) noexcept nogil    # of those whose streams are known to be alive
+cdef int lanes_refuse_capture(SlowPath* slow) noexcept nogil    # INVALID_STREAM if one is known to be under way
 cdef void lane_settle_retiring(Lane* lane) noexcept nogil
 
 

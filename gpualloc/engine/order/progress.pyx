@@ -1,14 +1,16 @@
 from libc.stdint cimport uint64_t
 
-from gpualloc._driver cimport DRIVER_OK, Context
+from gpualloc._driver cimport DRIVER_CAPTURE_IMPLICIT, DRIVER_OK, NOT_CAPTURING, CaptureStatus, Context
+from gpualloc.engine.heap.owners cimport cache_numbered, first_heap, next_heap
 from gpualloc.engine.heap.ranges cimport heap_empty_bins, heap_settle, heap_settle_bins, heap_settle_pending
 from gpualloc.engine.order.awake cimport lanes_put_to_sleep
 from gpualloc.engine.order.fences cimport fence_has_finished, host_await, lane_finish, lane_has_caught_up
 from gpualloc.engine.order.fences cimport lane_is_parked, lane_poll, lane_publish, stream_is_outside_capture
 from gpualloc.engine.order.graphs cimport any_graph_exists, graphs_reap
-from gpualloc.engine.runtime.platform cimport OK
+from gpualloc.engine.runtime.failure cimport driver_status
+from gpualloc.engine.runtime.platform cimport INVALID_STREAM, OK
 from gpualloc.engine.runtime.slow_path cimport slow_path_relock, slow_path_unlock
-from gpualloc.engine.state cimport HEAP_COUNT, Block, PoolState
+from gpualloc.engine.state cimport BORROWED, HEAP_COUNT, Block, Cache, Heap
 
 
 cdef void lanes_poll(SlowPath* slow, Lane* spared) noexcept nogil:
@@ -32,14 +34,25 @@ cdef void lane_settle_retiring(Lane* lane) noexcept nogil:
         block.heap.retired = block
 
 
-cdef void settle_cache(PoolState* pool, Lane* lane) noexcept nogil:
+cdef void settle_caches(PoolState* pool, Lane* lane) noexcept nogil:
+    cdef Cache* cache
+    cdef size_t position
     cdef int number
     heap_settle_bins(pool, lane)
     # A lane that has caught up may also hold fresh pages, which never had a fence to finish.
     if lane.settled != lane.finished or lane_has_caught_up(lane):
         lane.settled = lane.finished
-        for number in range(HEAP_COUNT):
-            heap_settle(pool, &lane.cache.indexes[number])
+        for position in range(lane.other_count + 1):
+            cache = cache_numbered(lane, position)
+            for number in range(HEAP_COUNT if cache != NULL else 0):
+                heap_settle(pool, &cache.indexes[number])
+
+
+cdef void heaps_settle_pending(PoolState* pool) noexcept nogil:
+    cdef Heap* heap = first_heap(pool)
+    while heap != NULL:
+        heap_settle_pending(pool, heap)
+        heap = next_heap(heap)
 
 
 cdef void lanes_gather(SlowPath* slow, Lane* spared) noexcept nogil:
@@ -53,12 +66,11 @@ cdef void lanes_gather(SlowPath* slow, Lane* spared) noexcept nogil:
         if lane == spared:
             heap_empty_bins(pool, lane)
         elif lane.cache != NULL:
-            settle_cache(pool, lane)
+            settle_caches(pool, lane)
         lane = lane.next
-    for number in range(HEAP_COUNT):
-        heap_settle_pending(pool, &pool.space.heaps[number])
-        if spared != NULL:          # a graph's lane has a space of its own
-            heap_settle_pending(pool, &spared.space.heaps[number])
+    heaps_settle_pending(pool)
+    for number in range(HEAP_COUNT if spared != NULL and spared.is_graph else 0):   # it has a space of its own
+        heap_settle_pending(pool, &spared.space.heaps[number])
     lanes_put_to_sleep(pool, spared)
 
 
@@ -85,6 +97,21 @@ cdef bint lanes_are_capturing(SlowPath* slow) noexcept nogil:
     while lane != NULL and (not lane.attached or stream_is_outside_capture(slow, lane.stream)):
         lane = lane.next_made
     return lane != NULL
+
+
+cdef int lanes_refuse_capture(SlowPath* slow) noexcept nogil:
+    """A stream that the pool does not hold can be asked only while a live block of its graph vouches for it."""
+    cdef Context* context = &slow.pool.context
+    cdef Lane* lane = &slow.pool.legacy
+    cdef CaptureStatus capture = NOT_CAPTURING
+    cdef int code = DRIVER_OK
+    while lane != NULL and code == DRIVER_OK and capture == NOT_CAPTURING:
+        if lane.attached or (lane.space.backing == BORROWED and lane.blocks > 0):
+            code = context.driver.stream_capture_status(context, lane.stream, &capture)
+        lane = lane.next_made
+    if code == DRIVER_CAPTURE_IMPLICIT or capture != NOT_CAPTURING:
+        return INVALID_STREAM
+    return driver_status(code, "cuStreamIsCapturing")
 
 
 cdef void unpark(SlowPath* slow, Lane* lane) noexcept nogil:

@@ -4,7 +4,7 @@ from gpualloc._driver cimport DEVICE_MEMORY, DRIVER_OK, Context
 from gpualloc.engine.runtime.failure cimport driver_status
 from gpualloc.engine.runtime.platform cimport OK, OUT_OF_MEMORY
 from gpualloc.engine.runtime.slow_path cimport set_flag
-from gpualloc.engine.state cimport MIB, OVER_LIMIT, PAGED, SMALL_HEAP, Space
+from gpualloc.engine.state cimport CROWDS_CARD, MIB, OVER_LIMIT, PAGED, SMALL_HEAP, Counters, Space
 
 # Slack, as a share of the demand. A pool that is still growing gets next to none. Moves that recur earn slack byte for
 # byte, which ends most repeating patterns of moves within a few percent. Beyond that, a pattern is unlikely to end, and
@@ -15,6 +15,8 @@ cdef double SLOW_SLACK_PER_BYTE = 0.001
 cdef double MOST_SLACK = 0.1
 cdef size_t MOVES_EXCUSED_PER_BYTE = 20         # of new demand: those moves were the price of growing, not a pattern
 cdef size_t SMALL_HEAP_ALLOWANCE = 16 * MIB     # too little to be worth making one stream wait for another
+cdef size_t END_OF_CARD = 512 * MIB             # enough for the handles and plans of cuBLAS, cuFFT and NCCL
+cdef size_t LEAST_CARD = 4 * END_OF_CARD        # a smaller card is a simulated one, and could not spare it
 
 
 cdef int device_room(SlowPath* slow, size_t released, size_t* room) noexcept nogil:
@@ -28,6 +30,9 @@ cdef int device_room(SlowPath* slow, size_t released, size_t* room) noexcept nog
     cdef size_t kept_free = max(pool.headroom, context.unusable_bytes)
     room[0] = surplus(free_bytes + released, kept_free)
     pool.available = surplus(free_bytes + pool.counters.reserved_bytes, kept_free)
+    if status == OK and pool.spares_end_of_card and pool.capacity >= LEAST_CARD:
+        pool.idle_ceiling = surplus(free_bytes + pool.counters.reserved_bytes, END_OF_CARD)
+        budget_watch_limit(pool)
     return status
 
 
@@ -63,25 +68,39 @@ cdef int budget_allows(SlowPath* slow, size_t nbytes, size_t released) noexcept 
     return status
 
 
+cdef void count_reserved(Counters* counters, size_t change) noexcept nogil:
+    counters.reserved_bytes += change
+    counters.peak_reserved_bytes = max(counters.peak_reserved_bytes, counters.reserved_bytes)
+
+
+cdef void change_heap(Heap* heap, size_t change) noexcept nogil:
+    heap.reserved += change
+    count_reserved(&heap.space.counters, change)
+
+
 cdef void budget_reserve(PoolState* pool, Heap* heap, size_t nbytes) noexcept nogil:
-    heap.reserved += nbytes
-    pool.counters.reserved_bytes += nbytes
-    pool.counters.peak_reserved_bytes = max(pool.counters.peak_reserved_bytes, pool.counters.reserved_bytes)
+    change_heap(heap, nbytes)
+    count_reserved(&pool.counters, nbytes)
+    budget_watch_limit(pool)
 
 
 cdef void budget_release(PoolState* pool, Heap* heap, size_t nbytes) noexcept nogil:
-    heap.reserved -= nbytes
-    pool.counters.reserved_bytes -= nbytes
-    budget_watch_limit(pool)
+    budget_reserve(pool, heap, -nbytes)
+
+
+cdef void budget_pass(Heap* giver, Heap* taker, size_t nbytes) noexcept nogil:
+    change_heap(giver, -nbytes)
+    change_heap(taker, nbytes)
 
 
 cdef void budget_watch_limit(PoolState* pool) noexcept nogil:
     set_flag(pool, OVER_LIMIT, pool.counters.reserved_bytes > pool.limit)
+    set_flag(pool, CROWDS_CARD, pool.counters.reserved_bytes > pool.idle_ceiling)
 
 
 cdef void budget_note_demand(PoolState* pool, size_t size) noexcept nogil:
     cdef Space* space = &pool.space
-    cdef size_t rise = surplus(pool.counters.live_bytes + size, space.demand)
+    cdef size_t rise = surplus(live_on_card(pool) + size, space.demand)
     space.repeated_moves = surplus(space.repeated_moves, rise * MOVES_EXCUSED_PER_BYTE)
     space.demand += rise
 
@@ -96,4 +115,6 @@ cdef size_t budget_slack(PoolState* pool, Heap* heap) noexcept nogil:
     if pool.slack >= 0:
         slack = min(pool.slack * pool.space.demand, <double>pool.capacity)
     cdef size_t room = surplus(pool.space.demand + <size_t>slack, pool.counters.reserved_bytes)
-    return max(room, surplus(SMALL_HEAP_ALLOWANCE, heap.reserved)) if heap.number == SMALL_HEAP else room
+    if heap.number == SMALL_HEAP:
+        room = max(room, surplus(SMALL_HEAP_ALLOWANCE, heap.reserved))
+    return min(room, budget_short_of_end(pool))

@@ -1,19 +1,18 @@
-from posix.unistd cimport usleep
-
+from gpualloc.engine.backing.away cimport away_sort
 from gpualloc.engine.backing.regions cimport regions_drop_unused, regions_unmap_retired
 from gpualloc.engine.backing.slabs cimport slab_size, slabs_grow
+from gpualloc.engine.heap.owners cimport cache_of
 from gpualloc.engine.heap.runs cimport Requester, run_find, run_take
 from gpualloc.engine.observe.debug cimport debug_drain
 from gpualloc.engine.order.fences cimport host_await
 from gpualloc.engine.order.last_users cimport stacks_give_back
 from gpualloc.engine.order.progress cimport lanes_await, lanes_gather
-from gpualloc.engine.policy.budget cimport budget_allows, budget_note_demand, budget_slack, surplus
+from gpualloc.engine.policy.budget cimport budget_allows, budget_note_demand, budget_slack, live_on_card, surplus
 from gpualloc.engine.policy.paging cimport paging_assemble, paging_grow
 from gpualloc.engine.policy.trim cimport trim_finished, trim_foresee, trim_heap, trim_other_pools, trim_to
 from gpualloc.engine.runtime.platform cimport OK, OUT_OF_MEMORY
-from gpualloc.engine.runtime.slow_path cimport slow_path_relock, slow_path_unlock
-from gpualloc.engine.state cimport EXACT, HEAP_COUNT, HUGE_HEAP, HUGE_LEAST, LARGE_HEAP, MIB, PAGED, SLAB, SMALL_HEAP
-from gpualloc.engine.state cimport SMALL_LIMIT, Heap, PoolState, Space
+from gpualloc.engine.runtime.slow_path cimport slow_path_nap
+from gpualloc.engine.state cimport EXACT, HEAP_COUNT, HUGE_HEAP, HUGE_LEAST, MIB, PAGED, SLAB, PoolState
 
 cdef size_t LEAST_CACHE = 64 * MIB      # pending host memory and idle slabs are let grow to this, or to the demand
 
@@ -37,7 +36,7 @@ cdef int grow(SlowPath* slow, Heap* heap, Lane* lane, size_t size, Requester req
     return slabs_grow(slow, heap, size, first)
 
 
-cdef Lane* lane_to_wait_for(PoolState* pool) noexcept nogil:
+cdef Lane* lane_to_wait_for(PoolState* pool, Space* space) noexcept nogil:
     """If too much host-visible memory is pending: the lane with most of it."""
     cdef size_t total = 0, most = 0, pending
     cdef int number
@@ -46,14 +45,14 @@ cdef Lane* lane_to_wait_for(PoolState* pool) noexcept nogil:
     while lane != NULL:
         if lane.mark_count > 0:
             pending = 0
-            for number in range(HEAP_COUNT if lane.cache != NULL else 0):
-                pending += lane.cache.indexes[number].bytes
+            for number in range(HEAP_COUNT if cache_of(lane, space) != NULL else 0):
+                pending += cache_of(lane, space).indexes[number].bytes
             total += pending
             if busiest == NULL or pending > most:
                 busiest, most = lane, pending
         lane = lane.next
     for number in range(HEAP_COUNT):
-        total += pool.space.heaps[number].pending.bytes
+        total += space.heaps[number].pending.bytes
     return busiest if total > max(2 * pool.space.demand, LEAST_CACHE) else NULL
 
 
@@ -67,7 +66,7 @@ cdef int find_host_visible(SlowPath* slow, Heap* heap, Lane* lane, size_t size, 
         first[0] = run_find(slow, heap, size, requester)
         if first[0] != NULL:
             return OK
-        busiest = lane_to_wait_for(slow.pool)
+        busiest = lane_to_wait_for(slow.pool, heap.space)
         if busiest == NULL:
             return grow(slow, heap, lane, size, requester, first)
         status = host_await(slow, busiest, busiest.marks[busiest.oldest_mark].sequence)
@@ -85,6 +84,7 @@ cdef int find_in_stream_order(SlowPath* slow, Heap* heap, Lane* lane, size_t siz
     cdef Requester requester = Requester(lane, False)
     cdef int status
     lanes_gather(slow, lane)
+    away_sort(slow)
     regions_unmap_retired(slow)
     first[0] = find_run(slow, heap, size, requester)
     if first[0] != NULL:
@@ -127,9 +127,7 @@ cdef int obtain_at_any_cost(SlowPath* slow, Heap* heap, Lane* lane, size_t size,
     if status == OUT_OF_MEMORY:
         status = obtain_after_trim(slow, heap, lane, size, found)
     while status == OUT_OF_MEMORY and slow.pool.releasing > 0:
-        slow_path_unlock(slow)
-        usleep(100)
-        slow_path_relock(slow)
+        slow_path_nap(slow)
         status = obtain(slow, heap, lane, size, found)
     return status
 
@@ -138,7 +136,7 @@ cdef int obtain_after_waiting(SlowPath* slow, Heap* heap, Lane* lane, size_t siz
     debug_drain(slow, 0)
     cdef int status = lanes_await(slow)
     lanes_gather(slow, NULL)
-    return status or obtain_at_any_cost(slow, heap, lane, size, found)
+    return status or away_sort(slow) or obtain_at_any_cost(slow, heap, lane, size, found)
 
 
 cdef int obtain_with_remedies(SlowPath* slow, Heap* heap, Lane* lane, size_t size, Block** found) noexcept nogil:
@@ -155,7 +153,7 @@ cdef int obtain_with_remedies(SlowPath* slow, Heap* heap, Lane* lane, size_t siz
         trim_other_pools(slow)
         status = obtain_at_any_cost(slow, heap, lane, size, found)
     for number in range(HEAP_COUNT if pool.space.backing != EXACT else 0):
-        other = &pool.space.heaps[number]
+        other = &heap.space.heaps[number]
         if status == OUT_OF_MEMORY and other != heap and other.reserved > 0:    # it may have a part-used page or slab
             status = obtain(slow, other, lane, size, found)
     if status == OUT_OF_MEMORY and slow.device_is_short and pool.headroom == 0:
@@ -164,15 +162,14 @@ cdef int obtain_with_remedies(SlowPath* slow, Heap* heap, Lane* lane, size_t siz
     return status
 
 
-cdef int miss_refill(SlowPath* slow, Lane* lane, size_t size, Block** found) noexcept nogil:
+cdef int miss_refill(SlowPath* slow, Space* space, Lane* lane, size_t size, Block** found) noexcept nogil:
     cdef PoolState* pool = slow.pool
-    cdef Space* space = &pool.space
-    cdef Heap* heap = &space.heaps[SMALL_HEAP if size < SMALL_LIMIT else LARGE_HEAP]
+    cdef Heap* heap = heap_for(space, size)
     cdef int number, status = obtain(slow, heap, lane, size, found)
     if status == OUT_OF_MEMORY:
         status = obtain_with_remedies(slow, heap, lane, size, found)
     if status != OK:
-        space.demand = min(space.demand, max(pool.counters.live_bytes, pool.counters.reserved_bytes))
+        pool.space.demand = min(pool.space.demand, max(live_on_card(pool), pool.counters.reserved_bytes))
         for number in range(HEAP_COUNT if space.backing == PAGED else 0):   # addresses are reserved before pages
             regions_drop_unused(slow, &space.heaps[number])
     return status

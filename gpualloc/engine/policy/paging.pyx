@@ -3,8 +3,9 @@ from libc.stdlib cimport free
 
 from gpualloc.engine.backing.pages cimport pages_carry_out, pages_release
 from gpualloc.engine.backing.plan cimport Plan, plan_fresh_bytes, plan_placement, plan_sources
+from gpualloc.engine.heap.owners cimport first_heap, next_heap
 from gpualloc.engine.order.progress cimport lanes_gather
-from gpualloc.engine.policy.budget cimport budget_allows, budget_slack, surplus
+from gpualloc.engine.policy.budget cimport budget_allows, budget_short_of_end, budget_slack, live_on_card, surplus
 from gpualloc.engine.policy.page_size cimport largest_page_of, page_credit_spend, page_size_for
 from gpualloc.engine.runtime.platform cimport OK, OUT_OF_HOST_MEMORY, OUT_OF_MEMORY
 from gpualloc.engine.runtime.slow_path cimport sweep_of
@@ -18,13 +19,19 @@ cdef inline size_t pages_in(size_t nbytes, size_t page_size) noexcept nogil:
     return (nbytes + page_size - 1) // page_size
 
 
+cdef inline size_t page_size_in(PoolState* pool, Heap* heap, size_t size) noexcept nogil:
+    """It depends on the whole pool's demand, which the default space has."""
+    return page_size_for(pool, &pool.space.heaps[heap.number], size)
+
+
 cdef int carry_out(SlowPath* slow, Lane* lane, Plan* plan, size_t size, size_t most, Block** first) noexcept nogil:
     """The last new page reaches beyond the request, for later ones, as far as the slack or half a page allows."""
     cdef PoolState* pool = slow.pool
-    cdef Space* space = plan.heap.space
-    cdef size_t page_size = page_size_for(pool, plan.heap, size), least = plan_fresh_bytes(plan)
-    cdef size_t ample = max(least, page_size // 2, budget_slack(pool, plan.heap),
+    cdef Space* space = &pool.space
+    cdef size_t page_size = page_size_in(pool, plan.heap, size), least = plan_fresh_bytes(plan)
+    cdef size_t ample = max(page_size // 2, budget_slack(pool, plan.heap),
                             surplus(space.former_demand, pool.counters.reserved_bytes))
+    ample = max(least, min(ample, budget_short_of_end(pool)))
     cdef size_t fresh = min(pages_in(least, page_size) * page_size, ample - ample % pool.context.granularity,
                             plan.hole.size - plan.moved)
     if fresh > most:
@@ -56,7 +63,7 @@ cdef size_t price_of(PoolState* pool, Plan* plan, size_t size) noexcept nogil:
     if plan.run != NULL:
         return 0
     cdef size_t fresh = plan_fresh_bytes(plan)
-    return plan.source_count + pages_in(fresh, page_size_for(pool, plan.heap, size)) + fresh // BYTES_WORTH_A_CALL
+    return plan.source_count + pages_in(fresh, page_size_in(pool, plan.heap, size)) + fresh // BYTES_WORTH_A_CALL
 
 
 cdef int plan_best(SlowPath* slow, Heap* heap, size_t size, Requester requester, bint moves, Plan* plan) noexcept nogil:
@@ -66,7 +73,7 @@ cdef int plan_best(SlowPath* slow, Heap* heap, size_t size, Requester requester,
     cdef int status = plan_in(slow, heap, size, requester, moves, plan)
     if status != OK or plan.run != NULL or size < HUGE_LEAST or heap == huge:
         return status
-    if huge.reserved == 0 and page_size_for(slow.pool, huge, size) <= HUGE_LEAST:
+    if huge.reserved == 0 and page_size_in(slow.pool, huge, size) <= HUGE_LEAST:
         return OK
     if plan_in(slow, huge, size, requester, moves, &other) == OK:
         if price_of(slow.pool, &other, size) < price_of(slow.pool, plan, size):
@@ -91,22 +98,37 @@ cdef size_t excess_of(PoolState* pool, Plan* plan) noexcept nogil:
 
 
 cdef int plan_with_idle_pages(SlowPath* slow, Heap* heap, size_t size, Requester requester, Plan* plan) noexcept nogil:
+    """Those of any heap of any space, the largest first."""
+    cdef Space* space
     cdef Heap* other
     cdef int number, status = plan_best(slow, heap, size, requester, True, plan)
     for number in reversed(range(HEAP_COUNT if status == OK and plan.run == NULL else 0)):
-        other = &heap.space.heaps[number]
-        if other != plan.heap and (slow.is_thorough or other.reserved > WORTH_PASSING and excess_of(slow.pool, plan)):
-            if not plan_sources(slow, other, mover_for(slow, requester), largest_page_of(slow.pool, plan.heap), plan):
+        space = &slow.pool.space
+        while space != NULL:
+            other, space = &space.heaps[number], space.next_backed
+            if other != plan.heap and is_worth_passing(slow, other, plan) and not plan_sources(
+                slow, other, mover_for(slow, requester), largest_page_of(slow.pool, plan.heap), plan
+            ):
                 return OUT_OF_HOST_MEMORY
     return status
 
 
+cdef inline bint is_worth_passing(SlowPath* slow, Heap* other, Plan* plan) noexcept nogil:
+    return slow.is_thorough or (other.reserved > WORTH_PASSING and excess_of(slow.pool, plan) > 0)
+
+
+cdef Heap* next_huge_heap(Heap* heap, Heap* taker) noexcept nogil:
+    """From `heap` on, one whose pages may be too large for `taker`."""
+    while heap != NULL and (heap.number != HUGE_HEAP or heap.reserved == 0):
+        heap = next_heap(heap)
+    return heap if taker.number != HUGE_HEAP else NULL
+
+
 cdef bint exchanges_pages(SlowPath* slow, Plan* plan, size_t size) noexcept nogil:
     """Whether the plan's heap should get new pages in place of idle huge ones, which are too large to move there."""
-    cdef Heap* huge = &plan.heap.space.heaps[<int>HUGE_HEAP]
-    if plan.run != NULL or plan.heap == huge or huge.reserved == 0 or excess_of(slow.pool, plan) == 0:
+    if plan.run != NULL or next_huge_heap(first_heap(slow.pool), plan.heap) == NULL or excess_of(slow.pool, plan) == 0:
         return False
-    cdef size_t idle = surplus(slow.pool.counters.reserved_bytes, slow.pool.counters.live_bytes)
+    cdef size_t idle = surplus(slow.pool.counters.reserved_bytes, live_on_card(slow.pool))
     return budget_allows(slow, size, idle) == OK        # or the request fails anyway, and the pages are soon missed
 
 
@@ -114,6 +136,7 @@ cdef int paging_assemble(SlowPath* slow, Heap* heap, Lane* lane, size_t size, Re
                          Block** first) noexcept nogil:
     cdef PoolState* pool = slow.pool
     cdef Plan plan
+    cdef Heap* huge
     cdef size_t keep, spared
     cdef int status = plan_with_idle_pages(slow, heap, size, requester, &plan)
     if status == OK and exchanges_pages(slow, &plan, size):
@@ -122,7 +145,10 @@ cdef int paging_assemble(SlowPath* slow, Heap* heap, Lane* lane, size_t size, Re
         free(plan.sources)
         plan.sources = NULL
         lanes_gather(slow, NULL)    # only finished pages can be released. This lists ranges anew, so the plan is stale
-        status = pages_release(slow, &heap.space.heaps[<int>HUGE_HEAP], keep, spared, sweep_of(slow))
+        huge = next_huge_heap(first_heap(pool), plan.heap)
+        while huge != NULL and status == OK:
+            status = pages_release(slow, huge, keep, spared, sweep_of(slow))
+            huge = next_huge_heap(next_heap(huge), plan.heap)
         status = status or plan_with_idle_pages(slow, heap, size, requester, &plan)
     first[0] = plan.run
     if status == OK and plan.run == NULL:

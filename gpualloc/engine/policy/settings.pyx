@@ -1,13 +1,15 @@
+from libc.stdint cimport SIZE_MAX
 from libc.stdlib cimport realloc
 
 from gpualloc.engine.backing.regions cimport regions_grant_peer
+from gpualloc.engine.heap.owners cimport first_heap, next_heap
 from gpualloc.engine.heap.tokens cimport MOST_GENERATIONS
-from gpualloc.engine.policy.budget cimport budget_watch_limit
+from gpualloc.engine.policy.budget cimport budget_room, budget_watch_limit
 from gpualloc.engine.policy.trim cimport trim_to_budget
 from gpualloc.engine.runtime.platform cimport FORKED, INVALID_ARGUMENT, OK, OUT_OF_HOST_MEMORY, lock_acquire
 from gpualloc.engine.runtime.platform cimport lock_release
-from gpualloc.engine.runtime.slow_path cimport is_forked, set_flag, slow_path_begin, slow_path_end
-from gpualloc.engine.state cimport CAPS_IDLE, DEBUGGING, HEAP_COUNT, MARK_COUNT, PAGED, SlowPath
+from gpualloc.engine.runtime.slow_path cimport is_forked, set_flag, slow_path_begin, slow_path_end, slow_path_nap
+from gpualloc.engine.state cimport CAPS_IDLE, DEBUGGING, MARK_COUNT, MIB, PAGED, Heap, SlowPath
 
 
 cdef int pool_set_budget(PoolState* pool, size_t* setting, size_t value) noexcept nogil:
@@ -30,6 +32,30 @@ cdef int pool_set_slack(PoolState* pool, double slack) noexcept nogil:
     pool.slack = slack
     lock_release(ticket)
     return OK
+
+
+cdef int pool_set_spill(PoolState* pool, size_t nbytes, SpillWarning warn) noexcept nogil:
+    if is_forked(pool):
+        return FORKED
+    cdef int* ticket = lock_acquire(&pool.lock)
+    pool.spill = nbytes
+    pool.warn_of_spill = warn
+    lock_release(ticket)
+    return OK
+
+
+cdef void pool_spare_end_of_card(PoolState* pool, bint is_spared) noexcept nogil:
+    cdef SlowPath slow
+    cdef size_t room
+    if slow_path_begin(&slow, pool) == FORKED:
+        return
+    if is_spared != pool.spares_end_of_card:
+        pool.spares_end_of_card = is_spared
+        pool.idle_ceiling = SIZE_MAX
+        budget_watch_limit(pool)
+        if slow.can_call:
+            budget_room(&slow, 0, &room)    # for where the card's end now begins
+    slow_path_end(&slow)
 
 
 cdef void pool_cap_idle(PoolState* pool, size_t idle_limit) noexcept nogil:
@@ -58,8 +84,10 @@ cdef int add_peer(SlowPath* slow, int ordinal) noexcept nogil:
         return OUT_OF_HOST_MEMORY
     pool.peers = peers
     cdef int status = OK
-    for position in range(HEAP_COUNT):
-        status = status or regions_grant_peer(slow, &pool.space.heaps[position], ordinal)
+    cdef Heap* heap = first_heap(pool)
+    while heap != NULL:
+        status = status or regions_grant_peer(slow, heap, ordinal)
+        heap = next_heap(heap)
     if status == OK:
         peers[pool.peer_count] = ordinal
         pool.peer_count += 1
@@ -74,6 +102,8 @@ cdef int pool_grant_peer(PoolState* pool, int ordinal) noexcept nogil:
     cdef int status = slow_path_begin(&slow, pool)
     if status == FORKED:
         return status
+    while pool.is_in_transit:       # that reads the peers without the lock
+        slow_path_nap(&slow)
     if status == OK and pool.space.backing == PAGED and ordinal != pool.context.ordinal:
         status = add_peer(&slow, ordinal)
     slow_path_end(&slow)
@@ -83,7 +113,7 @@ cdef int pool_grant_peer(PoolState* pool, int ordinal) noexcept nogil:
 cdef Cutoffs usual_cutoffs() noexcept nogil:
     return Cutoffs(
         bin_depth=16, generations=MOST_GENERATIONS, quick_look=4, sweep=64, uses=8, last_users=32, unused_lanes=6,
-        quiet_lanes=128, marks=MARK_COUNT,
+        quiet_lanes=128, marks=MARK_COUNT, transit_bytes=256 * MIB,
     )
 
 
@@ -92,7 +122,8 @@ cdef int pool_shrink_cutoffs(PoolState* pool) noexcept nogil:
         return FORKED
     cdef int* ticket = lock_acquire(&pool.lock)
     pool.cutoffs = Cutoffs(
-        bin_depth=2, generations=5, quick_look=1, sweep=2, uses=1, last_users=2, unused_lanes=0, quiet_lanes=0, marks=2
+        bin_depth=2, generations=5, quick_look=1, sweep=2, uses=1, last_users=2, unused_lanes=0, quiet_lanes=0, marks=2,
+        transit_bytes=4 * MIB,
     )
     lock_release(ticket)
     return OK

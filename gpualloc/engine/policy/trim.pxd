@@ -4,7 +4,7 @@ from gpualloc.engine.state cimport Heap, PoolState, SlowPath
 
 cdef struct Idle:                   # what is free, or can be waited for
     size_t releasable               # the bytes that a trim would give back
-    size_t longest                  # the longest range
+    size_t longest                  # the longest range that this thread's requests could have
 
 cdef Idle trim_foresee(PoolState* pool) noexcept nogil      # keeps the lock, and changes nothing
 cdef int trim_heap(SlowPath* slow, Heap* heap, size_t keep) noexcept nogil    # only what is listed as ready

@@ -1,19 +1,24 @@
 from libc.stdint cimport SIZE_MAX
 
 from gpualloc._driver cimport DEVICE_MEMORY
+from gpualloc.engine.backing.away cimport away_sort
 from gpualloc.engine.backing.pages cimport pages_release, whole_page_bytes
 from gpualloc.engine.backing.regions cimport regions_drop_unused
 from gpualloc.engine.backing.slabs cimport is_whole_slab, slabs_release
+from gpualloc.engine.backing.supply cimport supply_trim
+from gpualloc.engine.heap.owners cimport first_heap, next_heap
 from gpualloc.engine.heap.ranges cimport Cursor, cursor_advance, cursor_start
 from gpualloc.engine.heap.runs cimport Requester, range_suits
 from gpualloc.engine.observe.debug cimport debug_drain
 from gpualloc.engine.order.last_users cimport stacks_give_back
 from gpualloc.engine.order.progress cimport lanes_await, lanes_gather
+from gpualloc.engine.policy.budget cimport live_on_card
+from gpualloc.engine.routes cimport space_routed_to
 from gpualloc.engine.runtime.failure cimport driver_status
 from gpualloc.engine.runtime.platform cimport CONTEXT_LOST, FORKED, OK
 from gpualloc.engine.runtime.registry cimport pools_compete, registry_next
 from gpualloc.engine.runtime.slow_path cimport slow_path_begin, slow_path_end, slow_path_relock, slow_path_unlock
-from gpualloc.engine.state cimport HEAP_COUNT, PAGED, Block
+from gpualloc.engine.state cimport HEAP_COUNT, PAGED, Block, Space
 
 
 cdef int trim_heap(SlowPath* slow, Heap* heap, size_t keep) noexcept nogil:
@@ -23,28 +28,35 @@ cdef int trim_heap(SlowPath* slow, Heap* heap, size_t keep) noexcept nogil:
 
 
 cdef int trim_finished(SlowPath* slow, size_t keep) noexcept nogil:
-    cdef int number, status = OK
+    cdef Space* space
+    cdef int number
     lanes_gather(slow, NULL)
+    cdef int status = away_sort(slow)
     for number in reversed(range(HEAP_COUNT)):
-        status = status or trim_heap(slow, &slow.pool.space.heaps[number], keep)
+        space = &slow.pool.space
+        while space != NULL:
+            status = status or trim_heap(slow, &space.heaps[number], keep)
+            space = space.next_backed
     return status
 
 
 cdef Idle trim_foresee(PoolState* pool) noexcept nogil:
     cdef Idle idle = Idle(0, 0)
+    cdef Space* routed = space_routed_to(pool, NULL)
+    cdef Heap* heap = first_heap(pool)
     cdef Cursor cursor
     cdef Block* block
-    cdef int number
-    for number in range(HEAP_COUNT):
-        block = cursor_start(&cursor, &pool.space.heaps[number], 0)
+    while heap != NULL:
+        block = cursor_start(&cursor, heap, 0)
         while block != NULL:
             if range_suits(block, Requester(NULL, True)):
-                idle.longest = max(idle.longest, block.size)
-                if pool.space.backing == PAGED:
+                idle.longest = max(idle.longest, block.size if heap.space == routed else 0)
+                if heap.space.backing == PAGED:
                     idle.releasable += whole_page_bytes(pool, block)
                 elif is_whole_slab(block):
                     idle.releasable += block.size
             block = cursor_advance(&cursor)
+        heap = next_heap(heap)
     return idle
 
 
@@ -52,10 +64,10 @@ cdef int trim_to(SlowPath* slow, size_t keep) noexcept nogil:
     cdef PoolState* pool = slow.pool
     debug_drain(slow, 0)           # what it finds is printed, and kept for `check`
     cdef int status = trim_finished(slow, keep)
-    if status == OK and pool.counters.reserved_bytes > keep:
+    if status == OK and (pool.counters.reserved_bytes > keep or (keep == 0 and pool.away_bytes > 0)):
         status = lanes_await(slow) or trim_finished(slow, keep)
     pool.space.former_demand = max(pool.space.demand, pool.space.former_demand // 2)
-    pool.space.demand = pool.counters.live_bytes
+    pool.space.demand = live_on_card(pool)
     pool.space.repeated_moves = 0
     return status
 
@@ -86,6 +98,8 @@ cdef int trim_with(PoolState* pool, size_t keep, bint takes_stacks, size_t* rele
         stacks_give_back(pool)
     if status == OK or status == CONTEXT_LOST:
         status = trim_to(&slow, keep)
+    if not takes_stacks:            # else another pool wants the card, and these are not on it
+        supply_trim(&slow, 0)
     released[0] = before - min(before, pool.counters.reserved_bytes)
     slow_path_end(&slow)
     return status

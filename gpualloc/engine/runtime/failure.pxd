@@ -1,6 +1,13 @@
 # The detail behind the last status that this thread received.
 
-from gpualloc.engine.state cimport PoolState
+from gpualloc.engine.state cimport PoolState, SlowPath
+
+cdef enum Spill:                    # how far a failed request has come towards its last remedy
+    SPILL_OFF
+    SPILL_POSSIBLE                  # once the collector and the callback have had their turn
+    SPILL_GOES_ON                   # the same, and other blocks have spilled already
+    SPILL_ALLOWED                   # they have had it: this thread's next attempt may spill
+    SPILL_FAILED
 
 cdef struct Failure:
     int code                        # the CUresult and the call, for DRIVER_ERROR
@@ -9,8 +16,11 @@ cdef struct Failure:
     size_t nbytes
     bint can_reclaim                # False during a capture, and for a request that could never fit
     bint lacks_addresses
+    bint lacks_host
+    Spill spill
     bint is_declined                # the out-of-memory callback said not to try again
 
 cdef Failure* last_failure() noexcept nogil
+cdef void note_shortage(SlowPath* slow, size_t nbytes, bint can_reclaim) noexcept nogil
 cdef int driver_status(int code, const char* call) noexcept nogil       # OK, or DRIVER_ERROR with the detail kept
 cdef int memory_status(int code, const char* call) noexcept nogil       # the same, but lack of memory is no error

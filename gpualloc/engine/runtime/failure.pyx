@@ -12,6 +12,17 @@ cdef Failure* last_failure() noexcept nogil:
     return <Failure*>failure_storage
 
 
+cdef void note_shortage(SlowPath* slow, size_t nbytes, bint can_reclaim) noexcept nogil:
+    cdef Failure* failure = last_failure()
+    failure.pool = slow.pool
+    failure.nbytes = nbytes
+    failure.can_reclaim = can_reclaim
+    failure.lacks_addresses = slow.lacks_addresses
+    failure.lacks_host = slow.host_is_short
+    failure.spill = SPILL_OFF
+    failure.is_declined = False
+
+
 cdef int driver_status(int code, const char* call) noexcept nogil:
     if code == DRIVER_OK:
         return OK

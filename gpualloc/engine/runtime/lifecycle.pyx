@@ -13,7 +13,7 @@ from gpualloc.engine.runtime.platform cimport is_exiting, lock_acquire, lock_ini
 from gpualloc.engine.runtime.registry cimport registry_add, registry_hold, registry_is_abandoned, registry_next
 from gpualloc.engine.runtime.registry cimport registry_pin, registry_remove
 from gpualloc.engine.runtime.slow_path cimport is_forked, slow_path_begin, slow_path_end
-from gpualloc.engine.space cimport space_init
+from gpualloc.engine.space cimport space_init, spaces_destroy
 from gpualloc.engine.state cimport PAGED, WATCH_CONTEXT, Block, Fence, SlowPath
 
 cdef extern from "<unistd.h>" nogil:
@@ -36,7 +36,8 @@ cdef PoolState* pool_create(const Context* context, MemoryKind kind, Backing bac
     cdef PoolState* pool = <PoolState*>calloc(1, sizeof(PoolState))
     if pool == NULL:
         return NULL
-    space_init(&pool.space, backing, kind)
+    pool.kind = kind
+    space_init(&pool.space, pool, backing)
     pool.legacy.pool = pool
     pool.legacy.space = &pool.space
     pool.legacy.clock = pool.legacy.attached = 1
@@ -44,11 +45,11 @@ cdef PoolState* pool_create(const Context* context, MemoryKind kind, Backing bac
         free(pool)
         return NULL
     pool.context = context[0]
-    pool.kind = kind
     pool.find_site = find_site
     pool.flags = 0 if backing == PAGED else WATCH_CONTEXT
     pool.available = pool.capacity = capacity_of(context, kind)
-    pool.limit = pool.idle_limit = SIZE_MAX
+    pool.limit = pool.idle_limit = pool.idle_ceiling = SIZE_MAX
+    pool.spares_end_of_card = True
     pool.slack = -1
     pool.cutoffs = usual_cutoffs()
     pool.blocks.node_size = round_up(sizeof(Block), 1 << NODE_ALIGNMENT_BITS)
@@ -56,6 +57,7 @@ cdef PoolState* pool_create(const Context* context, MemoryKind kind, Backing bac
     table_init(&pool.lanes_by_stream)
     table_init(&pool.captures_by_id)
     table_init(&pool.spaces_by_key)
+    table_init(&pool.host.by_size)
     lock_init(&pool.lock)
     context.driver.retain(context)
     registry_add(pool)
@@ -85,7 +87,8 @@ cdef void destroy(PoolState* pool) noexcept nogil:
     table_destroy(&pool.lanes_by_stream)
     table_destroy(&pool.captures_by_id)
     table_destroy(&pool.spaces_by_key)
-    table_destroy(&pool.space.free_by_size)
+    table_destroy(&pool.host.by_size)
+    spaces_destroy(pool)
     free(pool.peers)
     free(pool)
 

@@ -8,6 +8,7 @@ cdef extern from "engine/runtime/lock.h" nogil:
     void lock_init "ga_lock_init"(Lock* lock)
     int* lock_try "ga_lock_try"(Lock* lock)
     int* lock_acquire "ga_lock_acquire"(Lock* lock)
+    void* this_thread "ga_this_thread"()
     void lock_release "ga_lock_release"(int* ticket)
 
 cdef extern from * nogil:

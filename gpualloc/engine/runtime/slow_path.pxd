@@ -1,6 +1,7 @@
 # The way into and out of every slow path: taking the lock, making the context current, and undoing both.
 
 from libc.stdint cimport SIZE_MAX
+from posix.unistd cimport usleep
 
 from gpualloc.engine.runtime.platform cimport atomic_load, atomic_store, lock_acquire, lock_release
 from gpualloc.engine.state cimport IN_FORKED_CHILD, PoolState, SlowPath
@@ -36,3 +37,10 @@ cdef inline void slow_path_unlock(SlowPath* slow) noexcept nogil:
 
 cdef inline void slow_path_relock(SlowPath* slow) noexcept nogil:
     slow.ticket = lock_acquire(&slow.pool.lock)
+
+
+cdef inline void slow_path_nap(SlowPath* slow) noexcept nogil:
+    """While another thread finishes what it does without the lock."""
+    slow_path_unlock(slow)
+    usleep(100)
+    slow_path_relock(slow)

@@ -19,6 +19,7 @@ cdef int slow_path_begin(SlowPath* slow, PoolState* pool) noexcept nogil:
     slow.can_wait = False
     slow.is_thorough = False
     slow.device_is_short = False
+    slow.host_is_short = False
     slow.asks_driver = False
     slow.lacks_addresses = False
     slow_path_relock(slow)

@@ -35,7 +35,7 @@ cdef void count_reserved(Usage* own, const Counters* pool) noexcept nogil:
     """Leaves out the other libraries' live bytes, since callers take reserved less allocated to be available."""
     cdef Tally* tensors = &own.bytes[<int>ANY_SIZE]
     cdef int64_t others = <int64_t>pool.live_bytes - tensors.current
-    own.reserved = <int64_t>pool.reserved_bytes - others
+    own.reserved = max(<int64_t>pool.reserved_bytes - others, 0)   # the others' bytes may be asleep
     # What the others held at the pool's peak is not known, so the present figure stands in for it.
     own.peak_reserved = max(own.peak_reserved, <int64_t>pool.peak_reserved_bytes - others, tensors.peak)
 

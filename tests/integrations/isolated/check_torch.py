@@ -380,6 +380,15 @@ def test_default_mode():
     torch.testing.assert_close(x.grad, 2 * x.detach().cos())
 
 
+@pytest.mark.tensors
+@pytest.mark.parametrize("has_threads", [True, False])
+def test_gradients_get_the_tag_only_without_autograds_threads(has_threads):
+    weight, name = torch.ones(MIB, device="cuda", requires_grad=True), f"threads {has_threads}"
+    with pool().tag(name), torch.autograd.set_multithreading_enabled(has_threads):
+        (weight * weight).sum().backward()
+    assert pool().stats(name).live_bytes == (0 if has_threads else weight.grad.nbytes)
+
+
 @pytest.mark.compile
 def test_reduce_overhead_names_gpualloc():
     compiled = torch.compile(lambda x: x.cos() + 1, mode="reduce-overhead")

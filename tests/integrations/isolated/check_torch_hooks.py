@@ -128,6 +128,25 @@ def test_another_librarys_bytes_are_neither_allocated_nor_available(pool):
     free(tensor)
 
 
+def test_tensors_take_the_threads_tag_and_sleeping_bytes_are_not_reserved(pool):
+    with pool.tag("model"):
+        tensor, array = allocate(4 * MIB), pool.allocate(8 * MIB)
+    assert pool.stats("model").live_bytes == 12 * MIB
+    pool.sleep("model")
+    assert (usage().bytes[ANY_SIZE].current, usage().reserved) == (4 * MIB, 0)
+    free(tensor), array.free()
+
+
+def test_a_tensor_spills_and_is_no_failure(pool):
+    pool.limit, pool.spill = 8 * MIB, 8 * MIB
+    with pytest.warns(RuntimeWarning, match="spilled 4.00 MiB"):
+        tensor = allocate(12 * MIB)
+    assert usage().failures == 0
+    allocate(6 * MIB, expect=OUT_OF_MEMORY)
+    assert b"4.00 MiB has spilled" in hooks.message()
+    free(tensor)
+
+
 def test_null_foreign_and_freed_pointers_are_ignored(pool):
     freed = allocate(8)
     free(freed)

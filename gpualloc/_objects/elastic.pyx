@@ -1,0 +1,169 @@
+"""Tags, sleeping, waking and spilling, as Python sees them."""
+
+cimport cython
+from libc.stdlib cimport free, malloc
+
+from gpualloc._driver cimport DEVICE_MEMORY
+from gpualloc._objects.status cimport check_status
+from gpualloc.engine.api cimport INVALID_STREAM, OK, OUT_OF_HOST_MEMORY, OUT_OF_MEMORY, PAGED, Choice, Route
+from gpualloc.engine.api cimport last_failure, pool_find_tag, pool_next_tag, pool_set_spill, pool_sleep, pool_wake
+from gpualloc.engine.api cimport route_close, route_of_this_thread, route_open
+
+import warnings
+
+from gpualloc._base.sizes import format_size, parse_size
+
+
+cdef Space* space_named(PoolState* pool, name, bint makes) except? NULL:
+    if not isinstance(name, str):
+        raise TypeError(f"a tag is a string, not {type(name).__name__}")
+    if not name or not name.isprintable():
+        raise ValueError(f"a tag is a name of printable characters, not {name!r}")
+    cdef bytes encoded = name.encode()
+    cdef const char* text = encoded
+    cdef Space* space = NULL
+    cdef int status
+    with nogil:
+        status = pool_find_tag(pool, text, makes, &space)
+    check_status(status)
+    return space
+
+
+cdef Space* find_tag(PoolState* pool, name) except NULL:
+    cdef Space* space = space_named(pool, name, False)
+    if space != NULL:
+        return space
+    known = []
+    while True:
+        with nogil:
+            space = pool_next_tag(pool, space)
+        if space == NULL:
+            raise ValueError(f"the pool has no tag {name!r}: it has {', '.join(sorted(known)) or 'none'}")
+        known.append(repr(space.name.decode()))
+
+
+@cython.final
+@cython.auto_pickle(False)
+@cython.no_gc_clear
+cdef class Tag:
+    """What `Pool.tag` returns. Inside its `with`, this thread's allocations get pages of the tag's own."""
+
+    cdef Internals internals
+    cdef Space* space
+    cdef Route route
+    cdef bint is_entered
+    cdef cython.pymutex mutex
+
+    def __init__(self):
+        raise TypeError("a Tag comes from Pool.tag")
+
+    def __dealloc__(self):
+        self.leave()
+
+    cdef void leave(self) noexcept:
+        cdef PoolState* pool
+        if self.is_entered:
+            pool = self.internals.engine
+            with nogil:
+                route_close(pool, &self.route)
+            self.is_entered = False
+
+    def __enter__(self):
+        if self.internals is None:
+            raise TypeError("a Tag comes from Pool.tag")
+        cdef PoolState* pool = self.internals.engine
+        cdef int status
+        with self.mutex:
+            if self.is_entered:
+                raise RuntimeError("this tag object is in use: call pool.tag() for each `with`")
+            self.route = route_of_this_thread(self.space)
+            with nogil:
+                status = route_open(pool, &self.route)
+            self.is_entered = status == OK
+        check_status(status)
+
+    def __exit__(self, *exception):
+        with self.mutex:
+            self.leave()
+
+
+cdef object open_tag(Internals internals, name):
+    cdef Space* space = space_named(internals.engine, name, True)
+    cdef Tag tag = Tag.__new__(Tag)
+    tag.internals = internals
+    tag.space = space
+    return tag
+
+
+cdef int require_pages(PoolState* pool, str action) except -1:
+    if pool.kind != DEVICE_MEMORY or pool.space.backing != PAGED:
+        raise ValueError(f"only a pool of device memory with the paged backing can {action}")
+    return 0
+
+
+cdef Choice choose(PoolState* pool, tuple names) except *:
+    """free() its spaces."""
+    cdef list spaces = [<size_t>find_tag(pool, name) for name in names]
+    cdef Choice choice = Choice(<Space**>malloc((len(spaces) + 1) * sizeof(Space*)), len(spaces))
+    if choice.spaces == NULL:
+        check_status(OUT_OF_HOST_MEMORY)
+    for position in range(choice.count):
+        choice.spaces[position] = <Space*><size_t>spaces[position]
+    return choice
+
+
+cdef int check_journey(int status, str action) except -1:
+    if status == INVALID_STREAM:
+        raise RuntimeError(f"a pool cannot {action} while a graph is being captured")
+    return check_status(status)
+
+
+cdef object put_to_sleep(PoolState* pool, tuple names, keep):
+    if not isinstance(keep, bool):
+        raise TypeError(f"keep must be True or False, not {keep!r}")
+    require_pages(pool, "sleep")
+    cdef Choice choice = choose(pool, names)
+    cdef bint keeps_bytes = keep
+    cdef size_t released = 0
+    cdef int status
+    with nogil:
+        status = pool_sleep(pool, choice, keeps_bytes, &released)
+    free(choice.spaces)
+    check_journey(status, "sleep")
+    return released
+
+
+cdef int wake_up(pool, Internals internals, tuple names) except -1:
+    cdef PoolState* engine = internals.engine
+    require_pages(engine, "wake")
+    cdef Choice choice = choose(engine, names)
+    cdef int status = OUT_OF_MEMORY
+    cdef bint is_worth_trying = True
+    try:
+        while is_worth_trying:
+            with nogil:
+                status = pool_wake(engine, choice)
+            is_worth_trying = status == OUT_OF_MEMORY and internals.reclaim(pool, last_failure().nbytes)
+    finally:
+        free(choice.spaces)
+    return check_journey(status, "wake")
+
+
+cdef void warn_of_spill(size_t spilled, size_t allowed) noexcept with gil:
+    warnings.warn(
+        f"gpualloc has spilled {format_size(spilled)} to host memory, of the {format_size(allowed)} allowed, rather "
+        f"than run out. Kernels on it are slow until it is freed, or `pool.wake()` brings it back. This is said once.",
+        RuntimeWarning,
+    )
+
+
+cdef int set_spill(PoolState* pool, value) except -1:
+    cdef size_t nbytes = 0 if value is None else parse_size(value, "spill", pool.context.total_bytes)
+    cdef int status
+    if nbytes > 0:
+        require_pages(pool, "spill")
+        if not pool.context.has_host_pages:
+            raise ValueError("the pool cannot spill: this driver cannot put host pages behind device addresses")
+    with nogil:
+        status = pool_set_spill(pool, nbytes, warn_of_spill)
+    return check_status(status)

@@ -1,0 +1,102 @@
+from libc.stdint cimport uintptr_t
+
+from gpualloc.engine.backing.mapping cimport pages_vacate
+from gpualloc.engine.backing.regions cimport regions_list_hole
+from gpualloc.engine.backing.supply cimport supply_take_back
+from gpualloc.engine.heap.granules cimport page_at, page_is_away, page_note
+from gpualloc.engine.heap.index cimport index_remove
+from gpualloc.engine.heap.owners cimport first_heap, next_heap
+from gpualloc.engine.heap.ranges cimport heap_insert, heap_merge_into, heap_reserve_splits
+from gpualloc.engine.heap.runs cimport run_carve
+from gpualloc.engine.runtime.platform cimport OK, OUT_OF_HOST_MEMORY
+from gpualloc.engine.runtime.slow_path cimport set_flag
+from gpualloc.engine.state cimport DROPPED, EDGE, ON_CARD, PAGES_AWAY, STRANDED, Block, Region
+
+
+cdef void count_page(PoolState* pool, Page page, int sign) noexcept nogil:
+    cdef size_t change = sign * page.size
+    if page.place == ON_CARD:
+        page.heap.loose_bytes -= change
+    elif page.place != DROPPED:
+        pool.counters.host_bytes += change
+        page.heap.space.counters.host_bytes += change
+    if page_is_away(page):
+        page.heap.away_bytes += change
+        pool.away_bytes += change
+
+
+cdef void away_enter(PoolState* pool, Page page) noexcept nogil:
+    count_page(pool, page, 1)
+    page_note(pool, page)
+    set_flag(pool, PAGES_AWAY, pool.away_bytes > 0)
+
+
+cdef void away_strike(PoolState* pool, Page page) noexcept nogil:
+    count_page(pool, page, -1)
+
+
+cdef void away_relist(PoolState* pool, Heap* heap, BlockState state) noexcept nogil:
+    """All are unlisted before any is listed, since listing merges the blocks that the walk stands on."""
+    cdef Region* region = heap.regions
+    cdef Block* unlisted = NULL
+    cdef Block* block
+    if state == STRANDED:
+        heap.unsorted = NULL
+    while region != NULL:
+        block = region.edge.after
+        while block.state != EDGE:
+            if block.state == state:
+                if block.index != NULL:
+                    index_remove(block)
+                block.next = unlisted
+                unlisted = block
+            block = block.after
+        region = region.next
+    while unlisted != NULL:
+        block, unlisted = unlisted, unlisted.next
+        heap_insert(pool, block)
+
+
+cdef int sort_range(SlowPath* slow, Block* block) noexcept nogil:
+    """From the top down, since carving leaves `block` with what lies beneath."""
+    cdef PoolState* pool = slow.pool
+    cdef Heap* heap = block.heap
+    cdef uintptr_t start = block.address, top = block.address + block.size, bottom
+    cdef Page page, vacated
+    cdef int status
+    while top > start:
+        page = page_at(pool, heap, top - 1)
+        bottom = max(page.address, start)
+        if not heap_reserve_splits(pool, 2, 0):
+            return OUT_OF_HOST_MEMORY
+        if not page_is_away(page):
+            heap_insert(pool, run_carve(pool, block, bottom, top - bottom))
+        elif top - bottom == page.size:
+            vacated = page
+            status = pages_vacate(pool, &vacated, 1)
+            if status != OK:
+                return status
+            away_strike(pool, page)
+            supply_take_back(slow, page)
+            regions_list_hole(pool, run_carve(pool, block, bottom, page.size))
+        top = bottom
+    return OK
+
+
+cdef int away_sort(SlowPath* slow) noexcept nogil:
+    cdef PoolState* pool = slow.pool
+    cdef Heap* heap = first_heap(pool) if pool.flags & PAGES_AWAY and not pool.is_in_transit else NULL
+    cdef Block* block
+    cdef int status
+    while heap != NULL:
+        while heap.unsorted != NULL:
+            block, heap.unsorted = heap.unsorted, heap.unsorted.next
+            block = heap_merge_into(pool, &heap.stranded, block)
+            status = sort_range(slow, block)
+            if status != OK:
+                index_remove(block)
+                heap_insert(pool, block)
+                return status
+        heap = next_heap(heap)
+    set_flag(pool, PAGES_AWAY, pool.away_bytes > 0 or pool.is_in_transit)
+    return OK

@@ -1,0 +1,49 @@
+from gpualloc._driver cimport DRIVER_OK, Context
+from gpualloc.engine.runtime.failure cimport driver_status, memory_status
+from gpualloc.engine.runtime.platform cimport OK
+
+
+cdef int grant_access(PoolState* pool, uintptr_t address, size_t size) noexcept nogil:
+    cdef Context* context = &pool.context
+    cdef size_t position
+    cdef int code = context.driver.set_access(context, address, size, context.ordinal)
+    for position in range(pool.peer_count):
+        code = code or context.driver.set_access(context, address, size, pool.peers[position])
+    return memory_status(code, "cuMemSetAccess")
+
+
+cdef inline size_t span_of(Page* pages, size_t count) noexcept nogil:
+    return pages[count - 1].address + pages[count - 1].size - pages[0].address
+
+
+cdef int pages_install(PoolState* pool, Page* pages, size_t count) noexcept nogil:
+    cdef Context* context = &pool.context
+    cdef size_t mapped = 0
+    cdef Page* page
+    cdef int status = OK
+    if pages[0].is_mapped:
+        return OK
+    while status == OK and mapped < count:
+        page = &pages[mapped]
+        status = memory_status(context.driver.page_map(context, page.address, page.size, page.handle), "cuMemMap")
+        page.is_mapped = status == OK
+        mapped += page.is_mapped
+    status = status or grant_access(pool, pages[0].address, span_of(pages, count))
+    if status != OK:
+        pages_withdraw(pool, pages, mapped)
+    return status
+
+
+cdef int pages_vacate(PoolState* pool, Page* pages, size_t count) noexcept nogil:
+    cdef Context* context = &pool.context
+    cdef size_t position
+    if not pages[0].is_mapped:
+        return OK
+    cdef int code = context.driver.page_unmap(context, pages[0].address, span_of(pages, count))
+    for position in range(count if code == DRIVER_OK else 0):
+        pages[position].is_mapped = False
+    return driver_status(code, "cuMemUnmap")
+
+
+cdef int pages_withdraw(PoolState* pool, Page* pages, size_t count) noexcept nogil:
+    return pages_vacate(pool, pages, count) and pages_vacate(pool, pages, count)

@@ -1,0 +1,170 @@
+from libc.stdint cimport uint64_t, uintptr_t
+from libc.stdlib cimport calloc, free
+
+from gpualloc._driver cimport DRIVER_OK, PINNED_MEMORY, Context
+from gpualloc.engine.heap.table cimport table_add, table_find, table_remove
+from gpualloc.engine.policy.budget cimport budget_release, budget_reserve
+from gpualloc.engine.runtime.failure cimport memory_status
+from gpualloc.engine.runtime.platform cimport OK, OUT_OF_HOST_MEMORY, OUT_OF_MEMORY
+from gpualloc.engine.runtime.slow_path cimport has_flag, slow_path_relock, slow_path_unlock
+from gpualloc.engine.state cimport ASLEEP, LOST_CONTEXT, ON_CARD, SPILLED, HostPage, HostSupply, PoolState
+
+
+cdef inline bint is_on_host(Page page) noexcept nogil:
+    return page.place == ASLEEP or page.place == SPILLED
+
+
+cdef int create(PoolState* pool, Page* page) noexcept nogil:
+    cdef Context* context = &pool.context
+    cdef uint64_t handle = 0
+    cdef int status
+    if page.place == ON_CARD:
+        status = memory_status(context.driver.page_create(context, page.size, &handle), "cuMemCreate")
+    elif context.has_host_pages:
+        status = memory_status(context.driver.host_page_create(context, page.size, &handle), "cuMemCreate")
+    else:
+        status = memory_status(
+            context.driver.allocate(context, PINNED_MEMORY, page.size, <uintptr_t*>&handle), "cuMemHostAlloc"
+        )
+    page.handle = handle if status == OK else 0
+    return status
+
+
+cdef void destroy(PoolState* pool, uint64_t handle, bint is_pinned_copy) noexcept nogil:
+    """Nothing else knows of the page, so a second try is its last chance. A lost context took its copies along."""
+    cdef Context* context = &pool.context
+    if not is_pinned_copy:
+        if context.driver.page_release(context, handle) != DRIVER_OK:
+            context.driver.page_release(context, handle)
+    elif not has_flag(pool, LOST_CONTEXT) and context.driver.free(context, PINNED_MEMORY, handle) != DRIVER_OK:
+        context.driver.free(context, PINNED_MEMORY, handle)
+
+
+cdef uint64_t take_unused(HostSupply* supply, HostPage* unused) noexcept nogil:
+    """Its record is kept as a blank, so that taking the page back cannot fail."""
+    table_remove(&supply.by_size, &unused.by_size)
+    unused.referrer[0] = unused.next
+    if unused.next != NULL:
+        unused.next.referrer = unused.referrer
+    supply.unused_bytes -= unused.by_size.key
+    unused.next = supply.blanks
+    supply.blanks = unused
+    return unused.handle
+
+
+cdef void drop_blank(HostSupply* supply) noexcept nogil:
+    cdef HostPage* blank = supply.blanks
+    supply.blanks = blank.next
+    free(blank)
+
+
+cdef void keep_unused(HostSupply* supply, Page page) noexcept nogil:
+    cdef HostPage* unused = supply.blanks
+    supply.blanks = unused.next
+    unused.handle = page.handle
+    table_add(&supply.by_size, &unused.by_size, page.size)
+    unused.next = supply.unused
+    unused.referrer = &supply.unused
+    if unused.next != NULL:
+        unused.next.referrer = &unused.next
+    supply.unused = unused
+    supply.unused_bytes += page.size
+
+
+cdef void supply_trim(SlowPath* slow, size_t keep) noexcept nogil:
+    cdef HostSupply* supply = &slow.pool.host
+    cdef uint64_t handle
+    while supply.unused_bytes > keep:
+        handle = take_unused(supply, supply.unused)
+        drop_blank(supply)
+        slow_path_unlock(slow)
+        destroy(slow.pool, handle, not slow.pool.context.has_host_pages)
+        slow_path_relock(slow)
+
+
+cdef void count_use(HostSupply* supply, Page page, int sign) noexcept nogil:
+    supply.used_bytes += sign * page.size
+    if page.place == SPILLED:
+        supply.spilled_bytes += sign * page.size
+
+
+cdef bint host_has(SlowPath* slow, size_t nbytes) noexcept nogil:
+    slow_path_unlock(slow)
+    cdef size_t room = slow.pool.context.driver.pinnable_bytes(&slow.pool.context)
+    slow_path_relock(slow)
+    return nbytes <= room
+
+
+cdef int make_room_on_host(SlowPath* slow, size_t nbytes) noexcept nogil:
+    """What is still unused has other sizes than are wanted."""
+    cdef HostSupply* supply = &slow.pool.host
+    supply_trim(slow, supply.most_used - min(supply.most_used, supply.used_bytes))
+    if host_has(slow, nbytes):
+        return OK
+    supply_trim(slow, 0)
+    return OK if host_has(slow, nbytes) else OUT_OF_MEMORY
+
+
+cdef int create_on_host(SlowPath* slow, Page* page) noexcept nogil:
+    cdef HostPage* blank = <HostPage*>calloc(1, sizeof(HostPage))
+    if blank == NULL:
+        return OUT_OF_HOST_MEMORY
+    slow_path_unlock(slow)
+    cdef int status = create(slow.pool, page)
+    slow_path_relock(slow)
+    blank.next = slow.pool.host.blanks
+    slow.pool.host.blanks = blank
+    if status != OK:
+        drop_blank(&slow.pool.host)
+    return status
+
+
+cdef int obtain_on_host(SlowPath* slow, Page* pages, size_t count) noexcept nogil:
+    """They all count as used from the start, so that two threads cannot both spill the last bytes that are allowed."""
+    cdef HostSupply* supply = &slow.pool.host
+    cdef HostPage* unused
+    cdef size_t position, missing = 0
+    for position in range(count):
+        if is_on_host(pages[position]):
+            count_use(supply, pages[position], 1)
+            unused = <HostPage*>table_find(&supply.by_size, pages[position].size)
+            pages[position].handle = take_unused(supply, unused) if unused != NULL else 0
+            missing += pages[position].size if unused == NULL else 0
+    cdef int status = make_room_on_host(slow, missing) if missing > 0 else OK
+    for position in range(count):
+        if is_on_host(pages[position]) and pages[position].handle == 0:
+            status = status or create_on_host(slow, &pages[position])
+            if status != OK:
+                count_use(supply, pages[position], -1)
+    supply.most_used = max(supply.most_used, supply.used_bytes)
+    slow.host_is_short = status == OUT_OF_MEMORY
+    return status
+
+
+cdef int supply_obtain(SlowPath* slow, Page* pages, size_t count) noexcept nogil:
+    cdef size_t position
+    cdef int status = OK
+    for position in range(count):
+        pages[position].handle = 0
+        if pages[position].place == ON_CARD:
+            status = status or create(slow.pool, &pages[position])
+            if status == OK:
+                budget_reserve(slow.pool, pages[position].heap, pages[position].size)
+                pages[position].heap.loose_bytes += pages[position].size
+    status = status or obtain_on_host(slow, pages, count)
+    for position in range(count if status != OK else 0):
+        supply_take_back(slow, pages[position])
+        pages[position].handle = 0
+    return status
+
+
+cdef void supply_take_back(SlowPath* slow, Page page) noexcept nogil:
+    if page.handle == 0:
+        return
+    if page.place == ON_CARD:
+        destroy(slow.pool, page.handle, False)
+        page.heap.loose_bytes -= page.size
+        budget_release(slow.pool, page.heap, page.size)
+    else:
+        count_use(&slow.pool.host, page, -1)
+        keep_unused(&slow.pool.host, page)

@@ -1,0 +1,41 @@
+from libc.stdint cimport uint32_t
+
+from gpualloc.engine.runtime.platform cimport lowest_bit
+from gpualloc.engine.state cimport Granule, Region
+
+
+cdef inline Region* region_at(Heap* heap, uintptr_t address) noexcept nogil:
+    cdef Region* region = heap.regions
+    while address - region.base >= region.size:
+        region = region.next
+    return region
+
+
+cdef inline Granule* granule_at(PoolState* pool, Region* region, uintptr_t address) noexcept nogil:
+    return &region.granules[(address - region.base) >> lowest_bit(pool.context.granularity)]
+
+
+cdef Page page_at(PoolState* pool, Heap* heap, uintptr_t address) noexcept nogil:
+    cdef Region* region = region_at(heap, address)
+    cdef Granule* granule = granule_at(pool, region, address)
+    cdef size_t unit = pool.context.granularity
+    cdef uintptr_t start = (address & ~(unit - 1)) - granule.position * unit
+    return Page(granule.page, start, granule.count * unit, heap, granule.place, granule.is_mapped, start == region.base)
+
+
+cdef void page_note(PoolState* pool, Page page) noexcept nogil:
+    cdef Granule* granules = granule_at(pool, region_at(page.heap, page.address), page.address)
+    cdef uint32_t position, count = page.size // pool.context.granularity
+    for position in range(count):
+        granules[position] = Granule(page.handle, position, count, page.place, page.is_mapped)
+
+
+cdef bint has_page_away(Block* block) noexcept nogil:
+    cdef uintptr_t address = block.address
+    cdef Page page
+    while address < block.address + block.size:
+        page = page_at(block.heap.space.pool, block.heap, address)
+        if page_is_away(page):
+            return True
+        address = page.address + page.size
+    return False

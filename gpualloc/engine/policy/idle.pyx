@@ -1,0 +1,111 @@
+from gpualloc.engine.heap.index cimport class_of, index_first, index_insert, index_remove
+from gpualloc.engine.heap.owners cimport cache_of, first_heap, next_heap
+from gpualloc.engine.observe.counters cimport fold_peak
+from gpualloc.engine.order.progress cimport lanes_await
+from gpualloc.engine.policy.budget cimport budget_room, live_on_card, surplus
+from gpualloc.engine.policy.trim cimport trim_finished, trim_foresee
+from gpualloc.engine.runtime.platform cimport FORKED, OK, lock_acquire, lock_release
+from gpualloc.engine.runtime.slow_path cimport is_forked, slow_path_begin, slow_path_end
+from gpualloc.engine.state cimport MIB, Block, Cache, Heap, Lane
+
+cdef size_t SMALLEST_PAGE = 2 * MIB
+cdef size_t WORTH_RELEASING = 16        # a pool in use is left alone until one part in so many is unneeded
+cdef size_t WORTH_A_WAIT = 256 * MIB
+
+
+cdef int pool_sample(PoolState* pool, Sample* sample) noexcept nogil:
+    """A hit keeps one peak anyway, so watching costs it nothing."""
+    if is_forked(pool):
+        return FORKED
+    cdef int* ticket = lock_acquire(&pool.lock)
+    fold_peak(pool)
+    sample[0] = Sample(pool.peak_since_sample, pool.counters.live_bytes)
+    pool.peak_since_sample = 0
+    lock_release(ticket)
+    return OK
+
+
+cdef bint set_aside(PoolState* pool) noexcept nogil:
+    """A lane's free range merges with every later free, and takes on its fence. On a busy stream it would never finish,
+    so the large ones go where nothing merges. False if there were none."""
+    cdef Heap* heap = first_heap(pool)
+    cdef bint has_any = False
+    cdef Lane* lane
+    cdef Cache* cache
+    cdef Block* block
+    while heap != NULL:
+        lane = pool.space.lanes
+        while lane != NULL:
+            cache = cache_of(lane, heap.space)
+            block = index_first(&cache.indexes[heap.number], class_of(SMALLEST_PAGE)) if cache != NULL else NULL
+            if block == NULL:
+                lane = lane.next
+                continue
+            index_remove(block)
+            index_insert(&heap.pending, block)
+            heap.pending_swept = pool.progress - 1
+            has_any = True
+        heap = next_heap(heap)
+    return has_any
+
+
+cdef bint has_pending(PoolState* pool) noexcept nogil:
+    cdef Heap* heap = first_heap(pool)
+    while heap != NULL and heap.pending.bytes == 0:
+        heap = next_heap(heap)
+    return heap != NULL
+
+
+cdef int release_share(SlowPath* slow, size_t needed) noexcept nogil:
+    """The pool came to reserve what it has for its greatest demand, so a smaller one keeps the same proportion. For a
+    program that goes on as before, that is all of it."""
+    cdef PoolState* pool = slow.pool
+    cdef size_t demand = pool.space.demand, reserved = pool.counters.reserved_bytes
+    if needed >= demand - demand // WORTH_RELEASING:
+        pool.has_set_aside = False
+        return OK
+    cdef size_t keep = <size_t>(<double>reserved * needed / demand)
+    cdef int status = trim_finished(slow, keep)
+    if status == OK and pool.counters.reserved_bytes > keep:
+        if has_pending(pool) if pool.has_set_aside else set_aside(pool) or has_pending(pool):
+            pool.has_set_aside = True
+            needed = <size_t>(<double>demand * pool.counters.reserved_bytes / reserved)     # the rest follows later
+    if status == OK:
+        pool.space.demand, pool.space.former_demand = needed, 0
+    return status
+
+
+cdef int pool_release_unneeded(PoolState* pool, size_t needed, bint is_in_use) noexcept nogil:
+    cdef SlowPath slow
+    cdef int status = slow_path_begin(&slow, pool)
+    if status == FORKED:
+        return status
+    needed = max(needed, pool.counters.peak_live_bytes, pool.peak_since_sample)
+    is_in_use |= needed > pool.counters.live_bytes
+    if is_in_use:
+        status = status or release_share(&slow, surplus(needed, pool.away_bytes))
+    elif status == OK:
+        status = trim_finished(&slow, 0)
+        pool.space.demand, pool.space.former_demand = live_on_card(pool), 0
+    slow_path_end(&slow)
+    return status
+
+
+cdef void idle_uncrowd(SlowPath* slow, size_t freed, bint may_wait) noexcept nogil:
+    """The program's next call may be to cuBLAS and not to the pool, so a free that can end the crowding waits for that.
+    Lesser ones release only what has finished, and so do not stall a job that lives at the end of the card."""
+    cdef PoolState* pool = slow.pool
+    cdef size_t room
+    pool.freed_while_crowding += freed
+    if pool.freed_while_crowding < SMALLEST_PAGE and pool.counters.live_blocks > 0:
+        return
+    pool.freed_while_crowding = 0
+    if budget_room(slow, 0, &room) != OK:       # this also learns whether the card is still that full
+        return
+    trim_finished(slow, pool.idle_ceiling)
+    if not may_wait or pool.counters.reserved_bytes <= pool.idle_ceiling:
+        return
+    cdef size_t worth = min(pool.counters.reserved_bytes - pool.idle_ceiling, WORTH_A_WAIT)
+    if pool.counters.reserved_bytes >= live_on_card(pool) + worth and trim_foresee(pool).releasable >= worth:
+        lanes_await(slow)
+        trim_finished(slow, pool.idle_ceiling)

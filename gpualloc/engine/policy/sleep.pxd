@@ -1,0 +1,11 @@
+# Emptying the card of some spaces, and bringing them back. Each call takes the lock itself, and waits for the device.
+# No spaces means all. During a capture they give INVALID_STREAM.
+
+from gpualloc.engine.state cimport PoolState, Space
+
+cdef struct Choice:
+    Space** spaces
+    size_t count
+
+cdef int pool_sleep(PoolState* pool, Choice choice, bint keeps_bytes, size_t* released) noexcept nogil
+cdef int pool_wake(PoolState* pool, Choice choice) noexcept nogil

@@ -1,0 +1,224 @@
+from libc.stdlib cimport free, malloc
+
+from gpualloc._driver cimport DRIVER_CAPTURE_UNSUPPORTED
+from gpualloc.engine.backing.away cimport away_enter, away_relist, away_sort, away_strike
+from gpualloc.engine.backing.mapping cimport pages_install
+from gpualloc.engine.backing.regions cimport regions_list_pages
+from gpualloc.engine.backing.supply cimport supply_obtain, supply_take_back
+from gpualloc.engine.backing.transit cimport transit_exchange
+from gpualloc.engine.heap.granules cimport Page, page_at, page_is_away
+from gpualloc.engine.heap.owners cimport first_heap, next_heap
+from gpualloc.engine.observe.debug cimport debug_drain
+from gpualloc.engine.observe.survey cimport first_block, following_block
+from gpualloc.engine.order.last_users cimport stacks_give_back, stacks_leave_fast_path
+from gpualloc.engine.order.progress cimport lanes_await, lanes_gather, lanes_refuse_capture
+from gpualloc.engine.policy.budget cimport budget_allows, budget_room
+from gpualloc.engine.policy.trim cimport trim_heap, trim_other_pools, trim_to
+from gpualloc.engine.runtime.failure cimport driver_status, note_shortage
+from gpualloc.engine.runtime.platform cimport FORKED, INVALID_STREAM, OK, OUT_OF_HOST_MEMORY, OUT_OF_MEMORY
+from gpualloc.engine.runtime.slow_path cimport slow_path_begin, slow_path_end, slow_path_nap, slow_path_relock
+from gpualloc.engine.runtime.slow_path cimport slow_path_unlock
+from gpualloc.engine.state cimport ASLEEP, DROPPED, FREE, LIVE, ON_CARD, STRANDED, Block, Heap, Place, SlowPath
+
+cdef struct Journey:                # of the chosen spaces' pages to one place
+    Choice choice
+    Place goal
+    Page* pages
+    Page* others                    # those that are to take their places
+    size_t count
+    size_t nbytes
+
+
+cdef bint is_chosen(Choice choice, Heap* heap) noexcept nogil:
+    cdef size_t position
+    for position in range(choice.count):
+        if choice.spaces[position] == heap.space:
+            return True
+    return choice.count == 0
+
+
+cdef bint must_travel(Page page, Place goal) noexcept nogil:
+    """A spilled page is as good as asleep."""
+    return page.place == ON_CARD if goal == ASLEEP else page.place != goal
+
+
+cdef size_t list_pages(PoolState* pool, Choice choice, Page* pages) noexcept nogil:
+    cdef Heap* heap = first_heap(pool)
+    cdef size_t count = 0
+    while heap != NULL:
+        if is_chosen(choice, heap):
+            count += regions_list_pages(pool, heap, pages + count if pages != NULL else NULL)
+        heap = next_heap(heap)
+    return count
+
+
+cdef int mend(PoolState* pool, Page page) noexcept nogil:
+    """For a page of the card that the driver once refused to map again."""
+    away_strike(pool, page)
+    cdef int status = pages_install(pool, &page, 1)
+    away_enter(pool, page)
+    return status
+
+
+cdef int plan(PoolState* pool, Journey* journey) noexcept nogil:
+    cdef size_t position, total = list_pages(pool, journey.choice, NULL)
+    cdef Page page
+    cdef int status = OK
+    journey.pages = <Page*>malloc((2 * total + 1) * sizeof(Page))
+    if journey.pages == NULL:
+        return OUT_OF_HOST_MEMORY
+    journey.others = journey.pages + total
+    for position in range(list_pages(pool, journey.choice, journey.pages)):
+        page = journey.pages[position]
+        if must_travel(page, journey.goal):
+            journey.pages[journey.count] = page
+            page.handle, page.place, page.is_mapped = 0, journey.goal, False
+            journey.others[journey.count] = page
+            journey.count += 1
+            journey.nbytes += page.size
+        elif journey.goal == ON_CARD and page_is_away(page):
+            status = status or mend(pool, page)
+    return status
+
+
+cdef void replace(PoolState* pool, Page page) noexcept nogil:
+    away_strike(pool, page_at(pool, page.heap, page.address))
+    away_enter(pool, page)
+
+
+cdef void relist(PoolState* pool, Choice choice, bint are_leaving) noexcept nogil:
+    cdef Heap* heap = first_heap(pool)
+    while heap != NULL:
+        if is_chosen(choice, heap):
+            away_relist(pool, heap, FREE if are_leaving else STRANDED)
+        heap = next_heap(heap)
+
+
+cdef void seal_off(PoolState* pool, Journey* journey) noexcept nogil:
+    """Calls the pages unmapped already, so that no request gets their free ranges while the lock is released."""
+    cdef size_t position
+    cdef Page page
+    for position in range(journey.count):
+        page = journey.pages[position]
+        page.is_mapped = False
+        replace(pool, page)
+    relist(pool, journey.choice, True)
+    stacks_leave_fast_path(pool)
+
+
+cdef void forget_guards(PoolState* pool, Choice choice) noexcept nogil:
+    """Or debug mode would take their loss for an overrun."""
+    cdef Block* block = first_block(pool)
+    while block != NULL:
+        if block.state == LIVE and is_chosen(choice, block.heap):
+            block.is_guarded = False
+        block = following_block(pool, block)
+
+
+cdef int await_device(SlowPath* slow) noexcept nogil:
+    slow_path_unlock(slow)
+    cdef int code = slow.pool.context.driver.synchronize(&slow.pool.context)
+    slow_path_relock(slow)
+    return INVALID_STREAM if code == DRIVER_CAPTURE_UNSUPPORTED else driver_status(code, "cuCtxSynchronize")
+
+
+cdef int make_room(SlowPath* slow, size_t nbytes) noexcept nogil:
+    cdef PoolState* pool = slow.pool
+    cdef size_t room = 0
+    cdef int status = budget_room(slow, 0, &room)
+    if status == OK and room < nbytes:
+        status = trim_to(slow, pool.counters.reserved_bytes - min(pool.counters.reserved_bytes, nbytes - room))
+    slow.is_thorough = True
+    status = status or budget_allows(slow, nbytes, 0)
+    if status == OUT_OF_MEMORY and stacks_give_back(pool):
+        status = trim_to(slow, 0) or budget_allows(slow, nbytes, 0)
+    if status == OUT_OF_MEMORY and slow.device_is_short:
+        trim_other_pools(slow)
+        slow.asks_driver = pool.headroom == 0
+        status = budget_allows(slow, nbytes, 0)
+    return status
+
+
+cdef int travel(SlowPath* slow, Journey* journey) noexcept nogil:
+    cdef size_t position
+    cdef int status = make_room(slow, journey.nbytes) if journey.goal == ON_CARD else OK
+    status = status or supply_obtain(slow, journey.others, journey.count) or await_device(slow)
+    if status == OK:
+        slow_path_unlock(slow)
+        status = transit_exchange(slow, journey.pages, journey.others, journey.count)
+        slow_path_relock(slow)
+    for position in range(journey.count):
+        replace(slow.pool, journey.pages[position])
+        supply_take_back(slow, journey.others[position])
+    return status
+
+
+cdef int shed_idle(SlowPath* slow, Journey* journey) noexcept nogil:
+    """No page travels that nobody needs."""
+    cdef PoolState* pool = slow.pool
+    cdef Heap* heap = first_heap(pool) if journey.goal != ON_CARD else NULL
+    if journey.goal != ON_CARD and journey.choice.count == 0:
+        stacks_give_back(pool)
+    cdef int status = lanes_await(slow)
+    while pool.is_in_transit or pool.inspectors > 0 or pool.quarantined_bytes > 0:
+        slow_path_nap(slow)
+        debug_drain(slow, 0)
+    lanes_gather(slow, NULL)        # from here to `seal_off` the lock is held, so the bins stay empty
+    status = status or away_sort(slow)
+    while heap != NULL and status == OK:
+        status = trim_heap(slow, heap, 0) if is_chosen(journey.choice, heap) else OK
+        heap = next_heap(heap)
+    return status
+
+
+cdef int send(SlowPath* slow, Journey* journey) noexcept nogil:
+    cdef PoolState* pool = slow.pool
+    cdef int status = lanes_refuse_capture(slow) or shed_idle(slow, journey)
+    if status != OK:
+        return status
+    status = plan(pool, journey)
+    if status == OK and journey.count > 0:
+        pool.is_in_transit = True
+        if journey.goal != ON_CARD:
+            seal_off(pool, journey)
+        if journey.goal == DROPPED:
+            forget_guards(pool, journey.choice)
+        status = travel(slow, journey)
+        pool.is_in_transit = False
+    relist(pool, journey.choice, False)
+    away_sort(slow)
+    free(journey.pages)
+    return status
+
+
+cdef size_t reserved_by(PoolState* pool, Choice choice) noexcept nogil:
+    cdef size_t total = 0
+    cdef Heap* heap = first_heap(pool)
+    while heap != NULL:
+        total += heap.reserved if is_chosen(choice, heap) else 0
+        heap = next_heap(heap)
+    return total
+
+
+cdef int pool_send(PoolState* pool, Choice choice, Place goal, size_t* released) noexcept nogil:
+    cdef SlowPath slow
+    cdef Journey journey = Journey(choice, goal, NULL, NULL, 0, 0)
+    cdef int status = slow_path_begin(&slow, pool)
+    if status == FORKED:
+        return status
+    cdef size_t before = reserved_by(pool, choice)
+    status = status or send(&slow, &journey)
+    released[0] = before - min(before, reserved_by(pool, choice))
+    if status == OUT_OF_MEMORY:
+        note_shortage(&slow, journey.nbytes, goal == ON_CARD and journey.nbytes <= min(pool.limit, pool.capacity))
+    slow_path_end(&slow)
+    return status
+
+
+cdef int pool_sleep(PoolState* pool, Choice choice, bint keeps_bytes, size_t* released) noexcept nogil:
+    return pool_send(pool, choice, ASLEEP if keeps_bytes else DROPPED, released)
+
+
+cdef int pool_wake(PoolState* pool, Choice choice) noexcept nogil:
+    cdef size_t released
+    return pool_send(pool, choice, ON_CARD, &released)

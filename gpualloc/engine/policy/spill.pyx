@@ -1,0 +1,117 @@
+from libc.stdint cimport SIZE_MAX, uintptr_t
+from libc.stdlib cimport free, malloc
+
+from gpualloc.engine.backing.away cimport away_enter, away_sort
+from gpualloc.engine.backing.mapping cimport pages_install
+from gpualloc.engine.backing.regions cimport regions_add, regions_drop_unused, round_up
+from gpualloc.engine.backing.supply cimport supply_obtain, supply_take_back
+from gpualloc.engine.heap.granules cimport Page, page_at
+from gpualloc.engine.heap.index cimport class_of, index_find, index_first, index_following
+from gpualloc.engine.heap.ranges cimport heap_insert, heap_reserve_splits, heap_split
+from gpualloc.engine.heap.runs cimport run_carve
+from gpualloc.engine.order.progress cimport lanes_gather
+from gpualloc.engine.policy.budget cimport budget_room
+from gpualloc.engine.policy.page_size cimport largest_page_of
+from gpualloc.engine.policy.trim cimport trim_finished, trim_foresee
+from gpualloc.engine.runtime.platform cimport OK, OUT_OF_HOST_MEMORY, OUT_OF_MEMORY, highest_bit
+from gpualloc.engine.state cimport ON_CARD, SPILLED, STRANDED, Index, Place, PoolState
+
+
+cdef bint can_serve(PoolState* pool, Block* block, Heap* heap, Lane* lane, size_t size) noexcept nogil:
+    cdef uintptr_t address = block.address
+    cdef Page page
+    if block.state != STRANDED or block.heap != heap or block.size < size:
+        return False
+    if block.fence.next != NULL or (block.fence.lane != NULL and block.fence.lane != lane):
+        return False
+    while address < block.address + size:
+        page = page_at(pool, heap, address)
+        if not page.is_mapped:
+            return False
+        address = page.address + page.size
+    return True
+
+
+cdef Block* take_stranded(PoolState* pool, Index* index, Heap* heap, Lane* lane, size_t size) noexcept nogil:
+    """Or each small block would take a page, and a graph would never reuse its temporaries."""
+    cdef Block* block = index_first(index, class_of(size)) if not pool.is_in_transit else NULL
+    while block != NULL and not can_serve(pool, block, heap, lane, size):
+        block = index_following(block)
+    if block == NULL or not heap_reserve_splits(pool, 1, 0):
+        return NULL
+    return run_carve(pool, block, block.address, size)
+
+
+cdef size_t cut_pages(Page* pages, Heap* heap, size_t nbytes, Place place) noexcept nogil:
+    """Into powers of two, so that the host pages of one spike fit the next. A wake makes them pages of the card, so they
+    are no larger than those. Without `pages`, it only counts."""
+    cdef size_t count = 0, size
+    while nbytes > 0:
+        size = <size_t>1 << highest_bit(min(nbytes, largest_page_of(heap.space.pool, heap)))
+        if pages != NULL:
+            pages[count] = Page(0, 0, size, heap, place, False, False)
+        nbytes -= size
+        count += 1
+    return count
+
+
+cdef int map_in_hole(SlowPath* slow, Page* pages, size_t count, size_t whole, Block** found) noexcept nogil:
+    cdef PoolState* pool = slow.pool
+    cdef Heap* heap = pages[0].heap
+    cdef size_t position
+    cdef int status = OK if index_find(&heap.holes, whole, SIZE_MAX) != NULL else regions_add(slow, heap, whole)
+    if status != OK or not heap_reserve_splits(pool, 2, 0):
+        return status or OUT_OF_HOST_MEMORY
+    cdef Block* hole = index_find(&heap.holes, whole, SIZE_MAX)
+    cdef uintptr_t address = hole.address
+    for position in range(count):
+        pages[position].address = address
+        address += pages[position].size
+    status = pages_install(pool, pages, count)
+    if status != OK:
+        return status
+    for position in range(count):
+        away_enter(pool, pages[position])
+    found[0] = run_carve(pool, hole, hole.address, whole)
+    return OK
+
+
+cdef int assemble(SlowPath* slow, Heap* heap, size_t size, size_t on_card, Block** found) noexcept nogil:
+    cdef PoolState* pool = slow.pool
+    cdef size_t whole = round_up(size, pool.context.granularity), position
+    on_card = min(whole, on_card - on_card % pool.context.granularity)
+    if pool.host.spilled_bytes + whole - on_card > pool.spill:
+        return OUT_OF_MEMORY
+    cdef size_t count = cut_pages(NULL, heap, on_card, ON_CARD) + cut_pages(NULL, heap, whole - on_card, SPILLED)
+    cdef Page* pages = <Page*>malloc(count * sizeof(Page))
+    if pages == NULL:
+        return OUT_OF_HOST_MEMORY
+    cut_pages(pages + cut_pages(pages, heap, on_card, ON_CARD), heap, whole - on_card, SPILLED)
+    cdef int status = supply_obtain(slow, pages, count) or map_in_hole(slow, pages, count, whole, found)
+    for position in range(count if status != OK else 0):
+        supply_take_back(slow, pages[position])
+    free(pages)
+    if status == OK and size < whole:
+        heap_insert(pool, heap_split(pool, found[0], size))
+    return status
+
+
+cdef int spill_obtain(SlowPath* slow, Heap* heap, Lane* lane, size_t size, Block** found) noexcept nogil:
+    cdef PoolState* pool = slow.pool
+    cdef size_t room = 0
+    lanes_gather(slow, NULL)
+    away_sort(slow)
+    found[0] = take_stranded(pool, &heap.stranded, heap, lane, size)
+    if found[0] == NULL and lane.is_graph:
+        found[0] = take_stranded(pool, &lane.space.heaps[heap.number].pending, heap, lane, size)
+    if found[0] != NULL:
+        return OK
+    cdef int status = budget_room(slow, trim_foresee(pool).releasable, &room)
+    if status == OK and pool.host.spilled_bytes + size > pool.spill + room:
+        return OUT_OF_MEMORY        # and the idle pages stay, or the program would map them all again
+    status = status or trim_finished(slow, 0) or budget_room(slow, 0, &room) or assemble(slow, heap, size, room, found)
+    if status == OUT_OF_MEMORY and room > 0 and not slow.host_is_short:     # the card had less than it reported
+        status = assemble(slow, heap, size, 0, found)
+    if status != OK:
+        regions_drop_unused(slow, heap)
+    return status
