@@ -5,6 +5,7 @@ import gc
 import threading
 from typing import NamedTuple
 
+from stress.elastic import ElasticWorker
 from stress.shared import Run
 from stress.verdicts import require_all_returned, require_right_bytes
 from stress.worker import Worker
@@ -13,10 +14,12 @@ from stress.worker import Worker
 class Scenario(NamedTuple):
     options: dict
     percent: int  # of a whole run's operations
+    worker: type = Worker
 
 
 SCENARIOS = {
-    "paged": Scenario({"backing": "paged"}, 75),
+    "paged": Scenario({"backing": "paged"}, 60),
+    "elastic": Scenario({"backing": "paged", "spill": "24MiB"}, 15, ElasticWorker),
     "slab": Scenario({"backing": "slab"}, 18),
     "exact": Scenario({"backing": "exact"}, 3),
     "pinned": Scenario({"kind": "pinned"}, 4),
@@ -26,7 +29,7 @@ SCENARIOS = {
 def stress_threads(device, scenario, operations, seed=0, threads=4, shrinks_cutoffs=False):
     """Runs at least so many operations, and counts what happened. Raises StressError, or what a call raised."""
     run = Run(device, SCENARIOS[scenario].options, threads, shrinks_cutoffs)
-    workers = [Worker(run, number, seed) for number in range(threads)]
+    workers = [SCENARIOS[scenario].worker(run, number, seed) for number in range(threads)]
     running = [threading.Thread(target=w.main, args=(-(-operations // threads),), daemon=True) for w in workers]
     gc.freeze()  # each refusal runs the collector, which need not walk the rest of the process
     try:

@@ -21,7 +21,7 @@ def require_sound(pool, limit):
     pool.check()
     stats = pool.stats()
     unused = stats.idle_bytes + stats.pending_bytes + stats.graph_bytes
-    require(stats.live_bytes + unused <= stats.reserved_bytes <= limit, f"impossible: {stats}")
+    require(stats.live_bytes + unused - stats.host_bytes <= stats.reserved_bytes <= limit, f"impossible: {stats}")
     return stats
 
 
@@ -30,5 +30,8 @@ def require_all_returned(pool, limit):
     eventually(lambda: pool.stats().graph_bytes == 0)
     pool.trim()
     stats = pool.stats()
-    require(stats.live_blocks == stats.live_bytes == stats.reserved_bytes == 0, f"memory was leaked: {stats}")
+    require(
+        stats.live_blocks == stats.live_bytes == stats.reserved_bytes == stats.host_bytes == 0,
+        f"memory was leaked: {stats}",
+    )
     require(stats.peak_reserved_bytes <= limit, f"the limit of {limit} was passed: {stats}")
