@@ -214,3 +214,34 @@ def test_pytorch_and_cupy_take_turns_only_on_the_pool(sandbox):
     assert [float(line.split()[-1]) for line in shared.stdout.splitlines()] == [1, -1, 2, -2, 3, -3]
     assert shared.stderr == ""
     assert "OutOfMemoryError" in sandbox.python(TAKE_TURNS, status=1).stderr
+
+
+@needs_torch
+@pytest.mark.gpu
+def test_two_models_take_turns_by_sleeping(sandbox):
+    pytest.importorskip("cupy")
+    result = sandbox.gpualloc_run("--limit", "3GiB", str(TAKE_TURNS.with_name("park_models.py")))
+    assert result.stdout.count("gave the same bits as alone") == 6
+
+
+@needs_torch
+@pytest.mark.gpu
+@pytest.mark.whole_card
+def test_the_first_product_fft_and_svd_work_after_the_card_was_filled(sandbox):
+    sandbox.write(
+        "script.py",
+        """
+        import torch
+        held = []
+        for nbytes in (1 << 30, 16 << 20):
+            try:
+                while True:
+                    held.append(torch.empty(nbytes, dtype=torch.uint8, device="cuda"))
+            except torch.OutOfMemoryError:
+                pass
+        del held
+        x = torch.eye(64, device="cuda")
+        print(*(round(y.abs().sum().item()) for y in (x @ x, torch.fft.fft(x), torch.linalg.svd(x).S)))
+        """,
+    )
+    assert sandbox.gpualloc_run("script.py").stdout == "64 4096 64\n"

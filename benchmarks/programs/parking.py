@@ -1,0 +1,157 @@
+"""Programs that sleep, spill and give memory back. Each runs under `gpualloc run`, and prints its figures as JSON."""
+
+import json
+import subprocess
+import sys
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import gpualloc
+
+GIB = 1 << 30
+PARKED_GIB = 16
+STEPS, SPIKE_EVERY, ROWS, SPIKE_ROWS = 100, 50, 16, 24
+LIMIT_OVER_ORDINARY_PEAK = 1.1
+RELEASE_AFTER, PATIENCE = 1, 10  # seconds
+
+
+def seconds_of(action: Callable[[], object]) -> float:
+    gpualloc.Device(0).synchronize()
+    began = time.perf_counter()
+    action()
+    gpualloc.Device(0).synchronize()
+    return time.perf_counter() - began
+
+
+def sleep_and_wake() -> dict[str, float]:
+    import torch
+
+    pool = gpualloc.default_pool(0)
+    with pool.tag("model"):
+        model = torch.nn.Sequential(*(torch.nn.Linear(8192, 8192, False, "cuda") for _ in range(4 * PARKED_GIB)))
+
+    def checksum() -> list[int]:
+        return [weight.detach().view(torch.int32).sum().item() for weight in model.parameters()]
+
+    before, pinned = checksum(), torch.empty(8192, 8192, pin_memory=True)
+    figures = {"first sleep": seconds_of(lambda: pool.sleep("model"))}
+    pool.wake("model")
+    with torch.no_grad():
+        actions: dict[str, Callable[[], object]] = {
+            "sleep": lambda: pool.sleep("model"),
+            "wake": lambda: pool.wake("model"),
+            "copy out": lambda: [pinned.copy_(weight, non_blocking=True) for weight in model.parameters()],
+        }
+        rounds = [{name: seconds_of(action) for name, action in actions.items()} for _ in range(3)]
+        figures |= {name: min(each[name] for each in rounds) for name in actions}
+        if checksum() != before:
+            raise RuntimeError("the weights changed while they slept")
+        figures["copy in"] = min(
+            seconds_of(lambda: [weight.copy_(pinned, non_blocking=True) for weight in model.parameters()])
+            for _ in "abc"
+        )
+    return figures | {"to cpu": seconds_of(lambda: model.to("cpu")), "to cuda": seconds_of(lambda: model.to("cuda"))}
+
+
+def train(steps: int) -> tuple[list[float], list[float]]:
+    """Each step's loss and seconds. Attention is left out, since its gradient is summed in no fixed order."""
+    import torch
+
+    torch.manual_seed(0)
+    nn = torch.nn
+    parts = [(nn.LayerNorm(1024), nn.Linear(1024, 4096), nn.GELU(), nn.Linear(4096, 1024)) for _ in range(8)]
+    blocks = nn.ModuleList(nn.Sequential(*each) for each in parts).cuda()
+    optimizer, losses = torch.optim.AdamW(blocks.parameters(), lr=1e-4), []
+
+    def step(rows: int) -> None:
+        hidden = given = torch.randn(rows, 2048, 1024, device="cuda")
+        with torch.autocast("cuda", torch.bfloat16):
+            for block in blocks:
+                hidden = hidden + block(hidden)
+        loss = nn.functional.mse_loss(hidden, given.roll(1, 2))
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+
+    return losses, [seconds_of(lambda n=n: step(SPIKE_ROWS if is_spike(n) else ROWS)) for n in range(steps)]
+
+
+def is_spike(step: int) -> bool:
+    return step % SPIKE_EVERY == SPIKE_EVERY // 2
+
+
+def spill() -> dict[str, float]:
+    import torch
+
+    pool, figures, losses = gpualloc.default_pool(0), dict[str, float](), []
+    allowed, pool.spill = pool.spill, None
+    train(3)
+    limit = int(LIMIT_OVER_ORDINARY_PEAK * pool.stats().peak_live_bytes)
+    pool.limit = limit
+    try:
+        train(SPIKE_EVERY)
+    except torch.OutOfMemoryError:
+        pass
+    else:
+        raise RuntimeError("the large batch fits without spilling, so this would measure nothing")
+    warnings.filterwarnings("ignore", "gpualloc has spilled")
+    for name in ("unlimited", "spilling") * 2:
+        pool.limit, pool.spill = (limit, allowed) if name == "spilling" else (None, None)
+        pool.trim()
+        pool.reset_peaks()
+        run_losses, seconds = train(STEPS)
+        losses.append(run_losses)
+        ordinary = [each for step, each in enumerate(seconds) if step > 0 and not is_spike(step)]
+        first, *_, last = (each for step, each in enumerate(seconds) if is_spike(step))
+        for what, value in {
+            "ordinary": sum(ordinary) / len(ordinary),
+            "first spike": first,
+            "later spike": last,
+        }.items():
+            figures[f"{name}: {what}"] = min(value, figures.get(f"{name}: {what}", value))
+        figures[f"{name}: reserved"] = pool.stats().peak_reserved_bytes / GIB
+    if any(each != losses[0] for each in losses):
+        raise RuntimeError("the losses differ between the runs")
+    return figures
+
+
+def burst() -> dict[str, float]:
+    """The first process: it takes most of the card, frees it, and makes no further call."""
+    nbytes = int(0.9 * gpualloc.mem_info(0).free)
+    gpualloc.memset_async(gpualloc.default_pool(0).allocate(nbytes), 1)
+    print(nbytes, flush=True)
+    sys.stdin.read()
+    return {}
+
+
+def follow_a_burst() -> dict[str, float]:
+    pool = gpualloc.Pool(0)
+    command = [sys.executable, "-m", "gpualloc", "run", "--release-after", str(RELEASE_AFTER), "-m", __spec__.name]
+    with subprocess.Popen([*command, "burst"], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as first:
+        assert first.stdout is not None
+        nbytes, began, refusals = int(first.stdout.readline()), time.perf_counter(), 0
+        while time.perf_counter() < began + PATIENCE:
+            try:
+                pool.allocate(nbytes)
+                break
+            except gpualloc.OutOfMemoryError:
+                refusals += 1
+                time.sleep(0.02)
+        else:
+            raise RuntimeError(f"the memory did not come back within {PATIENCE} s")
+        seconds = time.perf_counter() - began
+        first.communicate()
+    if not refusals:
+        raise RuntimeError("the first process never held the memory, so this measured nothing")
+    return {"seconds": seconds, "GiB": nbytes / GIB}
+
+
+PROGRAMS: dict[str, Callable[[], Any]] = {
+    each.__name__: each for each in (sleep_and_wake, spill, burst, follow_a_burst)
+}
+
+if __name__ == "__main__":
+    print(json.dumps(PROGRAMS[sys.argv[1]]()))

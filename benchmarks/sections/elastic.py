@@ -1,0 +1,61 @@
+"""Sleeping and waking, training through a spike, and handing idle memory to another process."""
+
+import json
+import subprocess
+import sys
+from argparse import Namespace
+from collections.abc import Iterator
+
+from benchmarks.programs import parking
+from benchmarks.results import Figures, Measured, Table
+from benchmarks.workers import ROOT, Workers
+
+CONTENDERS: list[str] = []  # each program has a process of its own, since it changes the pool's settings
+OPTIONS = {"sleep_and_wake": [], "spill": ["--spill", "32GiB"], "follow_a_burst": []}
+RUN_SECONDS = 120
+
+
+def measure(workers: Workers, options: Namespace) -> Measured:
+    workers.settle()
+    for name, settings in OPTIONS.items():
+        command = [sys.executable, "-m", "gpualloc", "run", *settings, "-m", parking.__name__, name]
+        done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=RUN_SECONDS)
+        if done.returncode == 0:
+            yield name, json.loads(done.stdout)
+        else:
+            workers.report(name, done.stderr.strip().rpartition("\n")[2], done.stderr or f"status {done.returncode}")
+
+
+def tables(figures: Figures) -> Iterator[Table]:
+    seconds = figures["sleep_and_wake"]
+    note = f"Seconds for {parking.PARKED_GIB} GiB of weights. The first two rows are the best of three."
+    table = Table("sleep", "Sleeping and waking", "Way", {"Off the card": ".2f", "Back": ".2f"}, note)
+    table.add("`sleep` and `wake`", seconds["sleep"], seconds["wake"])
+    table.add("A plain pinned copy", seconds["copy out"], seconds["copy in"])
+    table.add("The first `sleep`, which makes the host pages", seconds["first sleep"], seconds["wake"])
+    table.add('`model.to("cpu")` and back', seconds["to cpu"], seconds["to cuda"])
+    table.target("sleep over a pinned copy", seconds["sleep"] / seconds["copy out"], "at most", 1.5)
+    table.target("wake over a pinned copy", seconds["wake"] / seconds["copy in"], "at most", 1.5)
+    yield table
+
+    runs = figures["spill"]
+    note = (
+        f"{parking.STEPS} steps of eight residual MLP blocks under AdamW and autocast; one batch in "
+        f"{parking.SPIKE_EVERY} has {parking.SPIKE_ROWS} rows for {parking.ROWS}. The limit is "
+        f"{parking.LIMIT_OVER_ORDINARY_PEAK} times an ordinary step's peak. The best of two runs, with equal losses."
+    )
+    columns = {"Ordinary step, ms": ".2f", "First spike, ms": ".0f", "Later spike, ms": ".0f", "Reserved, GiB": ".2f"}
+    table = Table("spill", "Training through a spike", "Run", columns, note)
+    for name in ("unlimited", "spilling"):
+        times = (1000 * runs[f"{name}: {what}"] for what in ("ordinary", "first spike", "later spike"))
+        table.add(name, *times, runs[f"{name}: reserved"])
+    ratio = runs["spilling: ordinary"] / runs["unlimited: ordinary"]
+    table.target("ordinary steps over the unlimited run's", ratio, "at most", 1.02)
+    yield table
+
+    note = "One process takes 90% of the card, frees it and idles. A second asks for as much, until it gets it."
+    table = Table("release", "Idle memory for another process", "Setting", {"GiB": ".1f", "Seconds": ".2f"}, note)
+    handed = figures["follow_a_burst"]
+    table.add(f"`--release-after {parking.RELEASE_AFTER}`", handed["GiB"], handed["seconds"])
+    table.target("seconds until the second process has it", handed["seconds"], "at most", 2 * parking.RELEASE_AFTER)
+    yield table
