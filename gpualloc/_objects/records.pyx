@@ -15,7 +15,7 @@ cdef object stats_of(Usage* usage):
         usage.counters.reserved_bytes,
         usage.counters.peak_live_bytes,
         usage.counters.peak_reserved_bytes,
-        usage.counters.live_blocks,
+        usage.counters.allocations - usage.counters.frees,
         usage.idle_bytes,
         usage.pending_bytes,
         usage.graph_bytes,

@@ -4,16 +4,15 @@ from libc.stdint cimport uint64_t
 
 from gpualloc.engine.heap.bins cimport bins_pop, bins_push
 from gpualloc.engine.heap.index cimport index_find, tighter
-from gpualloc.engine.heap.ranges cimport heap_list_by_size, heap_release, heap_take
+from gpualloc.engine.heap.ranges cimport heap_list_by_size, heap_number_for, heap_release, heap_take, may_be_huge
 from gpualloc.engine.heap.tokens cimport block_hand_out, block_of, handle_clear, is_held_by, is_worn_out
 from gpualloc.engine.observe.counters cimport count_allocation, count_free
 from gpualloc.engine.order.fences cimport lane_stamp
 from gpualloc.engine.order.lanes cimport lane_find, may_be_capturing
 from gpualloc.engine.runtime.platform cimport OK, BlockHandle, atomic_load, likely, lock_release, lock_try, unlikely
 from gpualloc.engine.runtime.slow_path cimport has_flag
-from gpualloc.engine.state cimport CAPS_IDLE, CROWDS_CARD, EXACT, HAS_SPACES, HUGE_HEAP, HUGE_LEAST, LARGE_HEAP
-from gpualloc.engine.state cimport PAGES_AWAY, SIZE_BITS, SMALL_HEAP, SMALL_LIMIT, WATCH_CONTEXT, WIDE_HITS, Block
-from gpualloc.engine.state cimport Cache, Index, Lane, PoolState, SlowPath, Space
+from gpualloc.engine.state cimport CAPS_IDLE, CROWDS_CARD, EXACT, HAS_SPACES, HUGE_HEAP, PAGES_AWAY, SIZE_BITS
+from gpualloc.engine.state cimport WATCH_CONTEXT, WIDE_HITS, Block, Cache, Index, Lane, PoolState, SlowPath, Space
 
 # Graphs that are captured with the same `space_key`, if it is not 0, reuse each other's freed blocks.
 cdef int pool_allocate_in_space(PoolState* pool, size_t nbytes, void* stream, uint64_t space_key,
@@ -24,6 +23,7 @@ cdef bint try_allocate_widely(PoolState* pool, size_t nbytes, void* stream, Bloc
 cdef bint try_free_widely(PoolState* pool, BlockHandle* handle) noexcept nogil
 cdef void pool_leave(SlowPath* slow) noexcept nogil     # ends a slow path that may have woken a lane or recorded a row
 cdef Block* take_otherwise(PoolState* pool, Space* space, Lane* lane, size_t size) noexcept nogil
+cdef bint is_wasteful(PoolState* pool, Cache* cache, Block* block, size_t size) noexcept nogil
 cdef int pool_obtain(SlowPath* slow, Space* space, Lane* lane, size_t size, Block** found) noexcept nogil
 cdef bint is_known(PoolState* pool, BlockHandle* handle) noexcept nogil
 cdef int pool_record_stream(PoolState* pool, BlockHandle* handle, void* stream) noexcept nogil    # a stack's block too
@@ -67,11 +67,13 @@ cdef inline Block* find_in_heap(PoolState* pool, Space* space, Cache* cache, int
 
 cdef inline Block* take_from_heap(PoolState* pool, Space* space, Cache* cache, size_t size) noexcept nogil:
     cdef Block* block = NULL
-    if size >= HUGE_LEAST and space.heaps[<int>HUGE_HEAP].reserved > 0:
+    if may_be_huge(space, size) and space.heaps[<int>HUGE_HEAP].reserved > 0:
         block = find_in_heap(pool, space, cache, HUGE_HEAP, size)
     if block == NULL:
-        block = find_in_heap(pool, space, cache, LARGE_HEAP if size >= SMALL_LIMIT else SMALL_HEAP, size)
+        block = find_in_heap(pool, space, cache, heap_number_for(space, size), size)
     if unlikely(block == NULL or pool.blocks.spare == NULL):
+        return NULL
+    if unlikely(pool.slack > 0) and is_wasteful(pool, cache, block, size):
         return NULL
     heap_take(pool, block, size)
     return block

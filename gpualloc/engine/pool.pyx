@@ -26,7 +26,9 @@ from gpualloc.engine.runtime.failure cimport Failure, last_failure, note_shortag
 from gpualloc.engine.runtime.platform cimport DRIVER_ERROR, FORKED, INVALID_ARGUMENT, INVALID_STREAM, OUT_OF_HOST_MEMORY
 from gpualloc.engine.runtime.platform cimport OUT_OF_MEMORY, is_exiting
 from gpualloc.engine.runtime.slow_path cimport is_forked, slow_path_begin, slow_path_end
-from gpualloc.engine.state cimport DEBUGGING, OVER_LIMIT, RECORDER_BEHIND, WANT_SITES, SpillWarning
+from gpualloc.engine.state cimport DEBUGGING, MIB, OVER_LIMIT, RECORDER_BEHIND, SMALL_LIMIT, WANT_SITES, SpillWarning
+
+cdef size_t LONG_RANGE = 16 * MIB
 
 
 cdef bint could_ever_fit(PoolState* pool, size_t size) noexcept nogil:
@@ -51,6 +53,24 @@ cdef Block* take_otherwise(PoolState* pool, Space* space, Lane* lane, size_t siz
         return NULL
     heap_empty_bins(pool, lane)
     return take_from_heap(pool, space, cache, size)
+
+
+cdef bint is_wasteful(PoolState* pool, Cache* cache, Block* block, size_t size) noexcept nogil:
+    """Whether a hit would cut into a long range although another lane has freed a tighter one, which a miss may get.
+
+    Such cuts leave no range for the largest requests. That matters to a pool with slack, which is not to move pages.
+    """
+    cdef size_t looks = pool.cutoffs.quick_look
+    cdef Lane* other = pool.space.lanes if size >= SMALL_LIMIT and block.size - size >= LONG_RANGE else NULL
+    cdef Cache* theirs
+    while other != NULL and looks > 0:
+        theirs = cache_of(other, block.heap.space)
+        if theirs != NULL and theirs != cache:
+            if tighter(block, index_find(&theirs.indexes[block.heap.number], size, 1)) != block:
+                return True
+        other = other.next
+        looks -= 1
+    return False
 
 
 cdef bint try_allocate_widely(PoolState* pool, size_t nbytes, void* stream, BlockHandle* out) noexcept nogil:

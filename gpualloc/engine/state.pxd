@@ -13,7 +13,7 @@ cdef enum:
     ALIGNMENT_BITS = 8
     ALIGNMENT = 256
     SMALL_LIMIT = 1048576           # smaller blocks have bins, and a heap of their own so they pin no large page
-    HUGE_LEAST = 33554432           # only blocks from this size up lie in pages that are larger than it
+    HUGE_LEAST = 33554432           # the largest page of the large heap, and the smallest block of the huge one
     BIN_COUNT = 4096                # SMALL_LIMIT / ALIGNMENT
     BIN_WORDS = 64
     SIZE_BITS = 47                  # no request or region reaches 2**SIZE_BITS
@@ -25,8 +25,9 @@ cdef enum:
 
 cdef enum:                          # by the size of their pages, which is what a block that survives can pin
     SMALL_HEAP                      # blocks below SMALL_LIMIT
+    MEDIUM_HEAP                     # those that the large heap turns away, which at first is none
     LARGE_HEAP                      # any other block
-    HUGE_HEAP                       # blocks from HUGE_LEAST up; only the paged backing has it
+    HUGE_HEAP                       # the larger ones of those too; only the paged backing has it
     HEAP_COUNT
 
 cdef enum Backing:                  # where a space's memory comes from
@@ -164,6 +165,8 @@ cdef struct Heap:
     size_t reserved                 # on the card
     size_t loose_bytes              # of those, pages that are about to back its addresses, or have just stopped
     size_t away_bytes               # its addresses whose pages are not on the card, or not mapped
+    size_t least_block              # of the large and the huge heap
+    size_t tolerated_waste          # `least_block` rises once live blocks pin more idle bytes than this
     Region* regions
     Block* retired                  # ranges whose pages went elsewhere, and that can be unmapped now
     uint64_t pending_swept          # the pool's `progress` when every pending range was last looked at
@@ -215,8 +218,8 @@ cdef struct Lane:                   # one stream, or one stream's part in a grap
 cdef struct Counters:
     size_t live_bytes
     size_t peak_live_bytes
-    size_t live_blocks
     size_t allocations
+    size_t frees
     size_t reserved_bytes
     size_t peak_reserved_bytes
     size_t pages_moved

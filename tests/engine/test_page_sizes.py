@@ -119,3 +119,16 @@ def test_a_request_that_fails_releases_nothing(make_sim):
     with pytest.raises(OutOfMemoryError):
         pool.allocate(kept.nbytes + GIB)
     assert (pool.stats().reserved_bytes, calls(sim, "page_release")) == (reserved, 0)
+
+
+@pytest.mark.parametrize(("survivor", "temporary"), [(MIB, 256 * MIB), (32 * MIB, 8 * GIB)])
+def test_survivors_between_temporaries_come_to_get_smaller_pages(make_sim, survivor, temporary):
+    pool, chance, survivors, temporaries = Pool(make_sim("256GiB")), random.Random(1), [], []
+    for _ in range(6 * GIB // (survivor + 2 * MIB)):
+        survivors.append(pool.allocate(chance.randint(survivor, 2 * survivor)))
+        temporaries += [pool.allocate(chance.randint(4 * survivor, temporary)) for _ in range(3)]
+        while len(temporaries) > 8:
+            temporaries.pop(chance.randrange(len(temporaries)))
+    stats = pool.stats()
+    assert stats.peak_reserved_bytes < 1.25 * stats.peak_live_bytes
+    pool.check()

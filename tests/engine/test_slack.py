@@ -54,3 +54,15 @@ def test_a_negative_or_non_finite_slack_is_refused(sim, slack):
     with pytest.raises(ValueError, match="slack"):
         pool.slack = slack
     assert pool.slack == 0.5
+
+
+def test_slack_spares_the_long_ranges_of_several_streams(make_sim):
+    sim, chance, live = make_sim("80GiB"), random.Random(2), []
+    pool, streams = Pool(sim, slack=1.0), [sim.stream() for _ in range(4)]
+    for _ in range(20_000):
+        live.append(pool.allocate(int(MIB * 2 ** chance.uniform(0, 10)), chance.choice(streams)))
+        if len(live) > 6:
+            live.pop(chance.randrange(len(live)))
+    stats = pool.stats()
+    assert stats.pages_moved == 0
+    assert stats.peak_reserved_bytes < 1.5 * stats.peak_live_bytes

@@ -13,6 +13,7 @@ cdef struct Plan:
     Block* hole                     # NULL: the request fits a run that was found on the way, and nothing is mapped
     bint at_top                     # which end of the hole is mapped
     size_t needed                   # the bytes that must be mapped there; more may be, as far as the hole reaches
+    size_t margin                   # by which the hole must be longer than that
     size_t below                    # free bytes just beneath the hole that the request uses too
     size_t above                    # and just over it
     Block* run                      # if there is no hole
@@ -21,7 +22,8 @@ cdef struct Plan:
     size_t source_capacity
     size_t moved                    # the bytes of the sources
 
-cdef int plan_placement(SlowPath* slow, Heap* heap, size_t size, Requester requester, Plan* plan) noexcept nogil
+cdef int plan_placement(SlowPath* slow, Heap* heap, size_t size, Requester requester, size_t margin,
+                        Plan* plan) noexcept nogil
 # Adds idle pages of `heap` that are no larger than `largest`, until there are enough. False without host memory.
 cdef bint plan_sources(SlowPath* slow, Heap* heap, Requester requester, size_t largest, Plan* plan) noexcept nogil
 

@@ -27,7 +27,7 @@ cdef void consider_hole(SlowPath* slow, Plan* plan, Block* hole, size_t size, Re
     if below + hole.size + above < size:
         return
     cdef size_t needed = min(round_up(size - max(below, above), slow.pool.context.granularity), hole.size)
-    if plan.hole == NULL or needed < plan.needed:
+    if needed + plan.margin <= hole.size and (plan.hole == NULL or needed < plan.needed):
         plan.hole = hole
         plan.needed = needed
         plan.at_top = above > below and needed < hole.size
@@ -35,24 +35,26 @@ cdef void consider_hole(SlowPath* slow, Plan* plan, Block* hole, size_t size, Re
         plan.above = size - min(size, plan.below + needed)
 
 
-cdef int plan_placement(SlowPath* slow, Heap* heap, size_t size, Requester requester, Plan* plan) noexcept nogil:
+cdef int plan_placement(SlowPath* slow, Heap* heap, size_t size, Requester requester, size_t margin,
+                        Plan* plan) noexcept nogil:
     cdef Block* hole = index_first(&heap.holes, 0)
     cdef size_t looks = sweep_of(slow)
     memset(plan, 0, sizeof(Plan))
     plan.heap = heap
+    plan.margin = margin
     while hole != NULL and looks > 0:
         consider_hole(slow, plan, hole, size, requester)
         hole = index_following(hole)
         looks -= 1
     if hole != NULL:                # those were the smallest, and may all have been too small
-        hole = index_find(&heap.holes, size, sweep_of(slow))
+        hole = index_find(&heap.holes, size + 2 * margin, sweep_of(slow))
     if hole != NULL:
         consider_hole(slow, plan, hole, size, requester)
     if plan.run != NULL:
         plan.hole = NULL
     if plan.run != NULL or plan.hole != NULL:
         return OK
-    cdef int status = regions_add(slow, heap, size)
+    cdef int status = regions_add(slow, heap, size + 2 * margin)
     if status == OK:
         consider_hole(slow, plan, heap.regions.edge.after, size, requester)
     return status

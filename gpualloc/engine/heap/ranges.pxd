@@ -4,7 +4,8 @@
 
 from gpualloc.engine.heap.index cimport index_insert, index_remove
 from gpualloc.engine.heap.store cimport store_give, store_take
-from gpualloc.engine.state cimport FREE, SPARE, Block, Heap, Index, Lane, PoolState, Region
+from gpualloc.engine.state cimport FREE, HUGE_HEAP, LARGE_HEAP, SMALL_LIMIT, SPARE, Block, Heap, Index, Lane
+from gpualloc.engine.state cimport PoolState, Region, Space
 
 cdef struct Cursor:                 # a walk over a heap's free ranges: ready ones, each lane's, then pending ones
     Heap* heap
@@ -27,6 +28,16 @@ cdef void heap_list_by_size(Block* block) noexcept nogil    # for the exact back
 
 cdef Block* heap_add_region(PoolState* pool, Heap* heap, Region* region) noexcept nogil
 cdef void heap_remove_region(PoolState* pool, Region* region) noexcept nogil
+
+
+cdef inline int heap_number_for(Space* space, size_t size) noexcept nogil:
+    """The heap that a block of this size can always use."""
+    return (size >= SMALL_LIMIT) + (size >= space.heaps[<int>LARGE_HEAP].least_block)
+
+
+cdef inline bint may_be_huge(Space* space, size_t size) noexcept nogil:
+    """Then the huge heap is searched first, which leaves the large one to the blocks that can use no other."""
+    return size >= space.heaps[<int>HUGE_HEAP].least_block
 
 
 cdef inline Block* block_split(PoolState* pool, Block* block, size_t size) noexcept nogil:

@@ -5,6 +5,7 @@ from gpualloc.engine.heap.granules cimport Page, block_is_away, page_at, page_is
 from gpualloc.engine.heap.index cimport bit, class_of
 from gpualloc.engine.heap.owners cimport cache_numbered, cache_of
 from gpualloc.engine.heap.store cimport store_taken
+from gpualloc.engine.observe.counters cimport live_blocks_of
 from gpualloc.engine.observe.debug cimport debug_drain
 from gpualloc.engine.order.fences cimport fence_has_finished, lane_has_caught_up
 from gpualloc.engine.runtime.failure cimport last_failure
@@ -88,7 +89,7 @@ cdef void check_block(Audit* audit, PoolState* pool, Heap* heap, Block* block) n
     elif block.state == LIVE:
         expect(audit, 0 < block.requested <= block.size, "a block is smaller than was asked for")
         audit.own.live_bytes += block.requested
-        audit.own.live_blocks += 1
+        audit.own.allocations += 1
         count_uses(audit, block)
     elif block.state == BINNED:
         audit.binned += 1
@@ -213,11 +214,11 @@ cdef void check_memory(Audit* audit, PoolState* pool, Space* space) noexcept nog
     for number in range(HEAP_COUNT):
         check_heap(audit, pool, &space.heaps[number])
     if space.number != 0:
-        expect(audit, own.live_bytes == space.counters.live_bytes and own.live_blocks == space.counters.live_blocks
+        expect(audit, own.live_bytes == space.counters.live_bytes and own.allocations == live_blocks_of(&space.counters)
                and own.reserved_bytes == space.counters.reserved_bytes and own.host_bytes == space.counters.host_bytes,
                "a space miscounts its bytes")
     audit.total.live_bytes += own.live_bytes
-    audit.total.live_blocks += own.live_blocks
+    audit.total.allocations += own.allocations
     audit.total.reserved_bytes += own.reserved_bytes
     audit.total.host_bytes += own.host_bytes
 
@@ -275,7 +276,7 @@ cdef const char* find_broken(PoolState* pool) noexcept nogil:
     expect(&audit, <Py_ssize_t>audit.uses <= 0, "a lane could be retired while in use")
     expect(&audit, audit.awake == 0, "a lane that is awake is in no space")
     expect(&audit, audit.total.live_bytes == pool.counters.live_bytes, "the live bytes are miscounted")
-    expect(&audit, audit.total.live_blocks == pool.counters.live_blocks, "the live blocks are miscounted")
+    expect(&audit, audit.total.allocations == live_blocks_of(&pool.counters), "the live blocks are miscounted")
     expect(&audit, audit.total.reserved_bytes == pool.counters.reserved_bytes, "the reserved bytes are miscounted")
     expect(&audit, audit.total.host_bytes == pool.counters.host_bytes <= pool.host.used_bytes
            and audit.away_bytes == pool.away_bytes, "the bytes that are away from the card are miscounted")

@@ -17,7 +17,6 @@ cdef inline void record_row(PoolState* pool, Action action, uintptr_t address, s
 cdef inline void count_allocation(PoolState* pool, Block* block, const char* site) noexcept nogil:
     """For a block that has been handed out."""
     block.site = site
-    pool.counters.live_blocks += 1
     pool.counters.allocations += 1
     pool.counters.live_bytes += block.requested
     if unlikely(pool.counters.live_bytes > pool.counters.peak_live_bytes):
@@ -26,15 +25,20 @@ cdef inline void count_allocation(PoolState* pool, Block* block, const char* sit
 
 
 cdef inline void count_free(PoolState* pool, Block* block, void* stream) noexcept nogil:
-    pool.counters.live_blocks -= 1
+    pool.counters.frees += 1
     pool.counters.live_bytes -= block.requested
     record_row(pool, ACTION_FREE, block.address, block.requested, stream, NULL)
+
+
+cdef inline size_t live_blocks_of(Counters* counters) noexcept nogil:
+    return counters.allocations - counters.frees
 
 
 cdef inline void count_in_space(Space* space, Block* block, int sign) noexcept nogil:
     """The default space's share is not counted, which spares its hits."""
     if space.number != 0:
-        space.counters.live_blocks += sign
+        space.counters.allocations += sign > 0
+        space.counters.frees += sign < 0
         space.counters.live_bytes += sign * block.requested
         space.counters.peak_live_bytes = max(space.counters.peak_live_bytes, space.counters.live_bytes)
 

@@ -1,6 +1,6 @@
 from gpualloc.engine.heap.index cimport class_of, index_first, index_insert, index_remove
 from gpualloc.engine.heap.owners cimport cache_of, first_heap, next_heap
-from gpualloc.engine.observe.counters cimport fold_peak
+from gpualloc.engine.observe.counters cimport fold_peak, live_blocks_of
 from gpualloc.engine.order.progress cimport lanes_await
 from gpualloc.engine.policy.budget cimport budget_room, live_on_card, surplus
 from gpualloc.engine.policy.trim cimport trim_finished, trim_foresee
@@ -97,7 +97,7 @@ cdef void idle_uncrowd(SlowPath* slow, size_t freed, bint may_wait) noexcept nog
     cdef PoolState* pool = slow.pool
     cdef size_t room
     pool.freed_while_crowding += freed
-    if pool.freed_while_crowding < SMALLEST_PAGE and pool.counters.live_blocks > 0:
+    if pool.freed_while_crowding < SMALLEST_PAGE and live_blocks_of(&pool.counters) > 0:
         return
     pool.freed_while_crowding = 0
     if budget_room(slow, 0, &room) != OK:       # this also learns whether the card is still that full

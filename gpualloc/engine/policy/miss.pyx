@@ -2,6 +2,7 @@ from gpualloc.engine.backing.away cimport away_sort
 from gpualloc.engine.backing.regions cimport regions_drop_unused, regions_unmap_retired
 from gpualloc.engine.backing.slabs cimport slab_size, slabs_grow
 from gpualloc.engine.heap.owners cimport cache_of
+from gpualloc.engine.heap.ranges cimport may_be_huge
 from gpualloc.engine.heap.runs cimport Requester, run_find, run_take
 from gpualloc.engine.observe.debug cimport debug_drain
 from gpualloc.engine.order.fences cimport host_await
@@ -12,7 +13,7 @@ from gpualloc.engine.policy.paging cimport paging_assemble, paging_grow
 from gpualloc.engine.policy.trim cimport trim_finished, trim_foresee, trim_heap, trim_other_pools, trim_to
 from gpualloc.engine.runtime.platform cimport OK, OUT_OF_MEMORY
 from gpualloc.engine.runtime.slow_path cimport slow_path_nap
-from gpualloc.engine.state cimport EXACT, HEAP_COUNT, HUGE_HEAP, HUGE_LEAST, MIB, PAGED, SLAB, PoolState
+from gpualloc.engine.state cimport EXACT, HEAP_COUNT, HUGE_HEAP, MIB, PAGED, SLAB, PoolState
 
 cdef size_t LEAST_CACHE = 64 * MIB      # pending host memory and idle slabs are let grow to this, or to the demand
 
@@ -74,9 +75,10 @@ cdef int find_host_visible(SlowPath* slow, Heap* heap, Lane* lane, size_t size, 
 
 
 cdef Block* find_run(SlowPath* slow, Heap* heap, size_t size, Requester requester) noexcept nogil:
-    """Huge pages are used first, which leaves the others to the blocks that can use only those."""
     cdef Heap* huge = &heap.space.heaps[<int>HUGE_HEAP]
-    cdef Block* first = run_find(slow, huge, size, requester) if size >= HUGE_LEAST and huge.reserved > 0 else NULL
+    cdef Block* first = NULL
+    if may_be_huge(heap.space, size) and huge.reserved > 0:
+        first = run_find(slow, huge, size, requester)
     return first if first != NULL else run_find(slow, heap, size, requester)
 
 

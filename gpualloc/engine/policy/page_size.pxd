@@ -6,3 +6,5 @@ from gpualloc.engine.state cimport Heap, PoolState, Space
 cdef size_t page_size_for(PoolState* pool, Heap* heap, size_t size) noexcept nogil      # for a request of `size`
 cdef size_t largest_page_of(PoolState* pool, Heap* heap) noexcept nogil     # that it may make, or take from another
 cdef void page_credit_spend(PoolState* pool, Space* space, size_t pages) noexcept nogil
+# For a heap that must grow although a request uses all its idle pages: `used` bytes of its free ones.
+cdef void page_waste_note(PoolState* pool, Heap* heap, size_t used) noexcept nogil

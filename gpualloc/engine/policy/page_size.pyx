@@ -1,15 +1,15 @@
-from gpualloc.engine.state cimport HUGE_HEAP, HUGE_LEAST, MIB, SMALL_HEAP
+from gpualloc.engine.heap.owners cimport cache_of
+from gpualloc.engine.state cimport HUGE_HEAP, HUGE_LEAST, LARGE_HEAP, MIB, SIZE_BITS, Cache, Lane
 
 # A page is at most this part of the room that the pool has never needed, so pages shrink as a limit or the end of the
 # card comes near. docs/guarantees.md promises these sizes.
-cdef double LARGE_PAGES_IN_ROOM = 1024
+cdef double PAGES_IN_ROOM = 1024
 cdef double HUGE_PAGES_IN_ROOM = 128
-cdef double LARGEST_PAGE = 512 * MIB        # beyond it, releasing costs more for the bytes than for the page
 # Even with no room left. Smaller pages would add more to the time of filling the card than they could save of it.
 cdef double MOST_PAGES_IN_POOL = 8192
 cdef double MOST_PAGES_IN_REQUEST = 128
 
-cdef double LARGE_PAGES_IN_DEMAND = 8       # a pool that is still tiny grows in small steps
+cdef double PAGES_IN_DEMAND = 8             # a pool that is still tiny grows in small steps
 cdef double HUGE_PAGES_IN_DEMAND = 128
 cdef double HUGE_PAGES_IN_REQUEST = 16
 cdef double REQUESTS_IN_REGROWN_PAGE = 4    # up to the demand before a trim: many programs trim at every step
@@ -18,6 +18,12 @@ cdef double REQUESTS_IN_REGROWN_PAGE = 4    # up to the demand before a trim: ma
 cdef double ALLOCATIONS_PER_PAGE = 35       # so they cost a pair 2 us at most, about what the driver's own pool takes
 cdef double HALVING_CREDIT = 60             # pages are half as large with this much, and a third with twice as much
 cdef double MOST_CREDIT = 1024              # either way, so that a program that changes its ways is soon followed
+
+# Small blocks may share large pages, which spares passing pages between heaps at every step. That lasts until they have
+# pinned this much: then their heap turns away blocks up to 16 times as large, and again if the waste goes on rising.
+cdef size_t WASTED_PAGES = 12               # of the largest size
+cdef size_t WASTE_IN_HEAP = 16              # or this part of the heap, if that is more
+cdef size_t BLOCK_STEP = 16
 
 
 cdef inline double page_credit(PoolState* pool, Space* space) noexcept nogil:
@@ -35,10 +41,10 @@ cdef size_t in_granules(PoolState* pool, double size) noexcept nogil:
 
 
 cdef size_t largest_page_of(PoolState* pool, Heap* heap) noexcept nogil:
+    cdef double[4] largest = [0, 8 * MIB, HUGE_LEAST, 512 * MIB]
+    cdef double in_room = HUGE_PAGES_IN_ROOM if heap.number == HUGE_HEAP else PAGES_IN_ROOM
     cdef double bound = min(pool.limit, pool.capacity)
-    if heap.number == HUGE_HEAP:
-        return in_granules(pool, min(LARGEST_PAGE, bound / HUGE_PAGES_IN_ROOM))
-    return in_granules(pool, 0 if heap.number == SMALL_HEAP else min(<double>HUGE_LEAST, bound / LARGE_PAGES_IN_ROOM))
+    return in_granules(pool, min(largest[heap.number], bound / in_room))
 
 
 cdef size_t page_size_for(PoolState* pool, Heap* heap, size_t size) noexcept nogil:
@@ -50,7 +56,25 @@ cdef size_t page_size_for(PoolState* pool, Heap* heap, size_t size) noexcept nog
         page = max(page, min(needed / HUGE_PAGES_IN_DEMAND, size / HUGE_PAGES_IN_REQUEST))
         page = min(page, (bound - needed) / HUGE_PAGES_IN_ROOM)
     else:
-        page = max((bound - needed) / LARGE_PAGES_IN_ROOM, bound / MOST_PAGES_IN_POOL)
-        page = min(page, max(needed / LARGE_PAGES_IN_DEMAND, <double>size), <double>HUGE_LEAST)
+        page = max((bound - needed) / PAGES_IN_ROOM, bound / MOST_PAGES_IN_POOL)
+        page = min(page, max(needed / PAGES_IN_DEMAND, <double>size), <double>largest_page_of(pool, heap))
     page /= 1 + max(page_credit(pool, space), 0.0) / HALVING_CREDIT
     return min(in_granules(pool, max(page, size / MOST_PAGES_IN_REQUEST)), largest_page_of(pool, heap))
+
+
+cdef void page_waste_note(PoolState* pool, Heap* heap, size_t used) noexcept nogil:
+    cdef Heap* huge = &heap.space.heaps[<int>HUGE_HEAP]
+    cdef size_t free_bytes = heap.ready.bytes + heap.pending.bytes
+    cdef Lane* lane = pool.space.lanes
+    cdef Cache* cache
+    while lane != NULL:
+        cache = cache_of(lane, heap.space)
+        free_bytes += cache.indexes[heap.number].bytes if cache != NULL else 0
+        lane = lane.next
+    cdef size_t tolerated = max(heap.tolerated_waste, heap.reserved // WASTE_IN_HEAP,
+                                WASTED_PAGES * largest_page_of(pool, heap))
+    if heap.number < LARGE_HEAP or free_bytes <= used + tolerated:
+        return
+    heap.tolerated_waste = (free_bytes - used) // 2 * 3
+    heap.least_block = min(heap.least_block * BLOCK_STEP, <size_t>1 << SIZE_BITS)
+    huge.least_block = max(huge.least_block, heap.least_block)

@@ -4,12 +4,13 @@ from libc.stdlib cimport free
 from gpualloc.engine.backing.pages cimport pages_carry_out, pages_release
 from gpualloc.engine.backing.plan cimport Plan, plan_fresh_bytes, plan_placement, plan_sources
 from gpualloc.engine.heap.owners cimport first_heap, next_heap
+from gpualloc.engine.heap.ranges cimport may_be_huge
 from gpualloc.engine.order.progress cimport lanes_gather
 from gpualloc.engine.policy.budget cimport budget_allows, budget_short_of_end, budget_slack, live_on_card, surplus
-from gpualloc.engine.policy.page_size cimport largest_page_of, page_credit_spend, page_size_for
+from gpualloc.engine.policy.page_size cimport largest_page_of, page_credit_spend, page_size_for, page_waste_note
 from gpualloc.engine.runtime.platform cimport OK, OUT_OF_HOST_MEMORY, OUT_OF_MEMORY
 from gpualloc.engine.runtime.slow_path cimport sweep_of
-from gpualloc.engine.state cimport HEAP_COUNT, HUGE_HEAP, HUGE_LEAST, MIB, PoolState, Space
+from gpualloc.engine.state cimport HEAP_COUNT, HUGE_HEAP, HUGE_LEAST, MIB, SMALL_HEAP, PoolState, Space
 
 cdef size_t WORTH_PASSING = 16 * MIB        # fewer idle bytes would only go back and forth between the heaps
 cdef size_t BYTES_WORTH_A_CALL = 2 * MIB    # of two plans, one may map a page more to spare this many new bytes
@@ -52,18 +53,41 @@ cdef inline Requester mover_for(SlowPath* slow, Requester requester) noexcept no
     return requester if slow.can_wait else Requester(NULL, False)
 
 
-cdef int plan_in(SlowPath* slow, Heap* heap, size_t size, Requester requester, bint moves, Plan* plan) noexcept nogil:
-    cdef int status = plan_placement(slow, heap, size, requester, plan)
-    if status == OK and plan.run == NULL and moves:
-        return OK if plan_sources(slow, heap, mover_for(slow, requester), SIZE_MAX, plan) else OUT_OF_HOST_MEMORY
+cdef int plan_moves(SlowPath* slow, Heap* heap, size_t size, Requester requester, size_t margin,
+                    Plan* plan) noexcept nogil:
+    cdef int status = plan_placement(slow, heap, size, requester, margin, plan)
+    if status == OK and plan.run == NULL and not plan_sources(slow, heap, mover_for(slow, requester), SIZE_MAX, plan):
+        return OUT_OF_HOST_MEMORY
     return status
 
 
-cdef size_t price_of(PoolState* pool, Plan* plan, size_t size) noexcept nogil:
+cdef bint is_cramped(PoolState* pool, Plan* plan) noexcept nogil:
+    """Whether it may need new pages only because the idle ones are too large for the rest of its hole."""
+    if plan.run != NULL or plan_fresh_bytes(plan) == 0:
+        return False
+    return plan.hole.size - plan.moved < largest_page_of(pool, plan.heap)
+
+
+cdef int plan_in(SlowPath* slow, Heap* heap, size_t size, Requester requester, bint moves, Plan* plan) noexcept nogil:
+    if not moves:
+        return plan_placement(slow, heap, size, requester, 0, plan)
+    cdef Plan roomier
+    cdef int status = plan_moves(slow, heap, size, requester, 0, plan)
+    if status == OK and is_cramped(slow.pool, plan):
+        if plan_moves(slow, heap, size, requester, largest_page_of(slow.pool, heap), &roomier) == OK:
+            if roomier.run != NULL or plan_fresh_bytes(&roomier) < plan_fresh_bytes(plan):
+                plan[0], roomier = roomier, plan[0]
+        free(roomier.sources)
+    return status
+
+
+cdef double price_of(PoolState* pool, Plan* plan, size_t size) noexcept nogil:
+    """Moves only settle a tie. New pages in a finer heap would displace coarse ones, and make later moves dearer."""
     if plan.run != NULL:
         return 0
     cdef size_t fresh = plan_fresh_bytes(plan)
-    return plan.source_count + pages_in(fresh, page_size_in(pool, plan.heap, size)) + fresh // BYTES_WORTH_A_CALL
+    cdef size_t pages = pages_in(fresh, page_size_in(pool, plan.heap, size))
+    return pages + fresh // BYTES_WORTH_A_CALL + plan.source_count / (plan.source_count + 1.0)
 
 
 cdef int plan_best(SlowPath* slow, Heap* heap, size_t size, Requester requester, bint moves, Plan* plan) noexcept nogil:
@@ -71,7 +95,7 @@ cdef int plan_best(SlowPath* slow, Heap* heap, size_t size, Requester requester,
     cdef Heap* huge = &heap.space.heaps[<int>HUGE_HEAP]
     cdef Plan other
     cdef int status = plan_in(slow, heap, size, requester, moves, plan)
-    if status != OK or plan.run != NULL or size < HUGE_LEAST or heap == huge:
+    if status != OK or plan.run != NULL or not may_be_huge(heap.space, size) or heap == huge:
         return status
     if huge.reserved == 0 and page_size_in(slow.pool, huge, size) <= HUGE_LEAST:
         return OK
@@ -117,38 +141,44 @@ cdef inline bint is_worth_passing(SlowPath* slow, Heap* other, Plan* plan) noexc
     return slow.is_thorough or (other.reserved > WORTH_PASSING and excess_of(slow.pool, plan) > 0)
 
 
-cdef Heap* next_huge_heap(Heap* heap, Heap* taker) noexcept nogil:
+cdef Heap* next_coarser(Heap* heap, Heap* taker) noexcept nogil:
     """From `heap` on, one whose pages may be too large for `taker`."""
-    while heap != NULL and (heap.number != HUGE_HEAP or heap.reserved == 0):
+    # The small heap grows by so little at a time that breaking a large page for it would be wasted work.
+    cdef int finest = HUGE_HEAP if taker.number == SMALL_HEAP else taker.number + 1
+    while heap != NULL and (heap.number < finest or heap.reserved == 0):
         heap = next_heap(heap)
-    return heap if taker.number != HUGE_HEAP else NULL
+    return heap
 
 
 cdef bint exchanges_pages(SlowPath* slow, Plan* plan, size_t size) noexcept nogil:
-    """Whether the plan's heap should get new pages in place of idle huge ones, which are too large to move there."""
-    if plan.run != NULL or next_huge_heap(first_heap(slow.pool), plan.heap) == NULL or excess_of(slow.pool, plan) == 0:
+    """Whether the plan's heap should get new pages in place of idle ones that are too large to move there."""
+    if plan.run != NULL or next_coarser(first_heap(slow.pool), plan.heap) == NULL or excess_of(slow.pool, plan) == 0:
         return False
     cdef size_t idle = surplus(slow.pool.counters.reserved_bytes, live_on_card(slow.pool))
     return budget_allows(slow, size, idle) == OK        # or the request fails anyway, and the pages are soon missed
 
 
+cdef int release_coarser_than(SlowPath* slow, Heap* heap, size_t nbytes) noexcept nogil:
+    cdef size_t keep = surplus(slow.pool.counters.reserved_bytes, nbytes), spared = largest_page_of(slow.pool, heap)
+    cdef Heap* other = next_coarser(first_heap(slow.pool), heap)
+    cdef int status = OK
+    lanes_gather(slow, NULL)        # only finished pages can be released
+    while other != NULL and status == OK:
+        status = pages_release(slow, other, keep, spared, sweep_of(slow))
+        other = next_coarser(next_heap(other), heap)
+    return status
+
+
 cdef int paging_assemble(SlowPath* slow, Heap* heap, Lane* lane, size_t size, Requester requester,
                          Block** first) noexcept nogil:
-    cdef PoolState* pool = slow.pool
     cdef Plan plan
-    cdef Heap* huge
-    cdef size_t keep, spared
     cdef int status = plan_with_idle_pages(slow, heap, size, requester, &plan)
+    if status == OK and plan.run == NULL and plan_fresh_bytes(&plan) > 0:
+        page_waste_note(slow.pool, plan.heap, plan.moved + plan.below + plan.above)
     if status == OK and exchanges_pages(slow, &plan, size):
-        keep = surplus(pool.counters.reserved_bytes, excess_of(pool, &plan))
-        spared = largest_page_of(pool, plan.heap)
-        free(plan.sources)
+        free(plan.sources)          # they will be stale
         plan.sources = NULL
-        lanes_gather(slow, NULL)    # only finished pages can be released. This lists ranges anew, so the plan is stale
-        huge = next_huge_heap(first_heap(pool), plan.heap)
-        while huge != NULL and status == OK:
-            status = pages_release(slow, huge, keep, spared, sweep_of(slow))
-            huge = next_huge_heap(next_heap(huge), plan.heap)
+        status = release_coarser_than(slow, plan.heap, excess_of(slow.pool, &plan))
         status = status or plan_with_idle_pages(slow, heap, size, requester, &plan)
     first[0] = plan.run
     if status == OK and plan.run == NULL:
