@@ -10,7 +10,7 @@ cdef tuple USE_NAMES = ("live", "idle", "pending", "graph")
 
 
 cdef object stats_of(Usage* usage):
-    return Stats(
+    stats = Stats(
         usage.counters.live_bytes,
         usage.counters.reserved_bytes,
         usage.counters.peak_live_bytes,
@@ -20,13 +20,16 @@ cdef object stats_of(Usage* usage):
         usage.pending_bytes,
         usage.graph_bytes,
         usage.counters.pages_moved,
-        usage.counters.host_bytes,
     )
+    stats.host_bytes = usage.counters.host_bytes
+    return stats
 
 
 cdef object info_of(BlockRecord* record):
     site = record.site.decode(errors="replace") if record.site != NULL else None
-    tag = record.tag.decode() if record.tag != NULL else None
-    return BlockInfo(
-        record.address, record.requested, record.size, USE_NAMES[<int>record.use], <uintptr_t>record.stream, site, tag
+    info = BlockInfo(
+        record.address, record.requested, record.size, USE_NAMES[<int>record.use], <uintptr_t>record.stream, site
     )
+    if record.tag != NULL:
+        info.tag = record.tag.decode()
+    return info

@@ -41,3 +41,14 @@ def test_records(values, tmp_path):
 def test_loading_needs_no_import_first():
     program = f"import pickle; print(pickle.load(open({str(STORED)!r}, 'rb'))['stats'].live_bytes)"
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "1000\n"
+
+
+def test_records_unpack_as_they_did_and_keep_their_later_fields(sim):
+    pool = gpualloc.Pool(sim)
+    with pool.tag("kv"):
+        buffer = pool.allocate(2 * MIB)
+    block = pool.snapshot().blocks[0]
+    pool.sleep()
+    stats, block = pickle.loads(pickle.dumps((pool.stats(), block)))
+    assert (len(stats), stats.host_bytes) == (9, 2 * MIB)
+    assert (tuple(block), block.tag) == ((buffer.ptr, 2 * MIB, 2 * MIB, "live", 0, None), "kv")
