@@ -11,8 +11,9 @@ from gpualloc.engine.order.fences cimport lane_stamp
 from gpualloc.engine.order.lanes cimport lane_find, may_be_capturing
 from gpualloc.engine.runtime.platform cimport OK, BlockHandle, atomic_load, likely, lock_release, lock_try, unlikely
 from gpualloc.engine.runtime.slow_path cimport has_flag
-from gpualloc.engine.state cimport CAPS_IDLE, CROWDS_CARD, EXACT, HAS_SPACES, HUGE_HEAP, PAGES_AWAY, SIZE_BITS
-from gpualloc.engine.state cimport WATCH_CONTEXT, WIDE_HITS, Block, Cache, Index, Lane, PoolState, SlowPath, Space
+from gpualloc.engine.state cimport CAPS_IDLE, CROWDS_CARD, EXACT, HAS_ROUTES, HAS_SPACES, HUGE_HEAP, PAGES_AWAY
+from gpualloc.engine.state cimport SIZE_BITS, WATCH_CONTEXT, WIDE_HITS, Block, Cache, Index, Lane, PoolState, SlowPath
+from gpualloc.engine.state cimport Space
 
 # Graphs that are captured with the same `space_key`, if it is not 0, reuse each other's freed blocks.
 cdef int pool_allocate_in_space(PoolState* pool, size_t nbytes, void* stream, uint64_t space_key,
@@ -42,7 +43,7 @@ cdef inline int* enter_to_allocate(PoolState* pool, size_t nbytes, void* stream,
     """The lock's ticket, or NULL if this request belongs elsewhere. The caller deals with the `handled` flags."""
     cdef int flags = atomic_load(&pool.flags)
     if unlikely(flags != 0):
-        if flags & ~(handled | CAPS_IDLE | CROWDS_CARD | PAGES_AWAY | WATCH_CONTEXT):
+        if flags & ~(handled | CAPS_IDLE | CROWDS_CARD | HAS_SPACES | PAGES_AWAY | WATCH_CONTEXT):
             return NULL
         if flags & WATCH_CONTEXT and not pool.context.driver.is_alive(&pool.context):
             return NULL
@@ -99,7 +100,7 @@ cdef inline void put_cached(PoolState* pool, Lane* lane, Block* block) noexcept 
 cdef inline bint pool_try_allocate(PoolState* pool, size_t nbytes, void* stream, BlockHandle* out) noexcept nogil:
     cdef int* ticket = enter_to_allocate(pool, nbytes, stream, 0)
     if unlikely(ticket == NULL):
-        return has_flag(pool, HAS_SPACES) and try_allocate_widely(pool, nbytes, stream, out)
+        return has_flag(pool, HAS_ROUTES) and try_allocate_widely(pool, nbytes, stream, out)
     cdef Lane* lane = lane_find(pool, stream)
     cdef Block* block = NULL
     if likely(lane != NULL):

@@ -2,7 +2,7 @@ from gpualloc._driver cimport DRIVER_CAPTURE_INVALIDATED, PER_THREAD_STREAM
 from gpualloc.engine.heap.granules cimport block_is_away
 from gpualloc.engine.heap.index cimport index_remove
 from gpualloc.engine.heap.owners cimport cache_of
-from gpualloc.engine.heap.ranges cimport heap_empty_bins, heap_insert
+from gpualloc.engine.heap.ranges cimport heap_empty_bins, heap_insert, heap_merge_into
 from gpualloc.engine.heap.runs cimport Requester, exact_find
 from gpualloc.engine.heap.store cimport store_contains
 from gpualloc.engine.heap.tokens cimport block_renew
@@ -26,7 +26,8 @@ from gpualloc.engine.runtime.failure cimport Failure, last_failure, note_shortag
 from gpualloc.engine.runtime.platform cimport DRIVER_ERROR, FORKED, INVALID_ARGUMENT, INVALID_STREAM, OUT_OF_HOST_MEMORY
 from gpualloc.engine.runtime.platform cimport OUT_OF_MEMORY, is_exiting
 from gpualloc.engine.runtime.slow_path cimport is_forked, slow_path_begin, slow_path_end
-from gpualloc.engine.state cimport DEBUGGING, MIB, OVER_LIMIT, RECORDER_BEHIND, SMALL_LIMIT, WANT_SITES, SpillWarning
+from gpualloc.engine.state cimport DEBUGGING, FREE, MIB, OVER_LIMIT, RECORDER_BEHIND, SMALL_LIMIT, WANT_SITES
+from gpualloc.engine.state cimport SpillWarning
 
 cdef size_t LONG_RANGE = 16 * MIB
 
@@ -74,7 +75,7 @@ cdef bint is_wasteful(PoolState* pool, Cache* cache, Block* block, size_t size) 
 
 
 cdef bint try_allocate_widely(PoolState* pool, size_t nbytes, void* stream, BlockHandle* out) noexcept nogil:
-    cdef int* ticket = enter_to_allocate(pool, nbytes, stream, HAS_SPACES)
+    cdef int* ticket = enter_to_allocate(pool, nbytes, stream, HAS_ROUTES)
     if ticket == NULL:
         return False
     cdef Lane* lane = lane_find(pool, stream)
@@ -95,8 +96,11 @@ cdef inline void put_cached_widely(PoolState* pool, Lane* lane, Block* block) no
     cdef Cache* cache = cache_of(lane, space) if not block_is_away(block) else NULL
     if cache == lane.cache:
         put_cached(pool, lane, block)
-    elif cache == NULL or block.size >= space.bin_limit or not bins_push(&cache.bins, block, pool.cutoffs.bin_depth):
+    elif cache == NULL or space.backing == EXACT:
         heap_insert(pool, block)
+    elif block.size >= space.bin_limit or not bins_push(&cache.bins, block, pool.cutoffs.bin_depth):
+        block.state = FREE
+        heap_merge_into(pool, &cache.indexes[block.heap.number], block)
 
 
 cdef bint try_free_widely(PoolState* pool, BlockHandle* handle) noexcept nogil:

@@ -1,8 +1,9 @@
 from libc.string cimport strcmp
 
 from gpualloc.engine.runtime.platform cimport FORKED, OK, OUT_OF_HOST_MEMORY, lock_acquire, lock_release, this_thread
-from gpualloc.engine.runtime.slow_path cimport is_forked
+from gpualloc.engine.runtime.slow_path cimport is_forked, set_flag
 from gpualloc.engine.space cimport space_open_backed
+from gpualloc.engine.state cimport HAS_ROUTES
 
 
 cdef bint is_this_thread(void* thread, void* stream) noexcept nogil:
@@ -19,6 +20,7 @@ cdef int route_open(PoolState* pool, Route* route) noexcept nogil:
     cdef int* ticket = lock_acquire(&pool.lock)
     route.next = pool.routes
     pool.routes = route
+    set_flag(pool, HAS_ROUTES, True)
     lock_release(ticket)
     return OK
 
@@ -31,6 +33,7 @@ cdef void route_close(PoolState* pool, Route* route) noexcept nogil:
     while link[0] != route:
         link = &link[0].next
     link[0] = route.next
+    set_flag(pool, HAS_ROUTES, pool.routes != NULL)
     lock_release(ticket)
 
 

@@ -9,7 +9,7 @@ from gpualloc.engine.order.fences cimport lane_stamp
 from gpualloc.engine.order.lanes cimport lane_find
 from gpualloc.engine.pool cimport enter_to_allocate, enter_to_free
 from gpualloc.engine.runtime.platform cimport OK, BlockHandle, likely, lock_release, unlikely
-from gpualloc.engine.state cimport ALIGNMENT, BURIED, CROWDS_CARD, HAS_SPACES, SPARE, WIDE_HITS, Block, Lane, LastUser
+from gpualloc.engine.state cimport ALIGNMENT, BURIED, CROWDS_CARD, HAS_ROUTES, SPARE, WIDE_HITS, Block, Lane, LastUser
 from gpualloc.engine.state cimport PoolState, StackState
 
 # With `base` 0 the region comes from the pool. Otherwise it is the caller's, and `holder` its handle, if it has one.
@@ -48,7 +48,7 @@ cdef inline void stack_pop(StackState* stack) noexcept nogil:
 
 cdef inline bint stack_try_allocate(StackState* stack, size_t nbytes, void* stream, BlockHandle* out) noexcept nogil:
     cdef PoolState* pool = stack.pool
-    cdef int* ticket = enter_to_allocate(pool, nbytes, stream, HAS_SPACES)
+    cdef int* ticket = enter_to_allocate(pool, nbytes, stream, HAS_ROUTES)
     if unlikely(ticket == NULL):
         return False
     cdef Lane* lane = lane_find(pool, stream)

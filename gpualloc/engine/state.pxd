@@ -45,10 +45,11 @@ cdef enum PoolFlag:                 # reasons to leave the fast path; bits of Po
     IN_FORKED_CHILD = 32
     OVER_LIMIT = 64                 # the limit was lowered beneath what could be released then
     RECORDER_BEHIND = 128           # its reader is slow, so calls pause for it
-    HAS_SPACES = 256                # some space besides the default has memory, so a hit has to find out which
-    PAGES_AWAY = 512                # a freed block may lie on pages that are not on the card
-    CROWDS_CARD = 1024              # it has part of the card's end, which idle memory may not keep
-    WIDE_HITS = 768                 # the flags that cost a hit only a function call: HAS_SPACES and PAGES_AWAY
+    HAS_ROUTES = 256                # a request has to find out its space
+    HAS_SPACES = 512                # a freed block may be of another space than the default
+    PAGES_AWAY = 1024               # or lie on pages that are not on the card
+    WIDE_HITS = 1792                # those three, which cost a hit only a function call
+    CROWDS_CARD = 2048              # it has part of the card's end, which idle memory may not keep
 
 cdef enum BlockState:
     SPARE                           # a node that describes nothing

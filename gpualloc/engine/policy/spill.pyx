@@ -43,8 +43,8 @@ cdef Block* take_stranded(PoolState* pool, Index* index, Heap* heap, Lane* lane,
 
 
 cdef size_t cut_pages(Page* pages, Heap* heap, size_t nbytes, Place place) noexcept nogil:
-    """Into powers of two, so that the host pages of one spike fit the next. A wake makes them pages of the card, so they
-    are no larger than those. Without `pages`, it only counts."""
+    """Into powers of two, so that the host pages of one spike fit the next. A wake makes them pages of the card, so
+    they are no larger than those. Without `pages`, it only counts."""
     cdef size_t count = 0, size
     while nbytes > 0:
         size = <size_t>1 << highest_bit(min(nbytes, largest_page_of(heap.space.pool, heap)))
