@@ -55,7 +55,7 @@ def sleep_and_wake() -> dict[str, float]:
     return figures | {"to cpu": seconds_of(lambda: model.to("cpu")), "to cuda": seconds_of(lambda: model.to("cuda"))}
 
 
-def train(steps: int) -> tuple[list[float], list[float]]:
+def train(steps: range) -> tuple[list[float], list[float]]:
     """Each step's loss and seconds. Attention is left out, since its gradient is summed in no fixed order."""
     import torch
 
@@ -76,7 +76,7 @@ def train(steps: int) -> tuple[list[float], list[float]]:
         optimizer.zero_grad()
         losses.append(loss.item())
 
-    return losses, [seconds_of(lambda n=n: step(SPIKE_ROWS if is_spike(n) else ROWS)) for n in range(steps)]
+    return losses, [seconds_of(lambda n=n: step(SPIKE_ROWS if is_spike(n) else ROWS)) for n in steps]
 
 
 def is_spike(step: int) -> bool:
@@ -88,32 +88,28 @@ def spill() -> dict[str, float]:
 
     pool, figures, losses = gpualloc.default_pool(0), dict[str, float](), []
     allowed, pool.spill = pool.spill, None
-    train(3)
+    train(range(3))
     limit = int(LIMIT_OVER_ORDINARY_PEAK * pool.stats().peak_live_bytes)
     pool.limit = limit
     try:
-        train(SPIKE_EVERY)
+        train(range(SPIKE_EVERY // 2 - 1, SPIKE_EVERY // 2 + 1))
     except torch.OutOfMemoryError:
         pass
     else:
         raise RuntimeError("the large batch fits without spilling, so this would measure nothing")
     warnings.filterwarnings("ignore", "gpualloc has spilled")
-    for name in ("unlimited", "spilling") * 2:
+    for name in ("unlimited", "spilling"):
         pool.limit, pool.spill = (limit, allowed) if name == "spilling" else (None, None)
         pool.trim()
         pool.reset_peaks()
-        run_losses, seconds = train(STEPS)
+        run_losses, seconds = train(range(STEPS))
         losses.append(run_losses)
         ordinary = [each for step, each in enumerate(seconds) if step > 0 and not is_spike(step)]
         first, *_, last = (each for step, each in enumerate(seconds) if is_spike(step))
-        for what, value in {
-            "ordinary": sum(ordinary) / len(ordinary),
-            "first spike": first,
-            "later spike": last,
-        }.items():
-            figures[f"{name}: {what}"] = min(value, figures.get(f"{name}: {what}", value))
+        figures[f"{name}: ordinary"] = sum(ordinary) / len(ordinary)
+        figures[f"{name}: first spike"], figures[f"{name}: later spike"] = first, last
         figures[f"{name}: reserved"] = pool.stats().peak_reserved_bytes / GIB
-    if any(each != losses[0] for each in losses):
+    if losses[0] != losses[1]:
         raise RuntimeError("the losses differ between the runs")
     return figures
 

@@ -42,7 +42,7 @@ def tables(figures: Figures) -> Iterator[Table]:
     note = (
         f"{parking.STEPS} steps of eight residual MLP blocks under AdamW and autocast; one batch in "
         f"{parking.SPIKE_EVERY} has {parking.SPIKE_ROWS} rows for {parking.ROWS}. The limit is "
-        f"{parking.LIMIT_OVER_ORDINARY_PEAK} times an ordinary step's peak. The best of two runs, with equal losses."
+        f"{parking.LIMIT_OVER_ORDINARY_PEAK} times an ordinary step's peak. Both runs have the same losses."
     )
     columns = {"Ordinary step, ms": ".2f", "First spike, ms": ".0f", "Later spike, ms": ".0f", "Reserved, GiB": ".2f"}
     table = Table("spill", "Training through a spike", "Run", columns, note)

@@ -1,12 +1,14 @@
 # Exchanging the page behind some addresses for another, with its bytes: from the card to the host, or back.
 #
-# Mapping a host page costs half as much as copying it, and mapping one of the card's next to nothing. So a host page
-# is only ever mapped at its own addresses, and the card's page is mapped aside while the bytes are copied:
+# Mapping a host page costs most of what copying it does, and mapping one of the card's little. So a host page is only
+# ever mapped at its own addresses, and the card's pages are mapped aside while the bytes are copied:
 #
-#     leaving:    map the card's aside, put the host's in its place, copy
-#     returning:  map the card's aside, copy, put it in the place of the host's
+#     leaving:    put the host's page in the place of the card's, then copy from aside
+#     returning:  copy to aside, then put the card's page in the place of the host's
 #
-# Pages that adjoin go as a group. Groups take turns on two streams, so that one is mapped while another is copied.
+# The driver cannot finish a mapping while a copy to the host runs, but does the work before that meanwhile. So all the
+# card's pages are mapped aside before any copy starts, and the host's go in small groups that take turns on two
+# streams: one is being mapped while another is copied.
 
 from gpualloc.engine.heap.granules cimport Page
 from gpualloc.engine.state cimport SlowPath

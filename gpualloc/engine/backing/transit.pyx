@@ -1,5 +1,5 @@
 from libc.stdint cimport uintptr_t
-from libc.stdlib cimport calloc, free
+from libc.stdlib cimport free, malloc
 from libc.string cimport memset
 
 from gpualloc._driver cimport DRIVER_OK, Context
@@ -11,17 +11,16 @@ from gpualloc.engine.state cimport DROPPED, ON_CARD, PoolState
 cdef struct Transit:
     PoolState* pool
     bint is_leaving
-    Page* pages
-    Page* others
-    Page* aside                     # each exchange's page of the card, at its second address
+    Page* aside                     # the card's page of each exchange that has bytes to copy, at its second address
+    size_t aside_count
     uintptr_t base                  # of those addresses
     size_t size
+    uintptr_t next_aside            # of the next page to be copied
     void* streams[2]
 
-cdef struct Group:                  # pages that adjoin and are alike, with their parts of the transit's arrays
+cdef struct Group:                  # pages that adjoin and are alike
     Page* pages
     Page* others
-    Page* aside
     size_t count
     void* stream
 
@@ -68,7 +67,8 @@ cdef int copy(Transit* transit, Group* group) noexcept nogil:
     cdef int code = DRIVER_OK
     for position in range(group.count):
         source = group.pages[position].address if context.has_host_pages else group.pages[position].handle
-        target = group.aside[position].address
+        target = transit.next_aside
+        transit.next_aside += group.pages[position].size
         if transit.is_leaving:
             source, target = target, source
         code = code or context.driver.copy_async(context, target, source, group.pages[position].size, group.stream)
@@ -83,25 +83,24 @@ cdef int finish(Transit* transit, Group* group, int status) noexcept nogil:
         pool.context.driver.synchronize(&pool.context)
     status = status or driver_status(code, "cuStreamSynchronize")
     if not transit.is_leaving:
-        status = status or swap(pool, group)
-    elif status != OK:
+        return status or swap(pool, group)
+    if status != OK:
         undo_leaving(pool, group)
-    pages_withdraw(pool, group.aside, group.count)
     return status
 
 
 cdef int start(Transit* transit, Group* group) noexcept nogil:
-    """It is to be finished if its pages are then mapped aside."""
+    """Leaves the group empty, unless it has yet to be finished."""
     cdef PoolState* pool = transit.pool
-    if not has_copy(group.pages, group.others):
-        return swap(pool, group)
-    cdef int status = pages_install(pool, group.aside, group.count)
-    status = status or (swap(pool, group) if transit.is_leaving else install(pool, group.pages, group.count))
-    if status != OK:
-        pages_withdraw(pool, group.aside, group.count)
-        return status
-    status = copy(transit, group)
-    return finish(transit, group, status) if status != OK else OK
+    cdef bint copies = has_copy(group.pages, group.others)
+    cdef int status = swap(pool, group) if transit.is_leaving or not copies else install(pool, group.pages, group.count)
+    if status == OK and copies:
+        status = copy(transit, group)
+        if status == OK:
+            return OK
+        finish(transit, group, status)
+    group.count = 0
+    return status
 
 
 cdef size_t count_alike(PoolState* pool, Page* pages, size_t most) noexcept nogil:
@@ -114,47 +113,42 @@ cdef size_t count_alike(PoolState* pool, Page* pages, size_t most) noexcept nogi
     return count
 
 
-cdef int run(Transit* transit, size_t count) noexcept nogil:
+cdef int run(Transit* transit, Page* pages, Page* others, size_t count) noexcept nogil:
     cdef Group group, earlier
     cdef size_t first = 0
     cdef int turn = 0, status = OK, outcome
     earlier.count = 0
     while earlier.count > 0 or (first < count and status == OK):
-        group = Group(transit.pages + first, transit.others + first, transit.aside + first, 0, transit.streams[turn])
+        group = Group(pages + first, others + first, 0, transit.streams[turn])
         if first < count and status == OK:
             group.count = count_alike(transit.pool, group.pages, count - first)
             first += group.count
             status = start(transit, &group)
-            if status != OK or not group.aside.is_mapped:
-                group.count = 0
         outcome = finish(transit, &earlier, OK) if earlier.count > 0 else OK
         status, earlier, turn = status or outcome, group, 1 - turn
     return status
 
 
-cdef int prepare(SlowPath* slow, Transit* transit, size_t count) noexcept nogil:
+cdef int map_aside(SlowPath* slow, Transit* transit, Page* pages, Page* others, size_t count) noexcept nogil:
     cdef Context* context = &slow.pool.context
     cdef size_t position
     cdef Page* aside
-    cdef int status = OK
     for position in range(count):
-        if has_copy(&transit.pages[position], &transit.others[position]):
-            aside = &transit.aside[position]
-            aside[0] = transit.pages[position] if transit.is_leaving else transit.others[position]
+        if has_copy(&pages[position], &others[position]):
+            aside = &transit.aside[transit.aside_count]
+            aside[0] = pages[position] if transit.is_leaving else others[position]
             aside.address, aside.is_mapped = transit.size, False
+            transit.aside_count += 1
             transit.size += aside.size
-    if transit.size > 0:
-        status = memory_status(
-            context.driver.address_reserve(context, transit.size, &transit.base), "cuMemAddressReserve"
-        )
-        slow.lacks_addresses = status == OUT_OF_MEMORY
-    for position in range(count):
+    if transit.aside_count == 0:
+        return OK
+    cdef int code = context.driver.address_reserve(context, transit.size, &transit.base)
+    cdef int status = memory_status(code, "cuMemAddressReserve")
+    slow.lacks_addresses = status == OUT_OF_MEMORY
+    transit.next_aside = transit.base
+    for position in range(transit.aside_count):
         transit.aside[position].address += transit.base
-    for position in range(2):
-        status = status or driver_status(
-            context.driver.stream_create(context, False, &transit.streams[position]), "cuStreamCreate"
-        )
-    return status
+    return status or pages_install(slow.pool, transit.aside, transit.aside_count)
 
 
 cdef int transit_exchange(SlowPath* slow, Page* pages, Page* others, size_t count) noexcept nogil:
@@ -162,16 +156,20 @@ cdef int transit_exchange(SlowPath* slow, Page* pages, Page* others, size_t coun
     cdef Transit transit
     cdef int turn
     memset(&transit, 0, sizeof(Transit))
-    transit.pool, transit.pages, transit.others = slow.pool, pages, others
+    transit.pool = slow.pool
     transit.is_leaving = others[0].place != ON_CARD
-    transit.aside = <Page*>calloc(count, sizeof(Page))
-    if transit.aside == NULL:
-        return OUT_OF_HOST_MEMORY
-    cdef int status = prepare(slow, &transit, count) or run(&transit, count)
+    transit.aside = <Page*>malloc(count * sizeof(Page))
+    cdef int status = map_aside(slow, &transit, pages, others, count) if transit.aside != NULL else OUT_OF_HOST_MEMORY
+    for turn in range(2):
+        status = status or driver_status(
+            context.driver.stream_create(context, False, &transit.streams[turn]), "cuStreamCreate"
+        )
+    status = status or run(&transit, pages, others, count)
     for turn in range(2):
         if transit.streams[turn] != NULL:
             context.driver.stream_destroy(context, transit.streams[turn])
     if transit.base != 0:
+        pages_withdraw(slow.pool, transit.aside, transit.aside_count)
         context.driver.address_free(context, transit.base, transit.size)
     free(transit.aside)
     return status

@@ -113,7 +113,7 @@ cdef int pool_grant_peer(PoolState* pool, int ordinal) noexcept nogil:
 cdef Cutoffs usual_cutoffs() noexcept nogil:
     return Cutoffs(
         bin_depth=16, generations=MOST_GENERATIONS, quick_look=4, sweep=64, uses=8, last_users=32, unused_lanes=6,
-        quiet_lanes=128, marks=MARK_COUNT, transit_bytes=256 * MIB,
+        quiet_lanes=128, marks=MARK_COUNT, transit_bytes=16 * MIB,
     )
 
 
