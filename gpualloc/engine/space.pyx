@@ -8,9 +8,9 @@ from gpualloc.engine.heap.ranges cimport heap_settle
 from gpualloc.engine.heap.table cimport table_destroy, table_init, table_remove
 from gpualloc.engine.order.awake cimport lane_unequip, lane_wake
 from gpualloc.engine.order.fences cimport lane_finish
+from gpualloc.engine.policy.page_size cimport page_waste_forget
 from gpualloc.engine.runtime.slow_path cimport set_flag
-from gpualloc.engine.state cimport ALIGNMENT, BORROWED, EXACT, HAS_SPACES, HEAP_COUNT, HUGE_HEAP, HUGE_LEAST, PAGED
-from gpualloc.engine.state cimport SLAB, SMALL_LIMIT, Lane
+from gpualloc.engine.state cimport ALIGNMENT, BORROWED, EXACT, HAS_SPACES, HEAP_COUNT, PAGED, SLAB, SMALL_LIMIT, Lane
 
 
 cdef void space_init(Space* space, PoolState* pool, Backing backing) noexcept nogil:
@@ -24,7 +24,7 @@ cdef void space_init(Space* space, PoolState* pool, Backing backing) noexcept no
     for number in range(HEAP_COUNT):
         space.heaps[number].number = number
         space.heaps[number].space = space
-        space.heaps[number].least_block = HUGE_LEAST if number == HUGE_HEAP else SMALL_LIMIT
+        page_waste_forget(&space.heaps[number])
 
 
 cdef Space* space_open(PoolState* pool) noexcept nogil:

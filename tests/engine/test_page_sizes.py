@@ -132,3 +132,17 @@ def test_survivors_between_temporaries_come_to_get_smaller_pages(make_sim, survi
     stats = pool.stats()
     assert stats.peak_reserved_bytes < 1.25 * stats.peak_live_bytes
     pool.check()
+
+
+def test_small_blocks_get_large_pages_again_once_the_survivors_have_gone(make_sim):
+    sim = make_sim("80GiB")
+    pool = Pool(sim)
+    survivors = [pool.allocate(MIB) for _ in range(3200)][::32]
+    large = pool.allocate(GIB)
+    assert pool.stats().idle_bytes > 2 * GIB
+    pool.allocate(4 * GIB)
+    before = calls(sim, "page_create")
+    del survivors, large
+    pool.trim()
+    [pool.allocate(8 * MIB) for _ in range(512)]
+    assert calls(sim, "page_create") - before < 200

@@ -1,4 +1,5 @@
-# Where a request that fits no free range gets its pages, and which idle pages move there. Planning changes nothing.
+# Where a request that fits no free range gets its pages, and which idle pages move there.
+# Planning may reserve addresses, but maps and moves nothing.
 
 from gpualloc.engine.heap.granules cimport Page
 from gpualloc.engine.heap.runs cimport Requester

@@ -8,3 +8,4 @@ cdef size_t largest_page_of(PoolState* pool, Heap* heap) noexcept nogil     # th
 cdef void page_credit_spend(PoolState* pool, Space* space, size_t pages) noexcept nogil
 # For a heap that must grow although a request uses all its idle pages: `used` bytes of its free ones.
 cdef void page_waste_note(PoolState* pool, Heap* heap, size_t used) noexcept nogil
+cdef void page_waste_forget(Heap* heap) noexcept nogil     # it takes every block that it did at first

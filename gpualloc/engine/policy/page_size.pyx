@@ -1,5 +1,5 @@
 from gpualloc.engine.heap.owners cimport cache_of
-from gpualloc.engine.state cimport HUGE_HEAP, HUGE_LEAST, LARGE_HEAP, MIB, SIZE_BITS, Cache, Lane
+from gpualloc.engine.state cimport HUGE_HEAP, HUGE_LEAST, LARGE_HEAP, MIB, SIZE_BITS, SMALL_LIMIT, Cache, Lane
 
 # A page is at most this part of the room that the pool has never needed, so pages shrink as a limit or the end of the
 # card comes near. docs/guarantees.md promises these sizes.
@@ -7,7 +7,7 @@ cdef double PAGES_IN_ROOM = 1024
 cdef double HUGE_PAGES_IN_ROOM = 128
 # Even with no room left. Smaller pages would add more to the time of filling the card than they could save of it.
 cdef double MOST_PAGES_IN_POOL = 8192
-cdef double MOST_PAGES_IN_REQUEST = 128
+cdef double PAGES_IN_WHOLE_CARD = 48        # of one request. One for half of it has twice as many: more can fit beside it
 
 cdef double PAGES_IN_DEMAND = 8             # a pool that is still tiny grows in small steps
 cdef double HUGE_PAGES_IN_DEMAND = 128
@@ -49,17 +49,19 @@ cdef size_t largest_page_of(PoolState* pool, Heap* heap) noexcept nogil:
 
 cdef size_t page_size_for(PoolState* pool, Heap* heap, size_t size) noexcept nogil:
     cdef Space* space = heap.space
-    cdef double bound = min(pool.limit, pool.available), needed = max(space.demand, space.former_demand)
-    cdef double page
+    cdef double bound = max(min(pool.limit, pool.available), 1), needed = max(space.demand, space.former_demand)
+    cdef double room = max(bound - needed, 0.0), page, regrown
     if heap.number == HUGE_HEAP:
-        page = min(space.former_demand / HUGE_PAGES_IN_DEMAND, size * REQUESTS_IN_REGROWN_PAGE)
-        page = max(page, min(needed / HUGE_PAGES_IN_DEMAND, size / HUGE_PAGES_IN_REQUEST))
-        page = min(page, (bound - needed) / HUGE_PAGES_IN_ROOM)
+        regrown = min(space.former_demand / HUGE_PAGES_IN_DEMAND, size * REQUESTS_IN_REGROWN_PAGE)
+        # New demand may be on its way to fill the card, so its pages shrink sooner, with the square of the room.
+        page = min(min(needed, room * room / bound) / HUGE_PAGES_IN_DEMAND, size / HUGE_PAGES_IN_REQUEST)
+        page = min(max(page, regrown), room / HUGE_PAGES_IN_ROOM)
     else:
-        page = max((bound - needed) / PAGES_IN_ROOM, bound / MOST_PAGES_IN_POOL)
+        page = max(room / PAGES_IN_ROOM, bound / MOST_PAGES_IN_POOL)
         page = min(page, max(needed / PAGES_IN_DEMAND, <double>size), <double>largest_page_of(pool, heap))
     page /= 1 + max(page_credit(pool, space), 0.0) / HALVING_CREDIT
-    return min(in_granules(pool, max(page, size / MOST_PAGES_IN_REQUEST)), largest_page_of(pool, heap))
+    page = max(page, size / PAGES_IN_WHOLE_CARD * min(size / bound, 1.0))
+    return min(in_granules(pool, page), largest_page_of(pool, heap))
 
 
 cdef void page_waste_note(PoolState* pool, Heap* heap, size_t used) noexcept nogil:
@@ -78,3 +80,8 @@ cdef void page_waste_note(PoolState* pool, Heap* heap, size_t used) noexcept nog
     heap.tolerated_waste = (free_bytes - used) // 2 * 3
     heap.least_block = min(heap.least_block * BLOCK_STEP, <size_t>1 << SIZE_BITS)
     huge.least_block = max(huge.least_block, heap.least_block)
+
+
+cdef void page_waste_forget(Heap* heap) noexcept nogil:
+    heap.least_block = HUGE_LEAST if heap.number == HUGE_HEAP else SMALL_LIMIT
+    heap.tolerated_waste = 0

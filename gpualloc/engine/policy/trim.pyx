@@ -14,6 +14,7 @@ from gpualloc.engine.order.last_users cimport stacks_give_back
 from gpualloc.engine.order.progress cimport lanes_await, lanes_gather
 from gpualloc.engine.policy.budget cimport live_on_card
 from gpualloc.engine.routes cimport space_routed_to
+from gpualloc.engine.policy.page_size cimport page_waste_forget
 from gpualloc.engine.runtime.failure cimport driver_status
 from gpualloc.engine.runtime.platform cimport CONTEXT_LOST, FORKED, OK
 from gpualloc.engine.runtime.registry cimport pools_compete, registry_next
@@ -24,7 +25,10 @@ from gpualloc.engine.state cimport HEAP_COUNT, PAGED, Block, Space
 cdef int trim_heap(SlowPath* slow, Heap* heap, size_t keep) noexcept nogil:
     if heap.space.backing != PAGED:
         return slabs_release(slow, heap, keep)
-    return pages_release(slow, heap, keep, 0, SIZE_MAX) or regions_drop_unused(slow, heap)
+    cdef int status = pages_release(slow, heap, keep, 0, SIZE_MAX) or regions_drop_unused(slow, heap)
+    if heap.reserved < heap.tolerated_waste // 2 or heap.reserved == heap.tolerated_waste == 0:
+        page_waste_forget(heap)     # the blocks that caused the waste have gone
+    return status
 
 
 cdef int trim_finished(SlowPath* slow, size_t keep) noexcept nogil:
