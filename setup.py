@@ -16,6 +16,7 @@ CUDA_VERSIONS = {
     13: ("13.0", "nvidia-cuda-runtime", "nvidia/cu13/include"),
 }
 FLAGS = ["-O2", "-g0", "-fno-plt", "-fvisibility=hidden", "-Wno-sign-compare"]
+FLAGS += ["-fno-tree-slp-vectorize"]  # it packs neighbouring counters into vector registers, which slows a hit
 FLAGS += os.environ.get("GPUALLOC_CFLAGS", "").split()
 DIRECTIVES = {"language_level": 3, "cdivision": True, "freethreading_compatible": True}
 HEADERS = [str(header) for header in Path("gpualloc").rglob("*.h")]

@@ -47,7 +47,7 @@ cdef inline int* enter_to_allocate(PoolState* pool, size_t nbytes, void* stream,
             return NULL
         if flags & WATCH_CONTEXT and not pool.context.driver.is_alive(&pool.context):
             return NULL
-    if unlikely(not is_sane_size(nbytes) or may_be_capturing(pool, stream)):
+    if unlikely(not is_sane_size(nbytes)) or unlikely(may_be_capturing(pool, stream)):
         return NULL
     return lock_try(&pool.lock)
 
@@ -83,7 +83,7 @@ cdef inline Block* take_from_heap(PoolState* pool, Space* space, Cache* cache, s
 cdef inline Block* take_cached(PoolState* pool, Space* space, Lane* lane, Cache* cache, size_t size) noexcept nogil:
     """`cache` is the lane's for that space."""
     cdef Block* block = bins_pop(&cache.bins, size) if size < space.bin_limit else NULL
-    if block == NULL and likely(space.backing != EXACT):
+    if unlikely(block == NULL) and likely(space.backing != EXACT):
         block = take_from_heap(pool, space, cache, size)
     return block if likely(block != NULL) else take_otherwise(pool, space, lane, size)
 

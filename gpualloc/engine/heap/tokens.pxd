@@ -4,7 +4,7 @@
 from libc.stdint cimport uint32_t, uint64_t, uintptr_t
 
 from gpualloc.engine.heap.store cimport ADDRESS_BITS, NODE_ALIGNMENT_BITS, store_reserve, store_take
-from gpualloc.engine.runtime.platform cimport BlockHandle
+from gpualloc.engine.runtime.platform cimport BlockHandle, likely
 from gpualloc.engine.state cimport LIVE, SPARE, Block, Lane, PoolState
 
 cdef enum:
@@ -22,7 +22,7 @@ cdef inline bint is_latest(BlockHandle* handle) noexcept nogil:
 
 cdef inline bint is_held_by(BlockHandle* handle, void* owner) noexcept nogil:
     cdef Block* block = block_of(handle)
-    return block.owner == owner and is_latest(handle) and block.state == LIVE
+    return likely(block.owner == owner) and is_latest(handle) and block.state == LIVE
 
 
 cdef inline void handle_clear(BlockHandle* handle) noexcept nogil:
