@@ -18,7 +18,7 @@ ROUNDS, CALLS = 5, 20
 
 
 def new_pool() -> tuple[Any, gpualloc.Pool]:
-    device = gpualloc.SimulatedDevice("1TiB")
+    device = gpualloc.SimulatedDevice("2TiB")
     return device, gpualloc.Pool(device)
 
 
@@ -118,12 +118,12 @@ def nursery_hit_among_sizes(_: Any, count: int) -> float:
 
 def growth_among_holes(_: Any, count: int) -> float:
     device, pool = new_pool()
-    blocks = [pool.allocate(8 * MIB) for _ in range(2 * count)]
+    blocks = [pool.allocate(64 * MIB) for _ in range(2 * count)]  # each covers a whole page
     del blocks[::2]
     device.synchronize()
-    if pool.trim() < count * 4 * MIB:
+    if pool.trim() < count * 32 * MIB:
         raise RuntimeError("the trim made too few holes")
-    return seconds_a_call(lambda: blocks.append(pool.allocate(24 * MIB)))
+    return seconds_a_call(lambda: blocks.append(pool.allocate(96 * MIB)))
 
 
 def miss_after_closed_streams(_: Any, count: int) -> float:
