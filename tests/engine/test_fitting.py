@@ -116,7 +116,7 @@ def test_a_nursery_and_a_pool_release_each_others_cache(make_sim):
 @pytest.mark.whole_card
 @pytest.mark.parametrize("backing", ["paged", "slab"])
 def test_a_whole_gpu_can_be_taken_and_is_released_for_another_pool(gpu, backing):
-    hoarder = Pool(gpu, backing=backing)
+    hoarder = Pool(gpu, backing=backing, headroom=0)  # or it would leave the card's end free
     hoarder.allocate(hoarder.largest_allocatable())
     assert mem_info(gpu).free < 64 * MIB
     assert Pool(gpu).allocate(4 * GIB).nbytes == 4 * GIB
