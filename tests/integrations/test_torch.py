@@ -51,6 +51,27 @@ def test_ranks_that_start_together_compile_once(sandbox):
 
 
 @needs_torch
+def test_a_terminal_is_told_of_the_first_compile_only(sandbox):
+    sandbox.write("empty.cpp", "")
+    result = sandbox.script(
+        """
+        import os
+        from gpualloc.integrations.torch import _compiler
+
+        screen, terminal = os.openpty()
+        os.dup2(terminal, 2)
+        for _ in range(2):
+            _compiler.load(os.path.abspath("empty.cpp"), [])
+        os.write(2, b"end\\n")
+        with open(screen) as lines:
+            print(*iter(lines.readline, "end\\n"))
+        """,
+        XDG_CACHE_HOME=str(sandbox.folder / "cache"),
+    )
+    assert result.stdout.count("gpualloc: compiling") == 1
+
+
+@needs_torch
 @pytest.mark.parametrize(("compiler", "cause"), [("no-such-compiler", "no C++ compiler"), ("false", "false failed")])
 def test_without_a_working_compiler_it_warns_once_and_uses_the_plain_hooks(sandbox, compiler, cause):
     result = sandbox.script(

@@ -80,6 +80,12 @@ def _compile(output: Path, source: str, libraries: list[str]) -> Path:
     command += ["-isystem", str(_TORCH / "include"), "-L", str(_TORCH / "lib"), *libraries]
     if "-lc10_cuda" in libraries:
         command += ["-isystem", str(_cuda_headers()), "-idirafter", str(_SOURCES)]
+    if sys.stderr is not None and os.isatty(2):
+        print(
+            f"gpualloc: compiling {source} for PyTorch {torch.__version__}, once; this takes a few seconds",
+            file=sys.stderr,
+            flush=True,
+        )
     result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
     if result.returncode != 0:
         lines = result.stderr.splitlines()
