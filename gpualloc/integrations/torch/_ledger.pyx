@@ -1,56 +1,88 @@
 # distutils: language = c++
 # distutils: extra_compile_args = -std=c++17
 
+from cpython.mem cimport PyMem_RawCalloc
+
 from gpualloc._core cimport Pool
 from gpualloc.integrations.torch._failures cimport fail
+from gpualloc.integrations.torch._threads cimport pthread_atfork, pthread_mutex_init, store_pointer
 from gpualloc.integrations.torch._types cimport DONE
 
-from gpualloc._pools.defaults import on_replacement
+from gpualloc._pools.defaults import locked, on_replacement
 from gpualloc.integrations.torch._pools import pool_of, pools_used, uncached
 
-ctypedef void (*ForkHandler)() noexcept nogil
-
-cdef extern from "<pthread.h>" nogil:
-    ctypedef struct pthread_mutex_t:
-        pass
-    int pthread_mutex_init(pthread_mutex_t*, void*)
-    int pthread_mutex_lock(pthread_mutex_t*)
-    int pthread_mutex_unlock(pthread_mutex_t*)
-    int pthread_atfork(ForkHandler, ForkHandler, ForkHandler)
-
-
-cdef pthread_mutex_t mutex
+cdef Ledger storage[MAX_DEVICES]
+cdef Ledger* newest = NULL
+cdef pthread_mutex_t opening
 cdef list _kept = pools_used        # a C variable keeps them to the very end of the process, as tensors may need
 
 
-cdef void lock_ledger() noexcept nogil:
-    pthread_mutex_lock(&mutex)
+cdef Ledger* open_ledger(int device) noexcept nogil:
+    cdef Ledger* ledger = &storage[device]
+    pthread_mutex_lock(&opening)
+    if ledgers[device] == NULL:
+        ledger.device, ledger.older = device, newest
+        ledger.entries = new unordered_map[uintptr_t, Entry]()
+        ledger.attached = new unordered_map[uintptr_t, uintptr_t]()
+        pthread_mutex_init(&ledger.mutex, NULL)
+        store_pointer(&newest, ledger)
+        store_pointer(&ledgers[device], ledger)
+    pthread_mutex_unlock(&opening)
+    return ledger
 
 
-cdef void unlock_ledger() noexcept nogil:
-    pthread_mutex_unlock(&mutex)
+cdef Ledger* newest_ledger() noexcept nogil:
+    return <Ledger*>load_pointer(&newest)
 
 
-cdef Outcome find_source(int device, Source* source) noexcept with gil:
-    cdef Pool pool
+cdef Outcome find_source(Ledger* ledger, Source** source) noexcept with gil:
     try:
-        pool = pool_of(device)
+        with locked():              # so that a replacement comes wholly before or after
+            source[0] = source_for(ledger, pool_of(ledger.device))
+            store_pointer(&ledger.source, source[0])
     except BaseException as error:
         return fail(error)
-    source[0] = Source(<PyObject*>pool, pool.handle, device in uncached)
-    lock_ledger()
-    sources[device] = source[0]
-    unlock_ledger()
     return DONE
 
 
-def _forget_sources():
-    lock_ledger()
-    for device in range(MAX_DEVICES):
-        sources[device].handle = NULL
-    unlock_ledger()
+cdef Source* source_for(Ledger* ledger, Pool pool) except NULL:
+    cdef bint is_uncached = pool is uncached.get(ledger.device)
+    cdef Source* source = ledger.newest_source
+    while source != NULL and source.pool != <PyObject*>pool:
+        source = source.older
+    if source == NULL:
+        source = <Source*>PyMem_RawCalloc(1, sizeof(Source))
+        if source == NULL:
+            raise MemoryError
+        source.pool, source.handle, source.is_uncached = <PyObject*>pool, pool.handle, is_uncached
+        source.older = ledger.newest_source
+        store_pointer(&ledger.newest_source, source)
+    return source
 
 
-pthread_mutex_init(&mutex, NULL)
-pthread_atfork(lock_ledger, unlock_ledger, unlock_ledger)
-on_replacement(_forget_sources)
+cdef void forget_sources() noexcept nogil:
+    cdef Ledger* ledger = newest_ledger()
+    while ledger != NULL:
+        store_pointer(&ledger.source, NULL)
+        ledger = ledger.older
+
+
+cdef void lock_all() noexcept nogil:
+    pthread_mutex_lock(&opening)
+    cdef Ledger* ledger = newest
+    while ledger != NULL:
+        lock_ledger(ledger)
+        ledger = ledger.older
+
+
+cdef void unlock_all() noexcept nogil:
+    cdef Ledger* ledger = newest
+    while ledger != NULL:
+        unlock_ledger(ledger)
+        ledger = ledger.older
+    pthread_mutex_unlock(&opening)
+
+
+pthread_mutex_init(&opening, NULL)
+pthread_atfork(lock_all, unlock_all, unlock_all)
+on_replacement(lambda: forget_sources())

@@ -7,8 +7,8 @@ from libc.stdint cimport int64_t
 from gpualloc._core cimport GA_OK
 from gpualloc.engine.api cimport Counters, PoolState, pool_counters
 from gpualloc.integrations.torch._failures cimport fail, refuse_device
-from gpualloc.integrations.torch._ledger cimport Source, find_source, is_device, lock_ledger, source_of, unlock_ledger
-from gpualloc.integrations.torch._ledger cimport usages
+from gpualloc.integrations.torch._ledger cimport Ledger, Source, find_source, is_device, ledger_of, lock_ledger
+from gpualloc.integrations.torch._ledger cimport newest_source, source_of, unlock_ledger
 from gpualloc.integrations.torch._types cimport ANY_SIZE, DONE, FAILED, SIZE_CLASSES, Tally
 
 from gpualloc.integrations.torch._pools import pool_of
@@ -18,16 +18,17 @@ cdef Outcome usage(int device, Usage* out) noexcept nogil:
     if not is_device(device):
         return refuse_device()
     cdef Counters counters
-    cdef Source source = source_of(device)
-    if source.pool != NULL and source.handle == NULL and find_source(device, &source) != DONE:
+    cdef Ledger* ledger = ledger_of(device)
+    cdef Source* source = source_of(ledger)
+    if source == NULL and newest_source(ledger) != NULL and find_source(ledger, &source) != DONE:
         return FAILED
-    cdef bint has_pool = source.handle != NULL and pool_counters(<PoolState*>source.handle, &counters) == GA_OK
-    cdef Usage* own = &usages[device]
-    lock_ledger()
+    cdef bint has_pool = source != NULL and pool_counters(<PoolState*>source.handle, &counters) == GA_OK
+    cdef Usage* own = &ledger.usage
+    lock_ledger(ledger)
     if has_pool:
         count_reserved(own, &counters)
     out[0] = own[0]
-    unlock_ledger()
+    unlock_ledger(ledger)
     return DONE
 
 
@@ -43,27 +44,29 @@ cdef void count_reserved(Usage* own, const Counters* pool) noexcept nogil:
 cdef Outcome reset_totals(int device) noexcept nogil:
     if not is_device(device):
         return refuse_device()
-    cdef Usage* own = &usages[device]
-    lock_ledger()
+    cdef Ledger* ledger = ledger_of(device)
+    cdef Usage* own = &ledger.usage
+    lock_ledger(ledger)
     own.retries = own.failures = 0
     for size in range(<int>SIZE_CLASSES):
         own.blocks[size].allocated = own.blocks[size].freed = own.bytes[size].allocated = own.bytes[size].freed = 0
-    unlock_ledger()
+    unlock_ledger(ledger)
     return DONE
 
 
 cdef Outcome reset_peaks(int device) noexcept with gil:
     if not is_device(device):
         return refuse_device()
-    cdef Usage* own = &usages[device]
-    lock_ledger()
+    cdef Ledger* ledger = ledger_of(device)
+    cdef Usage* own = &ledger.usage
+    lock_ledger(ledger)
     for size in range(<int>SIZE_CLASSES):
         own.blocks[size].peak = own.blocks[size].current
         own.bytes[size].peak = own.bytes[size].current
     own.peak_reserved = 0
-    unlock_ledger()
+    unlock_ledger(ledger)
     try:
-        if source_of(device).pool != NULL:
+        if newest_source(ledger) != NULL:
             pool_of(device).reset_peaks()
     except BaseException as error:
         return fail(error)

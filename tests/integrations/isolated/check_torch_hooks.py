@@ -173,6 +173,24 @@ def test_the_highest_device_index_works_and_the_next_is_refused(devices):
     assert hooks.reset_peaks(128) == hooks.reset_totals(128) == FAILED
 
 
+def test_any_thread_frees_the_blocks_of_any_device(devices):
+    devices[1] = gpualloc.SimulatedDevice(ordinal=1)
+    blocks, freed = [], []
+    for device in (0, 1, 1, 0, 1, 0):
+        blocks.append(c_void_p())
+        assert hooks.allocate(100 + device, device, as_torchs(None), 0, blocks[-1]) == DONE
+
+    def free_three():
+        for _ in range(3):
+            freed.append((hooks.free(blocks.pop(0), device := c_int()), device.value))
+
+    free_three()
+    (thread := threading.Thread(target=free_three)).start()
+    thread.join()
+    assert freed == [(100 + device, device) for device in (0, 1, 1, 0, 1, 0)]
+    assert ask(hooks.usage, Usage, 1).bytes[ANY_SIZE].current == 0
+
+
 def test_peer_access_covers_the_pools_before_and_after_a_replacement(pool, devices, monkeypatch):
     monkeypatch.setattr(_pools, "_peers", set())
     peer = devices[1] = gpualloc.SimulatedDevice(ordinal=1)
