@@ -3,9 +3,11 @@
 """The table of functions through which PyTorch reaches the pools. Importing it does not need PyTorch."""
 
 from libc.stdint cimport uintptr_t
+from libcpp cimport bool as cbool
 
 from gpualloc.integrations.torch._blocks cimport allocate, free, record_stream
 from gpualloc.integrations.torch._failures cimport fail, message
+from gpualloc.integrations.torch._ledger cimport forget_sources
 from gpualloc.integrations.torch._statistics cimport reset_peaks, reset_totals, usage
 from gpualloc.integrations.torch._types cimport DONE, Hooks, Outcome
 
@@ -64,6 +66,16 @@ cdef Outcome grant_peer(int device, int peer) noexcept with gil:
     return DONE
 
 
+cdef Outcome set_caching(cbool is_on) noexcept with gil:
+    try:
+        _pools.set_caching(is_on)
+    except BaseException as error:
+        return fail(error)
+    finally:
+        forget_sources()
+    return DONE
+
+
 cdef Hooks table
 table.allocate = allocate
 table.free = free
@@ -76,6 +88,7 @@ table.largest_allocatable = largest_allocatable
 table.get_fraction = get_fraction
 table.set_fraction = set_fraction
 table.grant_peer = grant_peer
+table.set_caching = set_caching
 table.message = message
 
 plain_hooks = &table

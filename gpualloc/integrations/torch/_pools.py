@@ -9,13 +9,18 @@ from gpualloc.integrations.torch import _environment
 pools_used: list[Pool] = []  # former defaults too, since tensors may still lie in them
 uncached: dict[int, Pool] = {}  # by device: PyTorch's own while its caching is off, so the other libraries keep theirs
 _peers: set[tuple[int, int]] = set()  # (device, peer): PyTorch asks once, but a device's pool may be replaced
+_fractions: dict[int, float] = {}  # by device
+_is_caching = True
 
 
 def pool_of(device: int) -> Pool:
     with locked():
-        if _environment.is_caching_off() and device not in uncached:
-            uncached[device] = new_pool(resolve_device(device), backing="exact")
-        pool = uncached.get(device) or default_pool(resolve_device(device))
+        if _is_caching and not _environment.is_caching_off():
+            pool = default_pool(resolve_device(device))
+        else:
+            if device not in uncached:
+                uncached[device] = new_pool(resolve_device(device), backing="exact")
+            pool = uncached[device]
         if pool not in pools_used:
             _prepare(pool, device)
             pools_used.append(pool)
@@ -53,3 +58,12 @@ def get_fraction(device: int) -> float:
 def set_fraction(device: int, fraction: float) -> None:
     pool = pool_of(device)
     set_cap(pool, "torch", int(fraction * mem_info(pool.device).total))
+    _fractions[device] = fraction
+
+
+def set_caching(is_on: bool) -> None:
+    global _is_caching
+    with locked():
+        _is_caching = is_on
+        for device, fraction in list(_fractions.items()):
+            set_fraction(device, fraction)

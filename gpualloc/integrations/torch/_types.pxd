@@ -40,4 +40,5 @@ cdef extern from "integrations/torch/hooks.h" namespace "gpualloc" nogil:
         Outcome (*get_fraction)(int, double*) noexcept nogil
         Outcome (*set_fraction)(int, double) noexcept nogil
         Outcome (*grant_peer)(int, int) noexcept nogil
+        Outcome (*set_caching)(cbool) noexcept nogil
         const char* (*message)() noexcept nogil

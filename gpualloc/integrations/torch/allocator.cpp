@@ -196,6 +196,13 @@ public:
         }
     }
 
+    void enable(bool is_caching) override {
+        check(hooks->set_caching(is_caching));
+        is_caching_ = is_caching;
+    }
+
+    bool isEnabled() const override { return is_caching_; }
+
     // Graphs. Each graph keeps its graph space alive by itself, so releasePool has nothing to do.
 
     void beginAllocateToPool(DeviceIndex device, MempoolId_t id, Captures::Filter filter) override {
@@ -263,10 +270,6 @@ public:
 
     bool isHistoryEnabled() override { return false; }
 
-    void enable(bool caching) override {
-        if (!caching) refuse("switching caching off", "Set PYTORCH_NO_CUDA_MEMORY_CACHING=1 instead.");
-    }
-
     void attachAllocatorTraceTracker(caching::AllocatorTraceTracker) override {
         refuse("registering its memory with NCCL", "Unset TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK.");
     }
@@ -311,6 +314,7 @@ private:
         C10_THROW_ERROR(OutOfMemoryError, message);
     }
 
+    std::atomic<bool> is_caching_{true};
     Captures captures_;
     std::vector<caching::OutOfMemoryObserver> observers_;
 };

@@ -40,6 +40,7 @@ struct Hooks {
     Outcome (*get_fraction)(int device, double* fraction);
     Outcome (*set_fraction)(int device, double fraction);
     Outcome (*grant_peer)(int device, int peer);
+    Outcome (*set_caching)(bool is_on);
 
     const char* (*message)();  // of this thread's latest failure
 };

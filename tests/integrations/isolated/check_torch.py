@@ -8,6 +8,7 @@ import time
 
 import pytest
 import torch
+from cuda.bindings import driver
 from torch import nn
 
 import gpualloc
@@ -200,6 +201,25 @@ def test_raw_allocations():
 
 
 @pytest.mark.tensors
+def test_caching_can_be_switched_off_for_a_while():
+    cached = cuda_bytes(1000, 1)
+    before = pool().stats().live_bytes
+    torch.cuda.caching_allocator_enable(False)
+    try:
+        uncached = cached + 1
+        assert pool().stats().live_bytes == before
+    finally:
+        torch.cuda.caching_allocator_enable(True)
+    total = cached + uncached
+    assert pool().stats().live_bytes == before + 1000
+    assert total.tolist() == [3] * 1000
+    address = uncached.data_ptr()
+    assert driver.cuMemGetAddressRange(address)[2] == 1000
+    del uncached
+    assert driver.cuMemGetAddressRange(address)[0] != driver.CUresult.CUDA_SUCCESS
+
+
+@pytest.mark.tensors
 def test_the_profiler_sees_allocations():
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
         tensor = torch.empty(MIB, dtype=torch.uint8, device="cuda")
@@ -213,7 +233,6 @@ def test_what_is_unsupported_names_gpualloc():
         torch.cuda.memory._record_memory_history,
         torch.cuda.MemPool,
         cuda_bytes(4).untyped_storage()._share_cuda_,
-        lambda: torch.cuda.caching_allocator_enable(False),
         lambda: torch._C._cuda_getCheckpointState(0, (0, 1)),
     ):
         with pytest.raises(RuntimeError, match="gpualloc does not support"):

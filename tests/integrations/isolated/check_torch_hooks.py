@@ -39,6 +39,7 @@ hooks = structure(
     get_fraction=CFUNCTYPE(c_int, c_int, POINTER(c_double)),
     set_fraction=CFUNCTYPE(c_int, c_int, c_double),
     grant_peer=CFUNCTYPE(c_int, c_int, c_int),
+    set_caching=CFUNCTYPE(c_int, c_bool),
     message=CFUNCTYPE(c_char_p),
 ).from_address(_hooks.table_address())
 
@@ -83,6 +84,7 @@ def devices():
 def pool(monkeypatch, devices):
     with gpualloc.SimulatedDevice("1GiB") as device:
         monkeypatch.setattr(_pools, "resolve_device", devices.__getitem__)
+        monkeypatch.setattr(_pools, "_fractions", {})
         devices[0] = device
         pool = gpualloc.Pool(device)
         gpualloc.set_default_pool(pool)
@@ -305,6 +307,25 @@ def test_without_caching_each_tensor_is_one_driver_allocation_freed_at_once(pool
             free(tensors.pop())
             assert (device._counts()["allocations"], finished) == (len(tensors), [5 * MIB])
     finally:
+        _pools.uncached.clear()
+
+
+def test_caching_goes_off_and_on_again_with_tensors_alive_and_the_fraction_follows(pool):
+    cached = allocate(1000)
+    hooks.set_fraction(0, 0.25)
+    try:
+        assert hooks.set_caching(False) == DONE
+        uncached = allocate(5 * MIB)
+        allocate(257 * MIB, expect=OUT_OF_MEMORY)
+        hooks.set_fraction(0, 0.5)
+        assert (pool.stats().live_bytes, _pools.uncached[0].stats().reserved_bytes) == (1000, 5 * MIB)
+        assert hooks.set_caching(True) == DONE
+        again = allocate(2000)
+        assert (pool.stats().live_bytes, pool.limit) == (3000, 512 * MIB)
+        assert [free(cached), free(uncached), free(again)] == [1000, 5 * MIB, 2000]
+        assert _pools.uncached[0].stats().reserved_bytes == 0 < pool.stats().reserved_bytes
+    finally:
+        hooks.set_caching(True)
         _pools.uncached.clear()
 
 
