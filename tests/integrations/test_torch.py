@@ -188,6 +188,31 @@ def test_a_backend_and_a_fraction_in_the_environment(sandbox, backend, is_late):
 
 @needs_torch
 @pytest.mark.gpu
+def test_the_cuda_sanitizer_tells_a_race_from_the_reuse_of_an_address(sandbox):
+    sandbox.write(
+        "script.py",
+        """
+        import pytest, torch
+        from torch.cuda import _gpu_trace, _sanitizer
+
+        allocated, freed = [], []
+        _gpu_trace.register_callback_for_memory_allocation(allocated.append)
+        _gpu_trace.register_callback_for_memory_deallocation(freed.append)
+        for _ in range(4):
+            with torch.cuda.stream(torch.cuda.Stream()):
+                address = torch.ones(1 << 24, device="cuda").data_ptr()
+            assert allocated[-1] == freed[-1] == address
+        tensor = torch.ones(1000, device="cuda")
+        with pytest.raises(_sanitizer.CUDASanitizerErrors) as race, torch.cuda.stream(torch.cuda.Stream()):
+            tensor.mul_(2)
+        assert "Tensor was allocated with stack trace" in str(race.value.errors[0])
+        """,
+    )
+    sandbox.gpualloc_run("script.py", TORCH_CUDA_SANITIZER="1")
+
+
+@needs_torch
+@pytest.mark.gpu
 def test_without_caching_each_tensor_is_one_driver_allocation(sandbox):
     sandbox.write(
         "script.py",

@@ -1,6 +1,7 @@
 // PyTorch's allocator class over gpualloc. Its virtual table changes between releases, so _compiler.py builds this file
 // on first use, against the PyTorch that is installed. Whatever needs none of PyTorch's headers belongs in _hooks.pyx.
 
+#include <c10/core/impl/GPUTrace.h>
 #include <c10/util/env.h>
 #include <torch/csrc/api/include/torch/version.h>
 #include <torch/csrc/cuda/CUDAPluggableAllocator.h>
@@ -117,6 +118,10 @@ private:
 ForeignUses& foreign_uses = *new ForeignUses;  // never destroyed: tensors outlive static destructors
 
 bool release_if_ours(void* ptr) {
+    // Before the free, after which another thread may be given the address.
+    if (auto* sanitizer = c10::impl::GPUTrace::get_trace(); C10_UNLIKELY(sanitizer && ptr)) {
+        (*sanitizer)->trace_gpu_memory_deallocation(c10::kCUDA, reinterpret_cast<uintptr_t>(ptr));
+    }
     foreign_uses.await(ptr);
     int device;
     size_t nbytes = hooks->free(ptr, &device);
@@ -297,7 +302,11 @@ private:
         Outcome outcome = hooks->allocate(nbytes, device, stream, space, &ptr);
         if (C10_UNLIKELY(outcome == OUT_OF_MEMORY)) fail_for_lack_of_memory(nbytes, device);
         check(outcome);
-        if (ptr != nullptr) report_to_profiler(ptr, static_cast<int64_t>(nbytes), device);
+        if (ptr == nullptr) return ptr;
+        report_to_profiler(ptr, static_cast<int64_t>(nbytes), device);
+        if (auto* sanitizer = c10::impl::GPUTrace::get_trace(); C10_UNLIKELY(sanitizer)) {
+            (*sanitizer)->trace_gpu_memory_allocation(c10::kCUDA, reinterpret_cast<uintptr_t>(ptr));
+        }
         return ptr;
     }
 
