@@ -12,7 +12,7 @@ from gpualloc.engine.api cimport BlockHandle, PoolState, pool_trim
 from gpualloc.integrations.torch._failures cimport fail, fail_with_status, refuse_device
 from gpualloc.integrations.torch._ledger cimport Entry, Ledger, Source, find_source, is_device, ledger_of, lock_ledger
 from gpualloc.integrations.torch._ledger cimport newest_ledger, source_of, unlock_ledger
-from gpualloc.integrations.torch._statistics cimport count
+from gpualloc.integrations.torch._statistics cimport count, count_all_growth, count_growth
 from gpualloc.integrations.torch._types cimport DONE
 
 
@@ -49,6 +49,7 @@ cdef Outcome allocate(size_t nbytes, int device, Stream stream, uint64_t space, 
     lock_ledger(ledger)
     ledger.entries[0][<uintptr_t>entry.block.ptr] = entry
     count(&ledger.usage, nbytes, 1)
+    count_growth(&ledger.usage, entry.source)
     unlock_and_attach(ledger, entry.source, stream)
     return DONE
 
@@ -69,6 +70,7 @@ cdef size_t free(void* ptr, int* device) noexcept nogil:
         report_corruption()
     if entry.source.is_uncached:
         pool_trim(<PoolState*>entry.source.handle, 0, &released)
+        count_all_growth(ledger)
     return nbytes
 
 

@@ -7,8 +7,8 @@ from libcpp cimport bool as cbool
 
 from gpualloc.integrations.torch._blocks cimport allocate, free, record_stream
 from gpualloc.integrations.torch._failures cimport fail, message
-from gpualloc.integrations.torch._ledger cimport forget_sources
-from gpualloc.integrations.torch._statistics cimport reset_peaks, reset_totals, usage
+from gpualloc.integrations.torch._ledger cimport Ledger, forget_sources, newest_ledger
+from gpualloc.integrations.torch._statistics cimport count_all_growth, reset_peaks, reset_totals, usage
 from gpualloc.integrations.torch._types cimport DONE, Hooks, Outcome
 
 from gpualloc.integrations.torch import _pools
@@ -31,6 +31,10 @@ cdef Outcome trim() noexcept with gil:
         _pools.trim()
     except BaseException as error:
         return fail(error)
+    cdef Ledger* ledger = newest_ledger()
+    while ledger != NULL:
+        count_all_growth(ledger)
+        ledger = ledger.older
     return DONE
 
 

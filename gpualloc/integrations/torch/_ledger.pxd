@@ -17,6 +17,7 @@ cdef struct Source:                 # a pool that PyTorch has drawn on, at hand 
     ga_pool* handle
     bint is_uncached                # each free then goes on to the driver
     Source* older
+    size_t seen_reserved, seen_moves    # the pool's counters at the last look, under the ledger's lock
 
 cdef struct Entry:
     ga_block block

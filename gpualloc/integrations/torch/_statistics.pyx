@@ -14,6 +14,15 @@ from gpualloc.integrations.torch._types cimport ANY_SIZE, DONE, FAILED, SIZE_CLA
 from gpualloc.integrations.torch._pools import pool_of
 
 
+cdef void count_all_growth(Ledger* ledger) noexcept nogil:
+    cdef Source* source = newest_source(ledger)
+    lock_ledger(ledger)
+    while source != NULL:
+        count_growth(&ledger.usage, source)
+        source = source.older
+    unlock_ledger(ledger)
+
+
 cdef Outcome usage(int device, Usage* out) noexcept nogil:
     if not is_device(device):
         return refuse_device()
@@ -24,6 +33,7 @@ cdef Outcome usage(int device, Usage* out) noexcept nogil:
         return FAILED
     cdef bint has_pool = source != NULL and pool_counters(<PoolState*>source.handle, &counters) == GA_OK
     cdef Usage* own = &ledger.usage
+    count_all_growth(ledger)
     lock_ledger(ledger)
     if has_pool:
         count_reserved(own, &counters)
@@ -46,8 +56,9 @@ cdef Outcome reset_totals(int device) noexcept nogil:
         return refuse_device()
     cdef Ledger* ledger = ledger_of(device)
     cdef Usage* own = &ledger.usage
+    count_all_growth(ledger)
     lock_ledger(ledger)
-    own.retries = own.failures = 0
+    own.retries = own.failures = own.growths = own.shrinkages = own.grown_bytes = own.shrunk_bytes = 0
     for size in range(<int>SIZE_CLASSES):
         own.blocks[size].allocated = own.blocks[size].freed = own.bytes[size].allocated = own.bytes[size].freed = 0
     unlock_ledger(ledger)

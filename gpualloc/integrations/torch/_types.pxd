@@ -23,6 +23,7 @@ cdef extern from "integrations/torch/hooks.h" namespace "gpualloc" nogil:
         Tally blocks[3]
         Tally bytes[3]
         int64_t retries, failures, reserved, peak_reserved
+        int64_t growths, shrinkages, grown_bytes, shrunk_bytes
 
     struct Stream:
         void* handle

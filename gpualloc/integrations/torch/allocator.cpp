@@ -228,6 +228,10 @@ public:
         }
         stats.reserved_bytes[ANY_SIZE].current = usage.reserved;
         stats.reserved_bytes[ANY_SIZE].peak = usage.peak_reserved;
+        stats.reserved_bytes[ANY_SIZE].allocated = usage.grown_bytes;
+        stats.reserved_bytes[ANY_SIZE].freed = usage.shrunk_bytes;
+        stats.num_device_alloc = usage.growths;
+        stats.num_device_free = usage.shrinkages;
         stats.num_alloc_retries = usage.retries;
         stats.num_ooms = usage.failures;
         stats.max_split_size = -1;  // PyTorch's value for no maximum

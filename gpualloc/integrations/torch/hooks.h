@@ -18,6 +18,7 @@ struct Usage {  // of one device
     Tally blocks[SIZE_CLASSES], bytes[SIZE_CLASSES];  // PyTorch's own
     int64_t retries, failures;
     int64_t reserved, peak_reserved;  // the pool's, less what other libraries have live
+    int64_t growths, shrinkages, grown_bytes, shrunk_bytes;  // of the pool; moving pages counts as one of each
 };
 
 struct Stream {

@@ -97,6 +97,18 @@ def test_statistics_count_only_torch():
 
 
 @pytest.mark.tensors
+def test_statistics_count_the_trips_to_the_driver():
+    torch.cuda.empty_cache()
+    torch.cuda.reset_accumulated_memory_stats()
+    for _ in range(5):
+        cuda_bytes(512 * MIB)
+    torch.cuda.empty_cache()
+    stats = torch.cuda.memory_stats()
+    assert (stats["num_device_alloc"], stats["num_device_free"]) == (1, 1)
+    assert min(stats["reserved_bytes.all.allocated"], stats["reserved_bytes.all.freed"]) >= 400 * MIB
+
+
+@pytest.mark.tensors
 @pytest.mark.plain
 def test_empty_cache_gives_memory_back():
     cuda_bytes(256 * MIB)

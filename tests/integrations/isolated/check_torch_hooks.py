@@ -23,9 +23,8 @@ def structure(**fields):
 
 
 Tally = structure(current=c_int64, peak=c_int64, allocated=c_int64, freed=c_int64)
-Usage = structure(
-    blocks=Tally * 3, bytes=Tally * 3, retries=c_int64, failures=c_int64, reserved=c_int64, peak_reserved=c_int64
-)
+FIGURES = ["retries", "failures", "reserved", "peak_reserved", "growths", "shrinkages", "grown_bytes", "shrunk_bytes"]
+Usage = structure(blocks=Tally * 3, bytes=Tally * 3, **dict.fromkeys(FIGURES, c_int64))
 Stream = structure(handle=c_void_p, immortal=c_bool)
 hooks = structure(
     allocate=CFUNCTYPE(c_int, c_size_t, c_int, Stream, c_uint64, POINTER(c_void_p)),
@@ -109,6 +108,30 @@ def test_only_torchs_bytes_count_as_allocated(pool):
     assert usage().peak_reserved == usage().bytes[LARGE].peak == 0 < usage().bytes[LARGE].allocated
     hooks.reset_totals(0)
     assert usage().bytes[LARGE].allocated == 0
+
+
+def test_only_what_reaches_the_driver_counts_as_growth(pool):
+    for _ in range(2):
+        for _ in range(5):
+            free(allocate(64 * MIB))
+        reserved = pool.stats().reserved_bytes
+        hooks.trim()
+    counted = usage()
+    assert (counted.growths, counted.shrinkages) == (2, 2)
+    assert counted.grown_bytes == counted.shrunk_bytes == 2 * reserved
+    hooks.reset_totals(0)
+    assert usage().growths == usage().shrunk_bytes == 0
+
+
+def test_moving_pages_counts_as_a_growth_and_a_shrinkage(pool):
+    pool.limit = 192 * MIB
+    first, middle, last = (allocate(64 * MIB) for _ in range(3))
+    free(first), free(last)
+    hooks.reset_totals(0)
+    joined = allocate(128 * MIB)
+    assert pool.stats().pages_moved > 0
+    assert (usage().growths, usage().shrinkages, usage().grown_bytes) == (1, 1, 0)
+    free(middle), free(joined)
 
 
 def test_blocks_are_small_up_to_one_mib():
