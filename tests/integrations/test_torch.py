@@ -25,8 +25,9 @@ BACKEND = """
 """
 
 
-def test_the_hooks_on_a_simulated_device(sandbox):
-    sandbox.pytest(ISOLATED / "check_torch_hooks.py")
+@pytest.mark.parametrize("checks", ["check_torch_hooks.py", "check_torch_history.py"])
+def test_the_hooks_on_a_simulated_device(sandbox, checks):
+    sandbox.pytest(ISOLATED / checks)
 
 
 def test_a_build_without_cuda_is_an_error_only_when_named(sandbox):
@@ -152,7 +153,7 @@ def test_installing_too_late_says_what_to_do(sandbox):
 
 @needs_torch
 @pytest.mark.gpu
-@pytest.mark.parametrize("group", ["tensors", "graphs", "libraries", "compile", "plain", "peers"])
+@pytest.mark.parametrize("group", ["tensors", "graphs", "history", "libraries", "compile", "plain", "peers"])
 def test_on_a_gpu(sandbox, group):
     variables = {"TORCHINDUCTOR_COMPILE_THREADS": "1", "PYTHONFAULTHANDLER": "1"}
     if group == "plain":
@@ -209,6 +210,62 @@ def test_the_cuda_sanitizer_tells_a_race_from_the_reuse_of_an_address(sandbox):
         """,
     )
     sandbox.gpualloc_run("script.py", TORCH_CUDA_SANITIZER="1")
+
+
+@needs_torch
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_late", [False, True])
+def test_nccl_is_given_no_memory_to_register(sandbox, is_late):
+    variable = "TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK"
+    sandbox.write(
+        "script.py",
+        f"""
+        import os, torch
+        tensor = torch.ones(1 << 24, device="cuda")
+        if {is_late}:
+            os.environ[{variable!r}] = "1"
+        torch.distributed.init_process_group("nccl", f"file://{{os.getcwd()}}/store", rank=0, world_size=1)
+        for count in (1 << 24, 1 << 26):
+            tensor = torch.ones(count, device="cuda")
+            torch.distributed.all_reduce(tensor)
+            assert tensor.min().item() == 1
+            torch.cuda.empty_cache()
+        assert bool(torch.cuda.memory_snapshot()) != {is_late}
+        torch.distributed.destroy_process_group()
+        """,
+    )
+    variables = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "REG"}
+    result = sandbox.gpualloc_run("script.py", **variables, **({} if is_late else {variable: "1"}))
+    assert "register comm" not in result.stdout
+    assert ("no segments for NCCL" in result.stderr) == is_late
+    if not is_late:  # the log does tell, on PyTorch's own allocator
+        assert "register comm" in sandbox.python("script.py", **variables, **{variable: "1"}).stdout
+
+
+@needs_torch
+@pytest.mark.gpu
+def test_a_trace_tracker_hears_of_a_tensor(sandbox):
+    sandbox.write(
+        "tracker.cpp",
+        """
+        #include <c10/cuda/CUDACachingAllocator.h>
+        extern "C" __attribute__((visibility("default"))) void track() {
+            c10::cuda::CUDACachingAllocator::attachAllocatorTraceTracker(
+                [](const auto& entry) { if (entry.size_ == 12345) printf("%d ", entry.action_); });
+        }
+        """,
+    )
+    sandbox.write(
+        "script.py",
+        """
+        import os, torch
+        from gpualloc.integrations.torch import _compiler
+
+        _compiler.load(os.path.abspath("tracker.cpp"), ["-lc10", "-lc10_cuda"]).track()
+        torch.empty(12345, dtype=torch.uint8, device="cuda")
+        """,
+    )
+    assert sandbox.gpualloc_run("script.py").stdout == "0 1 2 "
 
 
 @needs_torch

@@ -3,7 +3,7 @@
 import threading
 
 from gpualloc._pools.open_recordings import watch_sites
-from gpualloc.integrations.torch._environment import drop_backend
+from gpualloc.integrations.torch._environment import drop_backend, drop_registration
 
 __all__ = ["install"]
 
@@ -35,8 +35,9 @@ def install() -> None:
                 "another allocator: call gpualloc.install() at the top of the script, or start it with `gpualloc run`"
             )
         _installed = True
-        drop_backend()
-        torch.cuda._lazy_call(drop_backend)  # once more as CUDA starts, for a script that sets it after its imports
+        for drop in (drop_backend, drop_registration):
+            drop()
+            torch.cuda._lazy_call(drop)  # once more as CUDA starts, for a script that sets it after its imports
     watch_sites(watch_operators)
 
 

@@ -8,8 +8,9 @@ from libc.stdint cimport uintptr_t
 from gpualloc._core cimport GA_CORRUPTED, GA_OK, GA_OUT_OF_MEMORY, ga_check, ga_pool_attach_stream, ga_pool_free
 from gpualloc._core cimport ga_pool_reclaim, ga_pool_record_stream
 from gpualloc._objects.retry cimport Request, attempt, retry
-from gpualloc.engine.api cimport BlockHandle, PoolState, pool_trim
+from gpualloc.engine.api cimport BlockHandle, PoolState, pool_trim, unlikely
 from gpualloc.integrations.torch._failures cimport fail, fail_with_status, refuse_device
+from gpualloc.integrations.torch._history cimport is_watched, note_allocation, note_free
 from gpualloc.integrations.torch._ledger cimport Entry, Ledger, Source, find_source, is_device, ledger_of, lock_ledger
 from gpualloc.integrations.torch._ledger cimport newest_ledger, source_of, unlock_ledger
 from gpualloc.integrations.torch._statistics cimport count, count_all_growth, count_growth
@@ -46,11 +47,14 @@ cdef Outcome allocate(size_t nbytes, int device, Stream stream, uint64_t space, 
         if outcome != DONE:
             return outcome
     ptr[0] = entry.block.ptr
+    entry.stream, entry.space = stream.handle, space
     lock_ledger(ledger)
     ledger.entries[0][<uintptr_t>entry.block.ptr] = entry
     count(&ledger.usage, nbytes, 1)
     count_growth(&ledger.usage, entry.source)
     unlock_and_attach(ledger, entry.source, stream)
+    if unlikely(is_watched()):
+        note_allocation(ledger, &entry)
     return DONE
 
 
@@ -60,6 +64,10 @@ cdef size_t free(void* ptr, int* device) noexcept nogil:
     cdef Ledger* ledger = lock_owner(ptr, &entry)
     if ledger == NULL:
         return 0
+    if unlikely(is_watched()):
+        unlock_ledger(ledger)
+        note_free(ledger, &entry)
+        lock_ledger(ledger)
     cdef size_t nbytes = entry.block.nbytes
     ledger.entries.erase(<uintptr_t>ptr)
     count(&ledger.usage, nbytes, -1)

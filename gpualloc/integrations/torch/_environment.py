@@ -5,6 +5,7 @@ import os
 import re
 
 _VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")  # only the first that is set counts
+_REGISTRATION = ("TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK", "NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK")
 
 
 def _options(variable: str) -> list[str]:
@@ -17,6 +18,12 @@ def drop_backend() -> None:
         kept = [option for option in _options(variable) if option not in ("backend:native", "backend:cudaMallocAsync")]
         if kept != _options(variable):
             os.environ[variable] = ",".join(kept)
+
+
+def drop_registration() -> None:
+    """NCCL would go on using pages that have since been moved. PyTorch ignores these for expandable segments too."""
+    for variable in _REGISTRATION:
+        os.environ.pop(variable, None)
 
 
 def memory_fraction() -> float | None:

@@ -7,6 +7,8 @@ from libcpp cimport bool as cbool
 
 from gpualloc.integrations.torch._blocks cimport allocate, free, record_stream
 from gpualloc.integrations.torch._failures cimport fail, message
+from gpualloc.integrations.torch._history cimport annotate, is_watched, note_failure, note_trim, record_history
+from gpualloc.integrations.torch._history cimport snapshot, start_tracking
 from gpualloc.integrations.torch._ledger cimport Ledger, forget_sources, newest_ledger
 from gpualloc.integrations.torch._statistics cimport count_all_growth, reset_peaks, reset_totals, usage
 from gpualloc.integrations.torch._types cimport DONE, Hooks, Outcome
@@ -34,6 +36,9 @@ cdef Outcome trim() noexcept with gil:
     cdef Ledger* ledger = newest_ledger()
     while ledger != NULL:
         count_all_growth(ledger)
+        if is_watched():
+            with nogil:
+                note_trim(ledger)
         ledger = ledger.older
     return DONE
 
@@ -93,6 +98,11 @@ table.get_fraction = get_fraction
 table.set_fraction = set_fraction
 table.grant_peer = grant_peer
 table.set_caching = set_caching
+table.record_history = record_history
+table.start_tracking = start_tracking
+table.annotate = annotate
+table.note_failure = note_failure
+table.snapshot = snapshot
 table.message = message
 
 plain_hooks = &table

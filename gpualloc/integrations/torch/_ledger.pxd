@@ -1,7 +1,7 @@
 # What the hooks know of each device. Nothing may call a pool or Python while it holds a ledger's lock.
 
 from cpython.ref cimport PyObject
-from libc.stdint cimport uintptr_t
+from libc.stdint cimport uint64_t, uintptr_t
 from libcpp.unordered_map cimport unordered_map
 
 from gpualloc._core cimport ga_block, ga_pool
@@ -22,6 +22,8 @@ cdef struct Source:                 # a pool that PyTorch has drawn on, at hand 
 cdef struct Entry:
     ga_block block
     Source* source
+    void* stream
+    uint64_t space
 
 cdef struct Ledger:                 # never freed, because PyTorch frees tensors from its static destructors
     int device

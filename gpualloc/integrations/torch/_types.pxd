@@ -1,6 +1,6 @@
 # hooks.h, as Cython sees it.
 
-from libc.stdint cimport int64_t, uint64_t
+from libc.stdint cimport int64_t, uint32_t, uint64_t, uintptr_t
 from libcpp cimport bool as cbool
 
 
@@ -29,6 +29,56 @@ cdef extern from "integrations/torch/hooks.h" namespace "gpualloc" nogil:
         void* handle
         cbool immortal
 
+    enum Action:
+        ALLOC
+        FREE_REQUESTED
+        FREE_COMPLETED
+        SEGMENT_MAP
+        SEGMENT_UNMAP
+        SNAPSHOT
+        OOM
+        ANNOTATION
+
+    enum Stacks:
+        NO_STACKS
+        OF_LIVE_BLOCKS
+        OF_ALLOCATIONS
+        OF_EVERYTHING
+
+    struct Event:
+        Action action
+        int device
+        uintptr_t address
+        size_t nbytes
+        void* stream
+        uint64_t space
+        int64_t microseconds
+        void* note
+        cbool shows_stack
+
+    struct Piece:
+        int device
+        cbool starts_segment
+        uintptr_t address
+        size_t size, requested
+        void* note
+
+    struct Witness:
+        void* (*take_note)(cbool) noexcept nogil
+        void (*drop_note)(void*) noexcept nogil
+        void (*track)(const Event*) noexcept nogil
+
+    struct HistorySettings:
+        cbool is_on, clears
+        Stacks stacks
+        size_t most_events
+        uint32_t skipped
+
+    struct Reader:
+        void* self
+        void (*piece)(void*, const Piece*) noexcept nogil
+        void (*event)(void*, const Event*) noexcept nogil
+
     struct Hooks:
         Outcome (*allocate)(size_t, int, Stream, uint64_t, void**) noexcept nogil
         size_t (*free)(void*, int*) noexcept nogil
@@ -42,4 +92,9 @@ cdef extern from "integrations/torch/hooks.h" namespace "gpualloc" nogil:
         Outcome (*set_fraction)(int, double) noexcept nogil
         Outcome (*grant_peer)(int, int) noexcept nogil
         Outcome (*set_caching)(cbool) noexcept nogil
+        void (*record_history)(const Witness*, HistorySettings) noexcept nogil
+        void (*start_tracking)(const Witness*) noexcept nogil
+        void (*annotate)(int, void*) noexcept nogil
+        void (*note_failure)(size_t, int, void*, size_t) noexcept nogil
+        Outcome (*snapshot)(uint64_t, cbool, Reader) noexcept nogil
         const char* (*message)() noexcept nogil

@@ -7,12 +7,15 @@
 #include <torch/csrc/cuda/CUDAPluggableAllocator.h>
 
 #include <cctype>
+#include <cmath>
 #include <sstream>
 #include <unordered_map>
 #include <unordered_set>
 
 #include "captures.h"
+#include "history.h"
 #include "hooks.h"
+#include "nccl.h"
 
 #if TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR < 8
 #define createOrIncrefPool ensureExistsAndIncrefPool  // its name then
@@ -37,11 +40,6 @@ void check(Outcome outcome) {
 
 [[noreturn]] void refuse(const char* feature, const char* advice) {
     C10_THROW_ERROR(NotImplementedError, c10::str("gpualloc does not support ", feature, ". ", advice));
-}
-
-[[noreturn]] void refuse_snapshots() {
-    refuse("PyTorch's memory snapshots and history, which torch.compile's CUDA graphs also need",
-           "Use gpualloc.default_pool().snapshot() or `gpualloc run --record`, and torch.compile's default mode.");
 }
 
 [[noreturn]] void refuse_checkpoints() {
@@ -150,11 +148,18 @@ struct AnyRelease<caching::SnapshotInfo (Pluggable::*)(Snapshot...), void (Plugg
                   void (Pluggable::*)(Empty...), void (Owner::*)(Create...)> : Pluggable {
     AnyRelease() : Pluggable(nullptr, nullptr) {}
 
-    caching::SnapshotInfo snapshot(Snapshot...) override { refuse_snapshots(); }
-
-    void recordHistory(bool enabled, History...) override {
-        if (enabled) refuse_snapshots();
+    caching::SnapshotInfo snapshot(Snapshot... options) override {
+        caching::SnapshotInfo snapshot{};
+        check(history::take_snapshot(*hooks, snapshot, options...));
+        if (nccl_registers_snapshots()) {
+            TORCH_WARN_ONCE("gpualloc's pages move, so it lists no segments for NCCL to register, and memory snapshots "
+                            "lack them too. To have them, unset TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK.");
+            snapshot.segments.clear();
+        }
+        return snapshot;
     }
+
+    void recordHistory(bool enabled, History... options) override { history::record(*hooks, enabled, options...); }
 
     void emptyCache(Empty...) override { check(hooks->trim()); }
 
@@ -260,6 +265,32 @@ public:
         observers_.push_back(std::move(observer));
     }
 
+    // History. The methods without `override` are not in every release.
+
+    bool isHistoryEnabled() override { return history::is_on; }
+
+    void attachAllocatorTraceTracker(caching::AllocatorTraceTracker tracker) override {
+        nccl_registers_snapshots();  // while the variable still has the value that PyTorch read
+        history::add_tracker(*hooks, std::move(tracker));
+    }
+
+    void recordAnnotation(const history::Annotation& annotation) override {
+        if (history::is_on) hooks->annotate(current_device(), new history::Note{nullptr, "", "", annotation});
+    }
+
+    void pushCompileContext(std::string& context) { history::own_labels().compile_contexts.push_back(context); }
+
+    void popCompileContext() {
+        auto& contexts = history::own_labels().compile_contexts;
+        if (!contexts.empty()) contexts.pop_back();
+    }
+
+    bool supportsUserMetadata() { return true; }
+
+    void setUserMetadata(const std::string& metadata) { history::own_labels().user_metadata = metadata; }
+
+    std::string getUserMetadata() { return history::own_labels().user_metadata; }
+
     // Other GPUs. Enabling peer access does not cover mapped pages, and without it only a peer copy reaches them.
 
     void enablePeerAccess(DeviceIndex peer, DeviceIndex owner) override {
@@ -276,12 +307,6 @@ public:
     }
 
     // What is not supported.
-
-    bool isHistoryEnabled() override { return false; }
-
-    void attachAllocatorTraceTracker(caching::AllocatorTraceTracker) override {
-        refuse("registering its memory with NCCL", "Unset TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK.");
-    }
 
     caching::ShareableHandle shareIpcHandle(void*) override { refuse_ipc(); }
 
@@ -304,7 +329,7 @@ private:
         void* ptr;
         uint64_t space = captures_.space_for(device, static_cast<cudaStream_t>(stream.handle));
         Outcome outcome = hooks->allocate(nbytes, device, stream, space, &ptr);
-        if (C10_UNLIKELY(outcome == OUT_OF_MEMORY)) fail_for_lack_of_memory(nbytes, device);
+        if (C10_UNLIKELY(outcome == OUT_OF_MEMORY)) fail_for_lack_of_memory(nbytes, device, stream);
         check(outcome);
         if (ptr == nullptr) return ptr;
         report_to_profiler(ptr, static_cast<int64_t>(nbytes), device);
@@ -314,15 +339,20 @@ private:
         return ptr;
     }
 
-    [[noreturn]] void fail_for_lack_of_memory(size_t nbytes, DeviceIndex device) {
+    [[noreturn]] void fail_for_lack_of_memory(size_t nbytes, DeviceIndex device, Stream stream) {
         std::string message = hooks->message();  // an observer may call the hooks again
+        size_t free = 0, total = 0;
+        C10_CUDA_CHECK(cudaMemGetInfo(&free, &total));
+        hooks->note_failure(nbytes, device, stream.handle, free);
+        if (Usage usage; c10::memoryProfilingEnabled() && hooks->usage(device, &usage) == DONE) {
+            c10::reportOutOfMemoryToProfiler(static_cast<int64_t>(nbytes), usage.bytes[ANY_SIZE].current,
+                                             usage.reserved, c10::Device(c10::kCUDA, device));
+        }
         std::unique_lock<std::mutex> guard(allocator_mutex_);
         auto observers = observers_;
         guard.unlock();
         for (auto& observer : observers) {
-            size_t free = 0, total = 0;
-            C10_CUDA_CHECK(cudaMemGetInfo(&free, &total));
-            observer(device, nbytes, total, free);
+            observer(device, nbytes, std::llround(getMemoryFraction(device) * total), free);
         }
         C10_THROW_ERROR(OutOfMemoryError, message);
     }

@@ -45,15 +45,17 @@ public:
         return 0;
     }
 
+    // One half of an id is a counter that starts at 1, and the other is 0. Both are 0 for ordinary memory.
+    static uint64_t space_of(PoolId id) { return id.second ? 2 * id.second + 1 : 2 * id.first; }
+
+    static PoolId pool_of(uint64_t space) { return space % 2 ? PoolId(0, space / 2) : PoolId(space / 2, 0); }
+
 private:
     struct Capture {
         int device;
         uint64_t space;
         Filter filter;
     };
-
-    // One half of an id is a counter that starts at 1, and the other is 0.
-    static uint64_t space_of(PoolId id) { return id.first ? 2 * id.first : 2 * id.second + 1; }
 
     std::atomic<bool> any_{false};
     std::mutex mutex_;

@@ -26,6 +26,51 @@ struct Stream {
     bool immortal;  // one of PyTorch's own, which it never destroys
 };
 
+// As PyTorch's TraceEntry::Action and RecordContext.
+enum Action { ALLOC, FREE_REQUESTED, FREE_COMPLETED, SEGMENT_MAP = 5, SEGMENT_UNMAP, SNAPSHOT, OOM, ANNOTATION = 31 };
+enum Stacks { NO_STACKS, OF_LIVE_BLOCKS, OF_ALLOCATIONS, OF_EVERYTHING };
+
+// A note is what the caller knew of a thread at one moment, such as its stack. The history keeps it unread.
+struct Event {
+    Action action;
+    int device;
+    uintptr_t address;  // for OOM, the device's free bytes
+    size_t nbytes;
+    void* stream;
+    uint64_t space;
+    int64_t microseconds;  // since the epoch
+    void* note;
+    bool shows_stack;
+};
+
+struct Piece {  // of a segment, which is a run of pieces that adjoin
+    int device;
+    bool starts_segment;
+    uintptr_t address;
+    size_t size;
+    size_t requested;  // 0 unless it is a live block
+    void* note;
+};
+
+struct Witness {
+    void* (*take_note)(bool with_stack);  // called with no lock held, so it may take the GIL
+    void (*drop_note)(void* note);
+    void (*track)(const Event* event);
+};
+
+struct HistorySettings {
+    bool is_on, clears;
+    Stacks stacks;
+    size_t most_events;  // for each device
+    uint32_t skipped;  // a bit for each Action
+};
+
+struct Reader {  // what it is shown lasts only for the call
+    void* self;
+    void (*piece)(void* self, const Piece* piece);
+    void (*event)(void* self, const Event* event);
+};
+
 // Each may be called from any thread, with or without the GIL.
 struct Hooks {
     // These take the GIL only on a device's first use, and to deal with a failure.
@@ -42,6 +87,13 @@ struct Hooks {
     Outcome (*set_fraction)(int device, double fraction);
     Outcome (*grant_peer)(int device, int peer);
     Outcome (*set_caching)(bool is_on);
+
+    // These never take the GIL themselves. A process has one witness, which must last.
+    void (*record_history)(const Witness* witness, HistorySettings settings);
+    void (*start_tracking)(const Witness* witness);
+    void (*annotate)(int device, void* note);  // takes the note over
+    void (*note_failure)(size_t nbytes, int device, void* stream, size_t free_bytes);
+    Outcome (*snapshot)(uint64_t space, bool with_events, Reader reader);  // of everything if `space` is 0
 
     const char* (*message)();  // of this thread's latest failure
 };

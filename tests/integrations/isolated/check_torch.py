@@ -2,6 +2,8 @@
 
 import contextlib
 import gc
+import subprocess
+import sys
 import tempfile
 import threading
 import time
@@ -241,8 +243,6 @@ def test_the_profiler_sees_allocations():
 @pytest.mark.tensors
 def test_what_is_unsupported_names_gpualloc():
     for attempt in (
-        torch.cuda.memory_snapshot,
-        torch.cuda.memory._record_memory_history,
         torch.cuda.MemPool,
         cuda_bytes(4).untyped_storage()._share_cuda_,
         lambda: torch._C._cuda_getCheckpointState(0, (0, 1)),
@@ -361,6 +361,104 @@ def test_out_of_memory_during_a_capture_leaves_it_valid():
         graph, y = captured(too_much)
     graph.replay()
     assert (y == 2).all().item()
+
+
+@contextlib.contextmanager
+def history(**options):
+    torch.cuda.memory._record_memory_history(**{"stacks": "python", **options})
+    try:
+        yield
+    finally:
+        torch.cuda.memory._record_memory_history(None)
+
+
+def events(action):
+    return [event for event in torch.cuda.memory._snapshot()["device_traces"][0] if event["action"] == action]
+
+
+def live_blocks(segments):
+    blocks = (block for segment in segments for block in segment["blocks"])
+    return {block["address"]: block for block in blocks if block["state"] == "active_allocated"}
+
+
+def functions(record):
+    return [frame["name"] for frame in record["frames"]]
+
+
+@pytest.mark.history
+def test_a_snapshot_agrees_with_the_statistics():
+    tensor = cuda_bytes(3 * MIB + 1)
+    with pool().allocate(32 * MIB):
+        segments = torch.cuda.memory_snapshot()
+        assert sum(segment["requested_size"] for segment in segments) == torch.cuda.memory_allocated()
+        assert sum(segment["total_size"] for segment in segments) == torch.cuda.memory_reserved()
+    assert live_blocks(segments)[tensor.data_ptr()]["requested_size"] == tensor.nbytes
+    assert events("alloc") == []
+
+
+@pytest.mark.history
+def test_the_history_has_stacks_times_and_labels():
+    with history(), torch.profiler.record_function("a step"):
+        assert torch._C._cuda_isHistoryEnabled()
+        torch.cuda.memory._set_memory_metadata("a label")
+        tensor = cuda_bytes(12345)
+        torch.cuda.memory._set_memory_metadata("")
+        snapshot = torch.cuda.memory._snapshot()
+        assert functions(live_blocks(snapshot["segments"])[tensor.data_ptr()])[0] == "cuda_bytes"
+        assert [each["name"] for each in snapshot["external_annotations"]] == ["a step"]
+        del tensor
+        (allocation,), (release,) = events("alloc"), events("free_completed")
+    assert (allocation["size"], allocation["user_metadata"], release["user_metadata"]) == (12345, "a label", "")
+    assert functions(release)[0] == "test_the_history_has_stacks_times_and_labels"
+    assert allocation["time_us"] / 1e6 == pytest.approx(time.time(), abs=60)
+    assert (torch._C._cuda_isHistoryEnabled(), events("alloc")) == (False, [])
+
+
+@pytest.mark.history
+def test_the_history_is_bounded_and_skips_what_it_is_told_to():
+    with history(max_entries=3, skip_actions=["free_requested", "free_completed"]):
+        for nbytes in range(1, 10):
+            cuda_bytes(nbytes)
+        assert [event["size"] for event in events("alloc")] == [7, 8, 9]
+    with pytest.raises(RuntimeError, match="no such thing"), history(skip_actions=["no such thing"]):
+        pass
+
+
+@pytest.mark.history
+def test_an_observer_takes_a_snapshot_that_ends_in_the_failure():
+    seen = []
+    torch._C._cuda_attach_out_of_memory_observer(lambda *figures: seen.append((figures, events("oom"))))
+    with history(), limited_to(64 * MIB):
+        with pytest.raises(torch.OutOfMemoryError):
+            cuda_bytes(1024 * MIB)
+        (((device, nbytes, limit, free), (event,)),) = seen
+        assert (device, nbytes, limit) == (0, 1024 * MIB, pool().limit)
+    assert (event["size"], event["device_free"], functions(event)[0]) == (nbytes, free, "cuda_bytes")
+
+
+@pytest.mark.history
+def test_a_graph_is_captured_with_the_history_on():
+    x = torch.ones(64 * MIB, device="cuda")
+    with history():
+        graph, y = captured(lambda: (x + 1) * 2)
+        assert live_blocks(torch.cuda.memory_snapshot(graph.pool())).keys() == {y.data_ptr()}
+    graph.replay()
+    assert (y == 4).all().item()
+
+
+@pytest.mark.history
+def test_a_dump_of_training_opens_in_the_report_and_in_torchs_tools(tmp_path):
+    with history():
+        assert losses("cuda") == pytest.approx(losses("cpu"), rel=1e-6)
+        torch.cuda.empty_cache()
+        torch.cuda.memory._dump_snapshot(dump := tmp_path / "dump.pickle")
+        snapshot = torch.cuda.memory._snapshot()
+    assert "total_reserved" in torch.cuda._memory_viz.segsum(snapshot)
+    assert "free completed" in torch.cuda._memory_viz.trace(snapshot)
+    report = subprocess.run(
+        [sys.executable, "-m", "gpualloc", "report", dump], capture_output=True, text=True, cwd=tmp_path
+    )
+    assert (report.returncode, "check_torch.py" in report.stdout) == (0, True), report
 
 
 @pytest.mark.libraries

@@ -4,73 +4,30 @@ import ctypes
 import os
 import sys
 import threading
-from ctypes import CFUNCTYPE, POINTER, c_bool, c_char_p, c_double, c_int, c_int64, c_size_t, c_uint64, c_void_p
+from ctypes import c_double, c_int, c_size_t, c_void_p
 from types import SimpleNamespace
 
 import pytest
+from torch_hooks import (
+    ANY_SIZE,
+    DONE,
+    FAILED,
+    LARGE,
+    MIB,
+    OUT_OF_MEMORY,
+    SMALL,
+    Usage,
+    allocate,
+    as_torchs,
+    ask,
+    free,
+    hooks,
+    usage,
+)
 
 import gpualloc
 from gpualloc._pools import defaults
-from gpualloc.integrations.torch import _environment, _hooks, _pools
-
-MIB = 1 << 20
-DONE, OUT_OF_MEMORY, FAILED = range(3)
-ANY_SIZE, SMALL, LARGE = range(3)
-
-
-def structure(**fields):
-    return type("Structure", (ctypes.Structure,), {"_fields_": list(fields.items())})
-
-
-Tally = structure(current=c_int64, peak=c_int64, allocated=c_int64, freed=c_int64)
-FIGURES = ["retries", "failures", "reserved", "peak_reserved", "growths", "shrinkages", "grown_bytes", "shrunk_bytes"]
-Usage = structure(blocks=Tally * 3, bytes=Tally * 3, **dict.fromkeys(FIGURES, c_int64))
-Stream = structure(handle=c_void_p, immortal=c_bool)
-hooks = structure(
-    allocate=CFUNCTYPE(c_int, c_size_t, c_int, Stream, c_uint64, POINTER(c_void_p)),
-    free=CFUNCTYPE(c_size_t, c_void_p, POINTER(c_int)),
-    record_stream=CFUNCTYPE(c_int, c_void_p, Stream),
-    usage=CFUNCTYPE(c_int, c_int, POINTER(Usage)),
-    reset_totals=CFUNCTYPE(c_int, c_int),
-    reset_peaks=CFUNCTYPE(c_int, c_int),
-    trim=CFUNCTYPE(c_int),
-    largest_allocatable=CFUNCTYPE(c_int, c_int, POINTER(c_size_t)),
-    get_fraction=CFUNCTYPE(c_int, c_int, POINTER(c_double)),
-    set_fraction=CFUNCTYPE(c_int, c_int, c_double),
-    grant_peer=CFUNCTYPE(c_int, c_int, c_int),
-    set_caching=CFUNCTYPE(c_int, c_bool),
-    message=CFUNCTYPE(c_char_p),
-).from_address(_hooks.table_address())
-
-immortal_streams = []
-
-
-def as_torchs(stream, immortal=True):
-    if stream is None:
-        return Stream(None, False)
-    if immortal:
-        immortal_streams.append(stream)
-    return Stream(stream.__cuda_stream__()[1], immortal)
-
-
-def allocate(nbytes, stream=None, space=0, immortal=True, expect=DONE):
-    ptr = c_void_p()
-    assert hooks.allocate(nbytes, 0, as_torchs(stream, immortal), space, ptr) == expect, hooks.message()
-    return ptr.value
-
-
-def free(ptr):
-    return hooks.free(ptr, c_int())
-
-
-def ask(hook, kind, device=0):
-    answer = kind()
-    assert hook(device, answer) == DONE, hooks.message()
-    return answer
-
-
-def usage():
-    return ask(hooks.usage, Usage)
+from gpualloc.integrations.torch import _environment, _pools
 
 
 @pytest.fixture
@@ -315,6 +272,13 @@ def test_only_the_backend_is_dropped_from_the_environment(monkeypatch, options, 
         monkeypatch.setenv(variable, options)
         _environment.drop_backend()
         assert os.environ[variable] == kept
+
+
+def test_registration_with_nccl_is_dropped_from_the_environment(monkeypatch):
+    for prefix in ("TORCH_", ""):
+        monkeypatch.setenv(f"{prefix}NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK", "1")
+    _environment.drop_registration()
+    assert not [name for name in os.environ if name.endswith("REGISTER_ALLOCATOR_HOOK")]
 
 
 def test_without_caching_each_tensor_is_one_driver_allocation_freed_at_once(pool, monkeypatch):

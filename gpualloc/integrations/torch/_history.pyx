@@ -1,0 +1,274 @@
+# distutils: language = c++
+# distutils: extra_compile_args = -std=c++17
+# The pool does not say when it maps or unmaps pages. So the history remembers the segments that it last told of, and
+# tells the difference when a block falls outside them, after a trim, and at a snapshot. PyTorch's viewer depends on
+# this: it undoes the events one by one from the snapshot's segments, and must find a segment under every block.
+
+from cython.operator cimport dereference
+from libc.stdint cimport uintptr_t
+from libcpp.deque cimport deque
+from libcpp.map cimport map as ordered_map
+from libcpp.pair cimport pair
+from libcpp.unordered_map cimport unordered_map
+from libcpp.vector cimport vector
+from posix.time cimport CLOCK_REALTIME, clock_gettime, timespec
+
+from gpualloc.engine.api cimport OK
+from gpualloc.integrations.torch._failures cimport fail_with_status
+from gpualloc.integrations.torch._layout cimport lay_out
+from gpualloc.integrations.torch._ledger cimport MAX_DEVICES, is_device, newest_ledger
+from gpualloc.integrations.torch._threads cimport pthread_atfork, pthread_mutex_init, pthread_mutex_lock
+from gpualloc.integrations.torch._threads cimport pthread_mutex_t, pthread_mutex_unlock, store_pointer
+from gpualloc.integrations.torch._types cimport ALLOC, ANNOTATION, DONE, FREE_COMPLETED, FREE_REQUESTED, NO_STACKS
+from gpualloc.integrations.torch._types cimport OF_ALLOCATIONS, OF_EVERYTHING, OF_LIVE_BLOCKS, OOM, SEGMENT_MAP
+from gpualloc.integrations.torch._types cimport SEGMENT_UNMAP, SNAPSHOT, Action, Event, Piece, Stacks
+
+
+cdef extern from * nogil:
+    """
+    #include <memory>
+
+    using SharedNote = std::shared_ptr<void>;
+    """
+    cppclass SharedNote:
+        SharedNote()
+        SharedNote(void* note, void (*drop)(void*) noexcept nogil)
+        void* get()
+
+ctypedef pair[Event, SharedNote] Kept
+ctypedef deque[Kept] Ring
+ctypedef ordered_map[uintptr_t, uintptr_t] Segments     # end to start, so `upper_bound` finds an address's segment
+
+# Taken before any ledger's or pool's lock, and never held while waiting for the GIL. It guards all that follows.
+cdef pthread_mutex_t mutex
+cdef const Witness* the_witness = NULL
+cdef HistorySettings current
+cdef bint is_tracked = False
+# Never destroyed, because PyTorch frees tensors from its static destructors.
+cdef vector[Ring]* rings = new vector[Ring](MAX_DEVICES + 1)    # the last is for annotations
+cdef vector[Segments]* told = new vector[Segments](MAX_DEVICES)
+cdef unordered_map[uintptr_t, SharedNote]* live_notes = new unordered_map[uintptr_t, SharedNote]()
+
+
+cdef void lock() noexcept nogil:
+    pthread_mutex_lock(&mutex)
+
+
+cdef void unlock() noexcept nogil:
+    pthread_mutex_unlock(&mutex)
+
+
+cdef void record_history(const Witness* witness, HistorySettings settings) noexcept nogil:
+    global current
+    cdef size_t number
+    lock()
+    current = settings
+    current.most_events = max(settings.most_events, <size_t>1)
+    if not settings.is_on:
+        current.stacks = NO_STACKS
+        live_notes.clear()
+    for number in range(rings.size()):
+        shorten(&rings[0][number], current.most_events if settings.is_on and not settings.clears else 0)
+    update_watcher(witness)
+    unlock()
+
+
+cdef void start_tracking(const Witness* witness) noexcept nogil:
+    global is_tracked
+    lock()
+    is_tracked = True
+    update_watcher(witness)
+    unlock()
+
+
+cdef void update_watcher(const Witness* witness) noexcept nogil:
+    global the_witness
+    cdef Ledger* ledger = newest_ledger()
+    cdef bint is_wanted = current.is_on or is_tracked, is_starting = is_wanted and not is_watched()
+    cdef vector[Piece] pieces
+    the_witness = witness
+    store_pointer(&watcher, witness if is_wanted else NULL)
+    while is_starting and ledger != NULL:
+        pieces.clear()
+        lay_out(ledger, 0, &pieces)
+        told[0][ledger.device] = segments_of(pieces)
+        ledger = ledger.older
+
+
+cdef SharedNote take_note(Stacks least) noexcept nogil:
+    """With a stack if the history keeps at least those."""
+    lock()
+    cdef bint with_stack = <int>current.stacks >= <int>least
+    cdef const Witness* witness = the_witness
+    unlock()
+    return SharedNote(witness.take_note(with_stack), witness.drop_note)
+
+
+cdef void note_allocation(Ledger* ledger, const Entry* entry) noexcept nogil:
+    cdef SharedNote note = take_note(OF_LIVE_BLOCKS)
+    cdef uintptr_t address = <uintptr_t>entry.block.ptr
+    lock()
+    if not covers(&told[0][ledger.device], address, address + entry.block.nbytes):
+        refresh_segments(ledger, note)
+    if current.stacks != NO_STACKS:
+        live_notes[0][address] = note
+    tell(ALLOC, ledger.device, address, entry.block.nbytes, entry, note)
+    unlock()
+
+
+cdef void note_free(Ledger* ledger, const Entry* entry) noexcept nogil:
+    """It is complete at once, since the pool may hand the range to any stream that it orders after the last use."""
+    cdef SharedNote note = take_note(OF_EVERYTHING)
+    cdef uintptr_t address = <uintptr_t>entry.block.ptr
+    lock()
+    found = live_notes.find(address)
+    if found != live_notes.end():
+        if current.stacks != OF_EVERYTHING:     # PyTorch then shows where the block was allocated
+            note = dereference(found).second
+        live_notes.erase(found)
+    tell(FREE_REQUESTED, ledger.device, address, entry.block.nbytes, entry, note)
+    tell(FREE_COMPLETED, ledger.device, address, entry.block.nbytes, entry, note)
+    unlock()
+
+
+cdef void note_trim(Ledger* ledger) noexcept nogil:
+    cdef SharedNote note = take_note(OF_EVERYTHING)
+    lock()
+    refresh_segments(ledger, note)
+    unlock()
+
+
+cdef void note_failure(size_t nbytes, int device, void* stream, size_t free_bytes) noexcept nogil:
+    if not is_watched() or not is_device(device):
+        return
+    cdef SharedNote note = take_note(OF_ALLOCATIONS)
+    cdef Entry request
+    request.stream, request.space = stream, 0
+    lock()
+    tell(OOM, device, free_bytes, nbytes, &request, note)
+    unlock()
+
+
+cdef void annotate(int device, void* note) noexcept nogil:
+    """Only after `record_history`."""
+    lock()
+    keep(&rings.back(), Event(ANNOTATION, device, 0, 0, NULL, 0, now(), note, False),
+         SharedNote(note, the_witness.drop_note))
+    unlock()
+
+
+cdef Outcome snapshot(uint64_t space, cbool with_events, Reader reader) noexcept nogil:
+    cdef int status = OK
+    cdef Ledger* ledger = newest_ledger()
+    lock()
+    while ledger != NULL and status == OK:
+        status = show_device(ledger, space, with_events, reader)
+        ledger = ledger.older
+    if with_events:
+        show_events(&rings.back(), reader)
+    unlock()
+    return DONE if status == OK else fail_with_status(status)
+
+
+cdef int show_device(Ledger* ledger, uint64_t space, bint with_events, Reader reader) noexcept nogil:
+    cdef vector[Piece] pieces
+    cdef Piece piece
+    cdef size_t live_bytes = 0
+    cdef int status = lay_out(ledger, space, &pieces)
+    if status != OK:
+        return status
+    if is_watched() and space == 0:
+        tell_segments(ledger.device, pieces, SharedNote())
+    for piece in pieces:
+        found = live_notes.find(piece.address)
+        if piece.requested != 0 and found != live_notes.end():
+            piece.note = dereference(found).second.get()
+        live_bytes += piece.requested
+        reader.piece(reader.self, &piece)
+    if with_events:
+        show_events(&rings[0][ledger.device], reader)
+    if is_watched() and not pieces.empty():     # marks this moment in later snapshots
+        tell(SNAPSHOT, ledger.device, 0, live_bytes, NULL, SharedNote())
+    return OK
+
+
+cdef void show_events(Ring* ring, Reader reader) noexcept nogil:
+    cdef size_t position
+    for position in range(ring.size()):
+        reader.event(reader.self, &ring[0][position].first)
+
+
+cdef long long now() noexcept nogil:
+    cdef timespec time
+    clock_gettime(CLOCK_REALTIME, &time)
+    return <long long>time.tv_sec * 1_000_000 + time.tv_nsec // 1000
+
+
+cdef void tell(Action action, int device, uintptr_t address, size_t nbytes, const Entry* entry,
+               SharedNote note) noexcept nogil:
+    cdef bint shows_stack = <int>current.stacks >= <int>OF_ALLOCATIONS
+    cdef Event event = Event(action, device, address, nbytes, NULL, 0, now(), note.get(), shows_stack)
+    if entry != NULL:
+        event.stream, event.space = entry.stream, entry.space
+    if is_tracked:
+        the_witness.track(&event)
+    keep(&rings[0][device], event, note)
+
+
+cdef void keep(Ring* ring, Event event, SharedNote note) noexcept nogil:
+    if current.is_on and not (current.skipped >> <int>event.action) & 1:
+        ring.push_back(Kept(event, note))
+        shorten(ring, current.most_events)
+
+
+cdef void shorten(Ring* ring, size_t length) noexcept nogil:
+    while ring.size() > length:
+        ring.pop_front()
+
+
+cdef void refresh_segments(Ledger* ledger, SharedNote note) noexcept nogil:
+    cdef vector[Piece] pieces
+    if lay_out(ledger, 0, &pieces) == OK:
+        tell_segments(ledger.device, pieces, note)
+
+
+cdef void tell_segments(int device, vector[Piece]& pieces, SharedNote note) noexcept nogil:
+    cdef Segments present = segments_of(pieces)
+    tell_difference(SEGMENT_UNMAP, device, &told[0][device], &present, note)
+    tell_difference(SEGMENT_MAP, device, &present, &told[0][device], note)
+    told[0][device].swap(present)
+
+
+cdef void tell_difference(Action action, int device, Segments* these, Segments* without,
+                          SharedNote note) noexcept nogil:
+    cdef pair[uintptr_t, uintptr_t] segment
+    cdef uintptr_t start, stop
+    for segment in these[0]:
+        start = segment.second
+        while start < segment.first:
+            other = without.upper_bound(start)
+            stop = segment.first if other == without.end() else min(dereference(other).second, segment.first)
+            if start < stop:
+                tell(action, device, start, stop - start, NULL, note)
+            start = segment.first if other == without.end() else dereference(other).first
+
+
+cdef Segments segments_of(vector[Piece]& pieces) noexcept nogil:
+    cdef Segments segments
+    cdef uintptr_t start = 0
+    cdef size_t position
+    for position in range(pieces.size()):
+        if pieces[position].starts_segment:
+            start = pieces[position].address
+        if position + 1 == pieces.size() or pieces[position + 1].starts_segment:
+            segments[pieces[position].address + pieces[position].size] = start
+    return segments
+
+
+cdef bint covers(Segments* segments, uintptr_t start, uintptr_t end) noexcept nogil:
+    found = segments.upper_bound(start)
+    return found != segments.end() and dereference(found).second <= start and end <= dereference(found).first
+
+
+pthread_mutex_init(&mutex, NULL)
+pthread_atfork(lock, unlock, unlock)    # after the ledgers' and the pools', so that a fork takes this lock first

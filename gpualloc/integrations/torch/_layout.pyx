@@ -1,0 +1,57 @@
+# distutils: language = c++
+# distutils: extra_compile_args = -std=c++17
+
+from cython.operator cimport dereference
+from libc.stdlib cimport free
+from libcpp cimport bool as cbool
+from libcpp.algorithm cimport sort
+
+from gpualloc.engine.api cimport IN_FORKED_CHILD, LOST_CONTEXT, OK, BlockRecord, PoolState, has_flag, pool_records
+from gpualloc.integrations.torch._ledger cimport Source, lock_ledger, newest_source, unlock_ledger
+
+
+cdef int lay_out(Ledger* ledger, uint64_t space, vector[Piece]* pieces) noexcept nogil:
+    cdef Source* source = newest_source(ledger)
+    cdef int status = OK
+    cdef size_t position, end = 0
+    cdef Piece* piece
+    while source != NULL and status == OK:
+        status = add_pool(ledger, <PoolState*>source.handle, space, pieces)
+        source = source.older
+    sort(pieces.begin(), pieces.end(), is_lower)
+    for position in range(pieces.size()):
+        piece = &pieces[0][position]
+        piece.starts_segment = piece.address != end
+        end = piece.address + piece.size
+    return status
+
+
+cdef cbool is_lower(const Piece& first, const Piece& second) noexcept nogil:
+    return first.address < second.address
+
+
+cdef int add_pool(Ledger* ledger, PoolState* pool, uint64_t space, vector[Piece]* pieces) noexcept nogil:
+    cdef BlockRecord* records = NULL
+    cdef size_t count = 0, position
+    if has_flag(pool, IN_FORKED_CHILD | LOST_CONTEXT) or not pool.context.driver.is_alive(&pool.context):
+        return OK
+    cdef int status = pool_records(pool, &records, &count)
+    if status != OK:
+        return status
+    lock_ledger(ledger)
+    for position in range(count):
+        if is_shown(ledger, &records[position], space):
+            pieces.push_back(Piece(
+                ledger.device, False, records[position].address, records[position].size, records[position].requested,
+                NULL
+            ))
+    unlock_ledger(ledger)
+    free(records)
+    return OK
+
+
+cdef bint is_shown(Ledger* ledger, const BlockRecord* record, uint64_t space) noexcept nogil:
+    if record.requested == 0:
+        return space == 0
+    found = ledger.entries.find(record.address)
+    return found != ledger.entries.end() and (space == 0 or dereference(found).second.space == space)

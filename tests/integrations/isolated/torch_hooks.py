@@ -1,0 +1,89 @@
+"""hooks.h through ctypes, which calls the hooks as PyTorch does: from C, without the GIL."""
+
+import ctypes
+from ctypes import CFUNCTYPE, POINTER, c_bool, c_char_p, c_double, c_int, c_int64, c_size_t, c_uint64, c_void_p
+
+from gpualloc.integrations.torch import _hooks
+
+MIB = 1 << 20
+DONE, OUT_OF_MEMORY, FAILED = range(3)
+ANY_SIZE, SMALL, LARGE = range(3)
+
+
+def structure(**fields):
+    return type("Structure", (ctypes.Structure,), {"_fields_": list(fields.items())})
+
+
+Tally = structure(current=c_int64, peak=c_int64, allocated=c_int64, freed=c_int64)
+FIGURES = ["retries", "failures", "reserved", "peak_reserved", "growths", "shrinkages", "grown_bytes", "shrunk_bytes"]
+Usage = structure(blocks=Tally * 3, bytes=Tally * 3, **dict.fromkeys(FIGURES, c_int64))
+Stream = structure(handle=c_void_p, immortal=c_bool)
+Event = structure(
+    action=c_int,
+    device=c_int,
+    address=c_size_t,
+    nbytes=c_size_t,
+    stream=c_void_p,
+    space=c_uint64,
+    microseconds=c_int64,
+    note=c_void_p,
+    shows_stack=c_bool,
+)
+Piece = structure(
+    device=c_int, starts_segment=c_bool, address=c_size_t, size=c_size_t, requested=c_size_t, note=c_void_p
+)
+TakeNote, DropNote, Track = CFUNCTYPE(c_void_p, c_bool), CFUNCTYPE(None, c_void_p), CFUNCTYPE(None, POINTER(Event))
+Witness = structure(take_note=TakeNote, drop_note=DropNote, track=Track)
+HistorySettings = structure(is_on=c_bool, clears=c_bool, stacks=c_int, most_events=c_size_t, skipped=ctypes.c_uint32)
+ShowPiece, ShowEvent = CFUNCTYPE(None, c_void_p, POINTER(Piece)), CFUNCTYPE(None, c_void_p, POINTER(Event))
+Reader = structure(self=c_void_p, piece=ShowPiece, event=ShowEvent)
+hooks = structure(
+    allocate=CFUNCTYPE(c_int, c_size_t, c_int, Stream, c_uint64, POINTER(c_void_p)),
+    free=CFUNCTYPE(c_size_t, c_void_p, POINTER(c_int)),
+    record_stream=CFUNCTYPE(c_int, c_void_p, Stream),
+    usage=CFUNCTYPE(c_int, c_int, POINTER(Usage)),
+    reset_totals=CFUNCTYPE(c_int, c_int),
+    reset_peaks=CFUNCTYPE(c_int, c_int),
+    trim=CFUNCTYPE(c_int),
+    largest_allocatable=CFUNCTYPE(c_int, c_int, POINTER(c_size_t)),
+    get_fraction=CFUNCTYPE(c_int, c_int, POINTER(c_double)),
+    set_fraction=CFUNCTYPE(c_int, c_int, c_double),
+    grant_peer=CFUNCTYPE(c_int, c_int, c_int),
+    set_caching=CFUNCTYPE(c_int, c_bool),
+    record_history=CFUNCTYPE(None, POINTER(Witness), HistorySettings),
+    start_tracking=CFUNCTYPE(None, POINTER(Witness)),
+    annotate=CFUNCTYPE(None, c_int, c_void_p),
+    note_failure=CFUNCTYPE(None, c_size_t, c_int, c_void_p, c_size_t),
+    snapshot=CFUNCTYPE(c_int, c_uint64, c_bool, Reader),
+    message=CFUNCTYPE(c_char_p),
+).from_address(_hooks.table_address())
+
+immortal_streams = []
+
+
+def as_torchs(stream, immortal=True):
+    if stream is None:
+        return Stream(None, False)
+    if immortal:
+        immortal_streams.append(stream)
+    return Stream(stream.__cuda_stream__()[1], immortal)
+
+
+def allocate(nbytes, stream=None, space=0, immortal=True, expect=DONE):
+    ptr = c_void_p()
+    assert hooks.allocate(nbytes, 0, as_torchs(stream, immortal), space, ptr) == expect, hooks.message()
+    return ptr.value
+
+
+def free(ptr):
+    return hooks.free(ptr, c_int())
+
+
+def ask(hook, kind, device=0):
+    answer = kind()
+    assert hook(device, answer) == DONE, hooks.message()
+    return answer
+
+
+def usage():
+    return ask(hooks.usage, Usage)
