@@ -2,13 +2,14 @@
 
 from libc.stdint cimport uint64_t
 
+from gpualloc._driver cimport CaptureStatus
 from gpualloc.engine.heap.bins cimport bins_pop, bins_push
 from gpualloc.engine.heap.index cimport index_find, tighter
 from gpualloc.engine.heap.ranges cimport heap_list_by_size, heap_number_for, heap_release, heap_take, may_be_huge
 from gpualloc.engine.heap.tokens cimport block_hand_out, block_of, handle_clear, is_held_by, is_worn_out
 from gpualloc.engine.observe.counters cimport count_allocation, count_free
 from gpualloc.engine.order.fences cimport lane_stamp
-from gpualloc.engine.order.lanes cimport lane_find, may_be_capturing
+from gpualloc.engine.order.lanes cimport asks_if_capturing, lane_find
 from gpualloc.engine.runtime.platform cimport OK, BlockHandle, atomic_load, likely, lock_release, lock_try, unlikely
 from gpualloc.engine.runtime.slow_path cimport has_flag
 from gpualloc.engine.state cimport CAPS_IDLE, CROWDS_CARD, EXACT, HAS_ROUTES, HAS_SPACES, HUGE_HEAP, PAGES_AWAY
@@ -39,7 +40,8 @@ cdef inline bint is_sane_size(size_t nbytes) noexcept nogil:
     return (nbytes - 1) >> (SIZE_BITS - 1) == 0
 
 
-cdef inline int* enter_to_allocate(PoolState* pool, size_t nbytes, void* stream, int handled) noexcept nogil:
+cdef inline int* enter_to_allocate(PoolState* pool, size_t nbytes, void* stream, BlockHandle* out,
+                                   int handled) noexcept nogil:
     """The lock's ticket, or NULL if this request belongs elsewhere. The caller deals with the `handled` flags."""
     cdef int flags = atomic_load(&pool.flags)
     if unlikely(flags != 0):
@@ -47,7 +49,9 @@ cdef inline int* enter_to_allocate(PoolState* pool, size_t nbytes, void* stream,
             return NULL
         if flags & WATCH_CONTEXT and not pool.context.driver.is_alive(&pool.context):
             return NULL
-    if unlikely(not is_sane_size(nbytes)) or unlikely(may_be_capturing(pool, stream)):
+    # The answer goes in the handle, which is overwritten either way. For a local variable whose address is taken,
+    # compilers that guard the stack would add their check to every hit.
+    if unlikely(not is_sane_size(nbytes)) or unlikely(asks_if_capturing(pool, stream, <CaptureStatus*>&out.nbytes)):
         return NULL
     return lock_try(&pool.lock)
 
@@ -98,7 +102,7 @@ cdef inline void put_cached(PoolState* pool, Lane* lane, Block* block) noexcept 
 
 
 cdef inline bint pool_try_allocate(PoolState* pool, size_t nbytes, void* stream, BlockHandle* out) noexcept nogil:
-    cdef int* ticket = enter_to_allocate(pool, nbytes, stream, 0)
+    cdef int* ticket = enter_to_allocate(pool, nbytes, stream, out, 0)
     if unlikely(ticket == NULL):
         return has_flag(pool, HAS_ROUTES) and try_allocate_widely(pool, nbytes, stream, out)
     cdef Lane* lane = lane_find(pool, stream)

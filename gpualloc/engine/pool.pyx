@@ -12,7 +12,7 @@ from gpualloc.engine.observe.recorder cimport ACTION_FAILURE
 from gpualloc.engine.observe.recording cimport recording_pause
 from gpualloc.engine.order.awake cimport lane_attach, lane_equip, lane_equip_for
 from gpualloc.engine.order.fences cimport fence_has_finished
-from gpualloc.engine.order.lanes cimport is_legacy, lane_attached_to, lane_resolve, lane_seal
+from gpualloc.engine.order.lanes cimport is_legacy, lane_attached_to, lane_resolve, lane_seal, may_be_capturing
 from gpualloc.engine.order.progress cimport lanes_are_capturing, lanes_tidy
 from gpualloc.engine.order.uses cimport uses_add, uses_end, uses_seal
 from gpualloc.engine.policy.budget cimport surplus
@@ -75,7 +75,7 @@ cdef bint is_wasteful(PoolState* pool, Cache* cache, Block* block, size_t size) 
 
 
 cdef bint try_allocate_widely(PoolState* pool, size_t nbytes, void* stream, BlockHandle* out) noexcept nogil:
-    cdef int* ticket = enter_to_allocate(pool, nbytes, stream, HAS_ROUTES)
+    cdef int* ticket = enter_to_allocate(pool, nbytes, stream, out, HAS_ROUTES)
     if ticket == NULL:
         return False
     cdef Lane* lane = lane_find(pool, stream)

@@ -48,7 +48,7 @@ cdef inline void stack_pop(StackState* stack) noexcept nogil:
 
 cdef inline bint stack_try_allocate(StackState* stack, size_t nbytes, void* stream, BlockHandle* out) noexcept nogil:
     cdef PoolState* pool = stack.pool
-    cdef int* ticket = enter_to_allocate(pool, nbytes, stream, HAS_ROUTES)
+    cdef int* ticket = enter_to_allocate(pool, nbytes, stream, out, HAS_ROUTES)
     if unlikely(ticket == NULL):
         return False
     cdef Lane* lane = lane_find(pool, stream)

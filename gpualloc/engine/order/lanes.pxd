@@ -18,13 +18,17 @@ cdef inline bint is_legacy(void* stream) noexcept nogil:
     return <uintptr_t>stream <= LEGACY_STREAM
 
 
-cdef inline bint may_be_capturing(PoolState* pool, void* stream) noexcept nogil:
+cdef inline bint asks_if_capturing(PoolState* pool, void* stream, CaptureStatus* answer) noexcept nogil:
     """The one driver call of a hit, and none for the legacy stream, which cannot capture. Needs no lock."""
     cdef Context* context = &pool.context
-    cdef CaptureStatus capture
     if is_legacy(stream):
         return False
-    return context.driver.stream_capture_status(context, stream, &capture) != DRIVER_OK or capture != NOT_CAPTURING
+    return context.driver.stream_capture_status(context, stream, answer) != DRIVER_OK or answer[0] != NOT_CAPTURING
+
+
+cdef inline bint may_be_capturing(PoolState* pool, void* stream) noexcept nogil:
+    cdef CaptureStatus answer
+    return asks_if_capturing(pool, stream, &answer)
 
 
 cdef inline Lane* first_lane_of(PoolState* pool, void* stream) noexcept nogil:
