@@ -225,7 +225,7 @@ cdef int free_block(SlowPath* slow, Block* block) noexcept nogil:
     elif has_flag(pool, OVER_LIMIT) and slow.can_call:
         trim_finished(slow, pool.limit)
     elif has_flag(pool, CROWDS_CARD) and slow.can_call:
-        idle_uncrowd(slow, size, not lane.is_graph and not may_be_capturing(pool, lane.stream))
+        idle_uncrowd(slow, lane, size, not lane.is_graph and not may_be_capturing(pool, lane.stream))
     return OK
 
 

@@ -181,3 +181,28 @@ def test_the_setting(make_sim):
         Pool(make_sim(_host_pages=False), spill="1GiB")
     with pytest.raises(ValueError, match="paged backing can spill"):
         Pool(make_sim(), backing="slab", spill="1GiB")
+
+
+@pytest.mark.filterwarnings("ignore:gpualloc has spilled")
+@pytest.mark.parametrize(
+    ("taken", "spill", "sizes"),
+    [(64, 40, [30 * MIB, 10 * MIB, 30 * MIB]), (0, 8, [66 * MIB, 30 * MIB, 50 * MIB]), (0, 2, [66 * MIB, 256])],
+)
+def test_a_graph_reuses_spilled_temporaries_of_other_sizes(sim, taken, spill, sizes):
+    pool, stream = Pool(sim, limit=64 * MIB, spill=spill * MIB), sim.stream()
+    with pool.allocate(taken * MIB):
+        with stream.capture() as graph:
+            addresses = [pool.allocate(nbytes, stream).ptr for nbytes in sizes]
+        assert all(addresses[0] <= address < addresses[0] + sizes[0] for address in addresses)
+        pool.check()
+        graph.destroy()
+
+
+@pytest.mark.filterwarnings("ignore:gpualloc has spilled")
+def test_a_spilled_block_does_not_join_a_sleeping_page(sim):
+    pool = Pool(sim, limit=64 * MIB, spill=2 * MIB)
+    with pool.tag("parked"):
+        parked = pool.allocate(256)
+    pool.sleep("parked")
+    with pool.allocate(64 * MIB), pool.tag("parked"):
+        assert abs(pool.allocate(4096).ptr - parked.ptr) >= 2 * MIB

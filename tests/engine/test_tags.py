@@ -203,3 +203,16 @@ def test_the_error_and_the_snapshot_show_memory_by_tag(sim, tmp_path):
     }
     del caught
     gc.collect()
+
+
+def test_many_tags_take_few_addresses_and_each_can_still_grow(make_sim):
+    sim, buffers = make_sim("80GiB"), []
+    pool = Pool(sim)
+    for number in range(300):
+        with pool.tag(str(number)):
+            buffers.append(pool.allocate(256))
+    assert sim._counts()["address_bytes"] < 4 << 40
+    with pool.tag("0"):
+        buffers += [pool.allocate(1 << 30) for _ in range(40)]
+    assert pool.stats("0").live_bytes > 40 << 30
+    pool.check()

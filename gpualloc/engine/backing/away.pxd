@@ -9,7 +9,7 @@ from gpualloc.engine.state cimport BlockState, Heap, PoolState, SlowPath
 
 # These make a page from the supply back its addresses, or stop doing so, in the pool's records.
 cdef void away_enter(PoolState* pool, Page page) noexcept nogil
-cdef void away_strike(PoolState* pool, Page page) noexcept nogil
+cdef void away_uncount(PoolState* pool, Page page) noexcept nogil
 
 cdef void away_relist(PoolState* pool, Heap* heap, BlockState state) noexcept nogil     # after pages changed places
 cdef int away_sort(SlowPath* slow) noexcept nogil       # what fails stays queued

@@ -31,7 +31,7 @@ cdef void away_enter(PoolState* pool, Page page) noexcept nogil:
     set_flag(pool, PAGES_AWAY, pool.away_bytes > 0)
 
 
-cdef void away_strike(PoolState* pool, Page page) noexcept nogil:
+cdef void away_uncount(PoolState* pool, Page page) noexcept nogil:
     count_page(pool, page, -1)
 
 
@@ -76,7 +76,7 @@ cdef int sort_range(SlowPath* slow, Block* block) noexcept nogil:
             status = pages_vacate(pool, &vacated, 1)
             if status != OK:
                 return status
-            away_strike(pool, page)
+            away_uncount(pool, page)
             supply_take_back(slow, page)
             regions_list_hole(pool, run_carve(pool, block, bottom, page.size))
         top = bottom

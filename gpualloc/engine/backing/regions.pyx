@@ -13,11 +13,14 @@ from gpualloc.engine.state cimport EDGE, HOLE, RETIRING, Granule, Lane, Region
 
 cdef size_t ADDRESSES_PER_BYTE = 4                      # moving pages leaves holes that only some later requests fit
 cdef size_t MOST_BYTES_FORESEEN = <size_t>1 << 40       # a heap that outgrows these reserves again
+cdef size_t FIRST_BYTES_OF_TAG = <size_t>1 << 31
 
 
 cdef int regions_add(SlowPath* slow, Heap* heap, size_t size) noexcept nogil:
     cdef PoolState* pool = slow.pool
     cdef size_t wanted = max(size, min(pool.limit, pool.capacity, MOST_BYTES_FORESEEN) * ADDRESSES_PER_BYTE)
+    if heap.space.number != 0:      # or two hundred tags would take all the addresses that a process has
+        wanted = min(wanted, max(heap.reserved + size, FIRST_BYTES_OF_TAG) * ADDRESSES_PER_BYTE)
     cdef int status = reserve_region(pool, heap, round_up(wanted, pool.context.granularity))
     # Addresses are short, as under `ulimit -v`. The host needs them too, so the heap's grow by a quarter at a time.
     while status == OUT_OF_MEMORY and wanted > size:

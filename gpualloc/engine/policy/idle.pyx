@@ -1,12 +1,13 @@
 from gpualloc.engine.heap.index cimport class_of, index_first, index_insert, index_remove
 from gpualloc.engine.heap.owners cimport cache_of, first_heap, next_heap
 from gpualloc.engine.observe.counters cimport fold_peak, live_blocks_of
+from gpualloc.engine.order.fences cimport host_await
 from gpualloc.engine.order.progress cimport lanes_await
 from gpualloc.engine.policy.budget cimport budget_room, live_on_card, surplus
 from gpualloc.engine.policy.trim cimport trim_finished, trim_foresee
 from gpualloc.engine.runtime.platform cimport FORKED, OK, lock_acquire, lock_release
 from gpualloc.engine.runtime.slow_path cimport is_forked, slow_path_begin, slow_path_end
-from gpualloc.engine.state cimport MIB, Block, Cache, Heap, Lane
+from gpualloc.engine.state cimport MIB, Block, Cache, Heap
 
 cdef size_t SMALLEST_PAGE = 2 * MIB
 cdef size_t WORTH_RELEASING = 16        # a pool in use is left alone until one part in so many is unneeded
@@ -67,7 +68,8 @@ cdef int release_share(SlowPath* slow, size_t needed) noexcept nogil:
     cdef size_t keep = <size_t>(<double>reserved * needed / demand)
     cdef int status = trim_finished(slow, keep)
     if status == OK and pool.counters.reserved_bytes > keep:
-        if has_pending(pool) if pool.has_set_aside else set_aside(pool) or has_pending(pool):
+        is_deferred = not pool.has_set_aside and set_aside(pool)
+        if is_deferred or has_pending(pool):
             pool.has_set_aside = True
             needed = <size_t>(<double>demand * pool.counters.reserved_bytes / reserved)     # the rest follows later
     if status == OK:
@@ -91,7 +93,7 @@ cdef int pool_release_unneeded(PoolState* pool, size_t needed, bint is_in_use) n
     return status
 
 
-cdef void idle_uncrowd(SlowPath* slow, size_t freed, bint may_wait) noexcept nogil:
+cdef void idle_uncrowd(SlowPath* slow, Lane* lane, size_t freed, bint may_wait) noexcept nogil:
     """The program's next call may be to cuBLAS and not to the pool, so a free that can end the crowding waits for that.
     Lesser ones release only what has finished, and so do not stall a job that lives at the end of the card."""
     cdef PoolState* pool = slow.pool
@@ -107,5 +109,11 @@ cdef void idle_uncrowd(SlowPath* slow, size_t freed, bint may_wait) noexcept nog
         return
     cdef size_t worth = min(pool.counters.reserved_bytes - pool.idle_ceiling, WORTH_A_WAIT)
     if pool.counters.reserved_bytes >= live_on_card(pool) + worth and trim_foresee(pool).releasable >= worth:
-        lanes_await(slow)
-        trim_finished(slow, pool.idle_ceiling)
+        if lane.mark_count > 0:     # it has just been polled. Only its own stream is likely to matter
+            lane.pins += 1
+            host_await(slow, lane, lane.recorded)
+            lane.pins -= 1
+            trim_finished(slow, pool.idle_ceiling)
+        if pool.counters.reserved_bytes > pool.idle_ceiling and trim_foresee(pool).releasable >= worth:
+            lanes_await(slow)
+            trim_finished(slow, pool.idle_ceiling)

@@ -7,7 +7,8 @@ cdef double PAGES_IN_ROOM = 1024
 cdef double HUGE_PAGES_IN_ROOM = 128
 # Even with no room left. Smaller pages would add more to the time of filling the card than they could save of it.
 cdef double MOST_PAGES_IN_POOL = 8192
-cdef double PAGES_IN_WHOLE_CARD = 48        # of one request. One for half of it has twice as many: more can fit beside it
+# Of one request. A request for half the card has twice as many, because more can fit beside it.
+cdef double PAGES_IN_WHOLE_CARD = 48
 
 cdef double PAGES_IN_DEMAND = 8             # a pool that is still tiny grows in small steps
 cdef double HUGE_PAGES_IN_DEMAND = 128

@@ -1,7 +1,7 @@
 from libc.stdlib cimport free, malloc
 
 from gpualloc._driver cimport DRIVER_CAPTURE_UNSUPPORTED
-from gpualloc.engine.backing.away cimport away_enter, away_relist, away_sort, away_strike
+from gpualloc.engine.backing.away cimport away_enter, away_relist, away_sort, away_uncount
 from gpualloc.engine.backing.mapping cimport pages_install
 from gpualloc.engine.backing.regions cimport regions_list_pages
 from gpualloc.engine.backing.supply cimport supply_obtain, supply_take_back
@@ -52,9 +52,9 @@ cdef size_t list_pages(PoolState* pool, Choice choice, Page* pages) noexcept nog
     return count
 
 
-cdef int mend(PoolState* pool, Page page) noexcept nogil:
+cdef int remap_card_page(PoolState* pool, Page page) noexcept nogil:
     """For a page of the card that the driver once refused to map again."""
-    away_strike(pool, page)
+    away_uncount(pool, page)
     cdef int status = pages_install(pool, &page, 1)
     away_enter(pool, page)
     return status
@@ -77,12 +77,12 @@ cdef int plan(PoolState* pool, Journey* journey) noexcept nogil:
             journey.count += 1
             journey.nbytes += page.size
         elif journey.goal == ON_CARD and page_is_away(page):
-            status = status or mend(pool, page)
+            status = status or remap_card_page(pool, page)
     return status
 
 
 cdef void replace(PoolState* pool, Page page) noexcept nogil:
-    away_strike(pool, page_at(pool, page.heap, page.address))
+    away_uncount(pool, page_at(pool, page.heap, page.address))
     away_enter(pool, page)
 
 
@@ -95,7 +95,7 @@ cdef void relist(PoolState* pool, Choice choice, bint are_leaving) noexcept nogi
 
 
 cdef void seal_off(PoolState* pool, Journey* journey) noexcept nogil:
-    """Calls the pages unmapped already, so that no request gets their free ranges while the lock is released."""
+    """Marks the pages unmapped early, so that no request gets their free ranges while the lock is released."""
     cdef size_t position
     cdef Page page
     for position in range(journey.count):

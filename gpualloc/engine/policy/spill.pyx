@@ -6,40 +6,55 @@ from gpualloc.engine.backing.mapping cimport pages_install
 from gpualloc.engine.backing.regions cimport regions_add, regions_drop_unused, round_up
 from gpualloc.engine.backing.supply cimport supply_obtain, supply_take_back
 from gpualloc.engine.heap.granules cimport Page, page_at
-from gpualloc.engine.heap.index cimport class_of, index_find, index_first, index_following
+from gpualloc.engine.heap.index cimport index_find, index_first, index_following
 from gpualloc.engine.heap.ranges cimport heap_insert, heap_reserve_splits, heap_split
 from gpualloc.engine.heap.runs cimport run_carve
+from gpualloc.engine.order.fences cimport fence_has_finished
 from gpualloc.engine.order.progress cimport lanes_gather
 from gpualloc.engine.policy.budget cimport budget_room
 from gpualloc.engine.policy.page_size cimport largest_page_of
 from gpualloc.engine.policy.trim cimport trim_finished, trim_foresee
 from gpualloc.engine.runtime.platform cimport OK, OUT_OF_HOST_MEMORY, OUT_OF_MEMORY, highest_bit
-from gpualloc.engine.state cimport ON_CARD, SPILLED, STRANDED, Index, Place, PoolState
+from gpualloc.engine.state cimport FREE, HEAP_COUNT, ON_CARD, SPILLED, STRANDED, Index, Place, PoolState, Space
 
 
-cdef bint can_serve(PoolState* pool, Block* block, Heap* heap, Lane* lane, size_t size) noexcept nogil:
+cdef bint can_serve(PoolState* pool, Block* block, Lane* lane) noexcept nogil:
+    """A free range that `lane` may use at once, with a page of the card or a spilled one behind all of it."""
     cdef uintptr_t address = block.address
     cdef Page page
-    if block.state != STRANDED or block.heap != heap or block.size < size:
+    if block.state != STRANDED and block.state != FREE or block.index == NULL or block.fence.next != NULL:
         return False
-    if block.fence.next != NULL or (block.fence.lane != NULL and block.fence.lane != lane):
+    if not fence_has_finished(&block.fence) and block.fence.lane != lane:
         return False
-    while address < block.address + size:
-        page = page_at(pool, heap, address)
-        if not page.is_mapped:
+    while address < block.address + block.size:
+        page = page_at(pool, block.heap, address)
+        if not page.is_mapped or page.place != ON_CARD and page.place != SPILLED:
             return False
         address = page.address + page.size
     return True
 
 
-cdef Block* take_stranded(PoolState* pool, Index* index, Heap* heap, Lane* lane, size_t size) noexcept nogil:
-    """Or each small block would take a page, and a graph would never reuse its temporaries."""
-    cdef Block* block = index_first(index, class_of(size)) if not pool.is_in_transit else NULL
-    while block != NULL and not can_serve(pool, block, heap, lane, size):
+cdef Block* run_through(PoolState* pool, Block* first, Lane* lane, size_t size) noexcept nogil:
+    """The start of `size` usable bytes that reach `first`. Stranded ranges merge only once they have finished."""
+    cdef Block* last = first
+    while last.address + last.size - first.address < size and can_serve(pool, first.before, lane):
+        first = first.before
+    while last.address + last.size - first.address < size and can_serve(pool, last.after, lane):
+        last = last.after
+    return first if last.address + last.size - first.address >= size else NULL
+
+
+cdef Block* take_stranded(PoolState* pool, Index* index, Space* space, Lane* lane, size_t size) noexcept nogil:
+    """Reuses free spilled ranges. Otherwise each small block would take a page, and so would a graph's temporaries."""
+    cdef Block* block = index_first(index, 0) if not pool.is_in_transit else NULL
+    cdef Block* first = NULL
+    while block != NULL and first == NULL:
+        if block.state == STRANDED and block.heap.space == space and can_serve(pool, block, lane):
+            first = run_through(pool, block, lane, size)
         block = index_following(block)
-    if block == NULL or not heap_reserve_splits(pool, 1, 0):
+    if first == NULL or not heap_reserve_splits(pool, 1, 0):
         return NULL
-    return run_carve(pool, block, block.address, size)
+    return run_carve(pool, first, first.address, size)
 
 
 cdef size_t cut_pages(Page* pages, Heap* heap, size_t nbytes, Place place) noexcept nogil:
@@ -99,11 +114,13 @@ cdef int assemble(SlowPath* slow, Heap* heap, size_t size, size_t on_card, Block
 cdef int spill_obtain(SlowPath* slow, Heap* heap, Lane* lane, size_t size, Block** found) noexcept nogil:
     cdef PoolState* pool = slow.pool
     cdef size_t room = 0
+    cdef int number
     lanes_gather(slow, NULL)
     away_sort(slow)
-    found[0] = take_stranded(pool, &heap.stranded, heap, lane, size)
-    if found[0] == NULL and lane.is_graph:
-        found[0] = take_stranded(pool, &lane.space.heaps[heap.number].pending, heap, lane, size)
+    found[0] = take_stranded(pool, &heap.stranded, heap.space, lane, size)
+    for number in range(HEAP_COUNT if lane.is_graph else 0):    # a graph keeps what it frees, so any heap's will do
+        if found[0] == NULL:
+            found[0] = take_stranded(pool, &lane.space.heaps[number].pending, heap.space, lane, size)
     if found[0] != NULL:
         return OK
     cdef int status = budget_room(slow, trim_foresee(pool).releasable, &room)

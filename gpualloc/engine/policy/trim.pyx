@@ -13,8 +13,8 @@ from gpualloc.engine.observe.debug cimport debug_drain
 from gpualloc.engine.order.last_users cimport stacks_give_back
 from gpualloc.engine.order.progress cimport lanes_await, lanes_gather
 from gpualloc.engine.policy.budget cimport live_on_card
-from gpualloc.engine.routes cimport space_routed_to
 from gpualloc.engine.policy.page_size cimport page_waste_forget
+from gpualloc.engine.routes cimport space_routed_to
 from gpualloc.engine.runtime.failure cimport driver_status
 from gpualloc.engine.runtime.platform cimport CONTEXT_LOST, FORKED, OK
 from gpualloc.engine.runtime.registry cimport pools_compete, registry_next
