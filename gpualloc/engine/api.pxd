@@ -12,6 +12,8 @@ from gpualloc.engine.state cimport WANT_SITES, Backing, Counters, PoolState, Sta
 from gpualloc.engine.policy.idle cimport Sample, pool_release_unneeded, pool_sample
 from gpualloc.engine.policy.settings cimport pool_set_spill, pool_spare_end_of_card
 from gpualloc.engine.policy.sleep cimport Choice, pool_sleep, pool_wake
+from gpualloc.engine.private cimport private_borrow, private_claim, private_enter, private_hold, private_leave
+from gpualloc.engine.private cimport private_owners, private_release, private_set_lending
 from gpualloc.engine.routes cimport pool_find_tag, pool_next_tag, route_close, route_of_this_thread, route_open
 from gpualloc.engine.state cimport Route, Space
 

@@ -16,7 +16,8 @@ from gpualloc.engine.state cimport CAPS_IDLE, CROWDS_CARD, EXACT, HAS_ROUTES, HA
 from gpualloc.engine.state cimport SIZE_BITS, WATCH_CONTEXT, WIDE_HITS, Block, Cache, Index, Lane, PoolState, SlowPath
 from gpualloc.engine.state cimport Space
 
-# Graphs that are captured with the same `space_key`, if it is not 0, reuse each other's freed blocks.
+# Graphs that are captured with the same `space_key`, if it is not 0, reuse each other's freed blocks. If it is the key
+# of a private space, so do requests outside a capture.
 cdef int pool_allocate_in_space(PoolState* pool, size_t nbytes, void* stream, uint64_t space_key,
                                 BlockHandle* out) noexcept nogil
 cdef int pool_free_slowly(PoolState* pool, BlockHandle* handle) noexcept nogil
@@ -25,6 +26,7 @@ cdef bint try_allocate_widely(PoolState* pool, size_t nbytes, void* stream, Bloc
 cdef bint try_free_widely(PoolState* pool, BlockHandle* handle) noexcept nogil
 cdef void pool_leave(SlowPath* slow) noexcept nogil     # ends a slow path that may have woken a lane or recorded a row
 cdef Block* take_otherwise(PoolState* pool, Space* space, Lane* lane, size_t size) noexcept nogil
+cdef Block* take_borrowed(SlowPath* slow, Space* lender, Lane* lane, size_t size) noexcept nogil
 cdef bint is_wasteful(PoolState* pool, Cache* cache, Block* block, size_t size) noexcept nogil
 cdef int pool_obtain(SlowPath* slow, Space* space, Lane* lane, size_t size, Block** found) noexcept nogil
 cdef bint is_known(PoolState* pool, BlockHandle* handle) noexcept nogil
@@ -38,6 +40,10 @@ cdef int pool_detach_stream(PoolState* pool, void* stream) noexcept nogil
 cdef inline bint is_sane_size(size_t nbytes) noexcept nogil:
     """Not 0, and too small for rounding to wrap."""
     return (nbytes - 1) >> (SIZE_BITS - 1) == 0
+
+
+cdef inline size_t rounded(PoolState* pool, size_t size) noexcept nogil:
+    return (size + pool.space.rounding) & ~pool.space.rounding
 
 
 cdef inline int* enter_to_allocate(PoolState* pool, size_t nbytes, void* stream, BlockHandle* out,
@@ -108,7 +114,7 @@ cdef inline bint pool_try_allocate(PoolState* pool, size_t nbytes, void* stream,
     cdef Lane* lane = lane_find(pool, stream)
     cdef Block* block = NULL
     if likely(lane != NULL):
-        block = take_cached(pool, &pool.space, lane, lane.cache, (nbytes + pool.space.rounding) & ~pool.space.rounding)
+        block = take_cached(pool, &pool.space, lane, lane.cache, rounded(pool, nbytes))
     if likely(block != NULL):
         block_hand_out(block, lane, nbytes, out)
         count_allocation(pool, block, NULL)

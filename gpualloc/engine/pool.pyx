@@ -4,7 +4,8 @@ from gpualloc.engine.heap.index cimport index_remove
 from gpualloc.engine.heap.owners cimport cache_of
 from gpualloc.engine.heap.ranges cimport heap_empty_bins, heap_insert, heap_merge_into
 from gpualloc.engine.heap.runs cimport Requester, exact_find
-from gpualloc.engine.heap.store cimport store_contains
+from gpualloc.engine.heap.store cimport store_contains, store_reserve
+from gpualloc.engine.heap.table cimport table_find
 from gpualloc.engine.heap.tokens cimport block_renew
 from gpualloc.engine.observe.counters cimport count_in_space, record_row
 from gpualloc.engine.observe.debug cimport GUARD_BYTES, debug_guard, debug_quarantine, debug_refuse
@@ -12,9 +13,10 @@ from gpualloc.engine.observe.recorder cimport ACTION_FAILURE
 from gpualloc.engine.observe.recording cimport recording_pause
 from gpualloc.engine.order.awake cimport lane_attach, lane_equip, lane_equip_for
 from gpualloc.engine.order.fences cimport fence_has_finished
-from gpualloc.engine.order.lanes cimport is_legacy, lane_attached_to, lane_resolve, lane_seal, may_be_capturing
-from gpualloc.engine.order.progress cimport lanes_are_capturing, lanes_tidy
-from gpualloc.engine.order.uses cimport uses_add, uses_end, uses_seal
+from gpualloc.engine.order.lanes cimport is_legacy, lane_attached_to, lane_in_space, lane_resolve, lane_seal
+from gpualloc.engine.order.lanes cimport may_be_capturing
+from gpualloc.engine.order.progress cimport lanes_are_capturing, lanes_gather, lanes_tidy
+from gpualloc.engine.order.uses cimport key_for_uses, uses_add, uses_end, uses_seal
 from gpualloc.engine.policy.budget cimport surplus
 from gpualloc.engine.policy.idle cimport idle_uncrowd
 from gpualloc.engine.policy.miss cimport heap_for, miss_refill
@@ -27,17 +29,13 @@ from gpualloc.engine.runtime.platform cimport DRIVER_ERROR, FORKED, INVALID_ARGU
 from gpualloc.engine.runtime.platform cimport OUT_OF_MEMORY, is_exiting
 from gpualloc.engine.runtime.slow_path cimport is_forked, slow_path_begin, slow_path_end
 from gpualloc.engine.state cimport DEBUGGING, FREE, MIB, OVER_LIMIT, RECORDER_BEHIND, SMALL_LIMIT, WANT_SITES
-from gpualloc.engine.state cimport SpillWarning
+from gpualloc.engine.state cimport HEAP_COUNT, SpillWarning
 
 cdef size_t LONG_RANGE = 16 * MIB
 
 
 cdef bint could_ever_fit(PoolState* pool, size_t size) noexcept nogil:
     return is_sane_size(size) and size <= min(pool.limit, pool.capacity) + pool.spill
-
-
-cdef inline size_t rounded(PoolState* pool, size_t size) noexcept nogil:
-    return (size + pool.space.rounding) & ~pool.space.rounding
 
 
 cdef Block* take_otherwise(PoolState* pool, Space* space, Lane* lane, size_t size) noexcept nogil:
@@ -54,6 +52,39 @@ cdef Block* take_otherwise(PoolState* pool, Space* space, Lane* lane, size_t siz
         return NULL
     heap_empty_bins(pool, lane)
     return take_from_heap(pool, space, cache, size)
+
+
+cdef Block* tightest_in(PoolState* pool, Cache* cache, size_t size) noexcept nogil:
+    """Of any heap, since the limits between them move. A small block still keeps to the small one."""
+    cdef Block* block = NULL
+    cdef int number
+    for number in range(size >= SMALL_LIMIT, HEAP_COUNT if size >= SMALL_LIMIT else 1):
+        block = tighter(block, index_find(&cache.indexes[number], size, pool.cutoffs.sweep))
+    return block if block == NULL or pool.space.backing != EXACT or block.size == size else NULL
+
+
+cdef bint has_pending(Space* space) noexcept nogil:
+    cdef int number
+    for number in range(HEAP_COUNT):
+        if space.heaps[number].pending.bytes > 0:
+            return True
+    return False
+
+
+cdef Block* take_borrowed(SlowPath* slow, Space* lender, Lane* lane, size_t size) noexcept nogil:
+    """From what a graph's lane has already. That comes first: a tighter range of the lender would not go back."""
+    cdef PoolState* pool = slow.pool
+    cdef Cache* cache = cache_of(lane, lender) if lender.reuses_in_order else NULL
+    if cache == NULL:
+        return NULL
+    cdef Block* block = tightest_in(pool, cache, size)
+    if block == NULL and has_pending(lane.space):
+        lanes_gather(slow, lane)
+        block = tightest_in(pool, cache, size)
+    if block == NULL or not store_reserve(&pool.blocks, 1):
+        return NULL
+    heap_take(pool, block, size)
+    return block
 
 
 cdef bint is_wasteful(PoolState* pool, Cache* cache, Block* block, size_t size) noexcept nogil:
@@ -129,7 +160,9 @@ cdef int pool_obtain(SlowPath* slow, Space* space, Lane* lane, size_t size, Bloc
     # Without the trim, the cache would go on serving requests from memory that a lowered limit no longer allows.
     cdef int status = trim_to_budget(slow) if has_flag(pool, OVER_LIMIT) else OK
     if status == OK:
-        found[0] = take_cached(pool, space, lane, cache, rounded(pool, size))
+        found[0] = take_borrowed(slow, space, lane, rounded(pool, size)) if lane.is_graph else NULL
+        if found[0] == NULL:
+            found[0] = take_cached(pool, space, lane, cache, rounded(pool, size))
         status = OK if found[0] != NULL else miss_refill(slow, space, lane, rounded(pool, size), found)
     lane.pins -= 1
     return status
@@ -149,7 +182,8 @@ cdef int spill_or_fail(SlowPath* slow, Space* space, Lane* lane, size_t nbytes, 
     cdef PoolState* pool = slow.pool
     cdef Failure* failure = last_failure()
     cdef bint could_fit = could_ever_fit(pool, nbytes)
-    cdef bint can_reclaim = could_fit and not lane.is_graph and not lanes_are_capturing(slow)
+    cdef bint is_captured = lane.is_graph and may_be_capturing(pool, lane.stream)
+    cdef bint can_reclaim = could_fit and not is_captured and not lanes_are_capturing(slow)
     cdef bint is_allowed = failure.spill == SPILL_ALLOWED and failure.pool == pool and failure.nbytes == nbytes
     cdef bint spills = pool.spill > 0 and could_fit and (is_allowed or not can_reclaim)
     cdef int status = OUT_OF_MEMORY
@@ -163,6 +197,17 @@ cdef int spill_or_fail(SlowPath* slow, Space* space, Lane* lane, size_t nbytes, 
         if pool.spill > 0:
             failure.spill = SPILL_FAILED if spills else SPILL_GOES_ON if pool.host.spilled_bytes else SPILL_POSSIBLE
     return status
+
+
+cdef int resolve_request(SlowPath* slow, void* stream, uint64_t space_key, Lane** lane) noexcept nogil:
+    cdef int status = lane_resolve(slow, stream, space_key, lane)
+    if status != OK or space_key == 0 or lane[0].is_graph:
+        return status
+    cdef Space* space = <Space*>table_find(&slow.pool.spaces_by_key, space_key)
+    if space != NULL and space.owners > 0:
+        lane[0] = lane_in_space(space, lane[0])
+        slow.can_wait = False       # a graph may get the range next, and no wait on this stream holds up its replays
+    return OK if lane[0] != NULL else OUT_OF_HOST_MEMORY
 
 
 cdef int pool_allocate_in_space(PoolState* pool, size_t nbytes, void* stream, uint64_t space_key,
@@ -179,7 +224,7 @@ cdef int pool_allocate_in_space(PoolState* pool, size_t nbytes, void* stream, ui
     cdef Lane* lane = NULL
     cdef Block* block = NULL
     cdef SlowPath slow
-    cdef int status = slow_path_begin(&slow, pool) or lane_resolve(&slow, stream, space_key, &lane)
+    cdef int status = slow_path_begin(&slow, pool) or resolve_request(&slow, stream, space_key, &lane)
     if status == OK:
         space = space_of_request(lane)
         status = pool_obtain(&slow, space, lane, size, &block)
@@ -259,7 +304,7 @@ cdef int pool_record_stream(PoolState* pool, BlockHandle* handle, void* stream) 
     cdef int status = slow_path_begin(&slow, pool)
     if not (is_known(pool, handle) and is_held_by(handle, block.owner) and block.fence.lane.pool == pool):
         status = INVALID_ARGUMENT
-    status = status or lane_resolve(&slow, stream, 0, &lane) or uses_add(&slow, block, lane)
+    status = status or lane_resolve(&slow, stream, key_for_uses(block), &lane) or uses_add(&slow, block, lane)
     pool_leave(&slow)
     if status == DRIVER_ERROR and last_failure().code == DRIVER_CAPTURE_INVALIDATED:
         return OK                   # nothing that a broken capture has queued will run

@@ -235,7 +235,14 @@ cdef struct Space:                  # memory that shares a fate: the pool's ordi
     size_t bin_limit                # smaller blocks use the bins
     Lane* lanes                     # those that are awake, the latest first. A stream's are in the default space
     size_t lane_count
-    size_t holders                  # graphs that keep it open
+    size_t holders                  # graphs that keep it open, and one more for a private space
+    # These six are for a private space: see private.pxd.
+    size_t owners
+    size_t entries                  # owners that are sending requests to it now
+    bint lends
+    bint is_draining                # it has had its last owner, and is in the pool's list of those
+    Space* next_draining
+    Fence eager_work                # what may use its free ranges outside any graph
     # Idle pages pass between spaces, so the default one keeps these five for them all.
     size_t demand                   # the most bytes ever wanted at once; unlike the peaks, only a trim resets it
     size_t former_demand            # what it was before the last trim. Each trim halves what older ones left
@@ -337,6 +344,7 @@ cdef struct PoolState:
     size_t lanes_after_tidy         # how many stayed awake the last time that any could be put to sleep
     Table captures_by_id
     Table spaces_by_key
+    Space* draining_spaces
     Capture* ended_captures         # atomic: the driver's thread adds to it
     StackState* stacks
 

@@ -25,7 +25,7 @@ BACKEND = """
 """
 
 
-@pytest.mark.parametrize("checks", ["check_torch_hooks.py", "check_torch_history.py"])
+@pytest.mark.parametrize("checks", ["check_torch_hooks.py", "check_torch_history.py", "check_torch_private.py"])
 def test_the_hooks_on_a_simulated_device(sandbox, checks):
     sandbox.pytest(ISOLATED / checks)
 
@@ -153,7 +153,9 @@ def test_installing_too_late_says_what_to_do(sandbox):
 
 @needs_torch
 @pytest.mark.gpu
-@pytest.mark.parametrize("group", ["tensors", "graphs", "history", "libraries", "compile", "plain", "peers"])
+@pytest.mark.parametrize(
+    "group", ["tensors", "graphs", "history", "libraries", "compile", "mempools", "trees", "generate", "plain", "peers"]
+)
 def test_on_a_gpu(sandbox, group):
     variables = {"TORCHINDUCTOR_COMPILE_THREADS": "1", "PYTHONFAULTHANDLER": "1"}
     if group == "plain":
@@ -163,7 +165,8 @@ def test_on_a_gpu(sandbox, group):
             gpualloc.Device(1)
         except (ValueError, gpualloc.DriverError):
             pytest.skip("there is only one GPU")
-    sandbox.pytest(ISOLATED / "check_torch.py", "-m", group, launcher=["-m", "gpualloc", "run"], **variables)
+    checks = ISOLATED / "check_torch.py", ISOLATED / "check_torch_pools.py"
+    sandbox.pytest(*checks, "-m", group, launcher=["-m", "gpualloc", "run"], **variables)
 
 
 @needs_torch

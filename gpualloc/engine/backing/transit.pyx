@@ -90,7 +90,7 @@ cdef int finish(Transit* transit, Group* group, int status) noexcept nogil:
 
 
 cdef int start(Transit* transit, Group* group) noexcept nogil:
-    """Leaves the group empty, unless it has yet to be finished."""
+    """Pages that it leaves in the group are being copied, and `finish` must follow."""
     cdef PoolState* pool = transit.pool
     cdef bint copies = has_copy(group.pages, group.others)
     cdef int status = swap(pool, group) if transit.is_leaving or not copies else install(pool, group.pages, group.count)

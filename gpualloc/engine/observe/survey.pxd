@@ -1,6 +1,6 @@
 # What a pool holds. Each pool_ call takes the lock itself, and gives FORKED in a forked child.
 
-from libc.stdint cimport uintptr_t
+from libc.stdint cimport uint64_t, uintptr_t
 
 from gpualloc.engine.state cimport Block, Counters, PoolState, Space
 
@@ -36,6 +36,7 @@ cdef struct BlockRecord:
     const char* tag
     Use use
     bint starts_segment
+    uint64_t space_key              # of the graphs that hold a free range
 
 cdef Block* first_block(PoolState* pool) noexcept nogil     # these walk every block, under the caller's lock
 cdef Block* following_block(PoolState* pool, Block* block) noexcept nogil

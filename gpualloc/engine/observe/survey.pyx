@@ -31,6 +31,13 @@ cdef Block* following_block(PoolState* pool, Block* block) noexcept nogil:
     return first_from(block.heap, (<Region*>block.after).next)
 
 
+cdef Fence* graph_fence_of(Block* block) noexcept nogil:
+    cdef Fence* fence = &block.fence
+    while fence != NULL and (fence_has_finished(fence) or not fence.lane.is_graph):
+        fence = fence.next
+    return fence
+
+
 cdef Use use_of(Block* block) noexcept nogil:
     cdef Use use = USE_IDLE
     cdef Fence* fence = &block.fence
@@ -177,7 +184,7 @@ cdef int pool_usage(PoolState* pool, Space* only, Usage* usage) noexcept nogil:
 
 
 cdef BlockRecord record_of(Block* block) noexcept nogil:
-    cdef BlockRecord record = BlockRecord(block.address, block.size, 0, NULL, NULL, NULL, USE_LIVE, False)
+    cdef BlockRecord record = BlockRecord(block.address, block.size, 0, NULL, NULL, NULL, USE_LIVE, False, 0)
     record.tag = block.heap.space.name
     record.stream = block_stream(block)
     record.use = use_of(block)
@@ -185,6 +192,8 @@ cdef BlockRecord record_of(Block* block) noexcept nogil:
     if block.state == LIVE:
         record.requested = block.requested
         record.site = block.site
+    elif record.use == USE_GRAPH:
+        record.space_key = graph_fence_of(block).lane.space.by_key.key
     return record
 
 

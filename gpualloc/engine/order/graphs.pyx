@@ -2,6 +2,7 @@ from libc.stdlib cimport calloc, free
 
 from gpualloc._driver cimport Context
 from gpualloc.engine.heap.table cimport table_add, table_find, table_find_next, table_remove
+from gpualloc.engine.order.fences cimport fences_prune
 from gpualloc.engine.runtime.failure cimport driver_status
 from gpualloc.engine.runtime.platform cimport OK, OUT_OF_HOST_MEMORY, atomic_add, atomic_exchange, atomic_load
 from gpualloc.engine.runtime.platform cimport atomic_replace
@@ -34,12 +35,31 @@ cdef Space* space_with_key(PoolState* pool, uint64_t key) noexcept nogil:
     return space
 
 
+cdef void space_let_go(PoolState* pool, Space* space) noexcept nogil:
+    space.holders -= 1
+    if space.holders == 0:
+        space_close(pool, space)
+
+
 cdef void capture_end(PoolState* pool, Capture* capture) noexcept nogil:
     table_remove(&pool.captures_by_id, &capture.by_id)
-    capture.space.holders -= 1
-    if capture.space.holders == 0:
-        space_close(pool, capture.space)
+    space_let_go(pool, capture.space)
     free(capture)
+
+
+cdef void spaces_drain(PoolState* pool) noexcept nogil:
+    cdef Space** link = &pool.draining_spaces
+    cdef Space* space
+    while link[0] != NULL:
+        space = link[0]
+        fences_prune(pool, &space.eager_work)
+        if space.owners == 0 and space.eager_work.lane != NULL:
+            link = &space.next_draining
+            continue
+        link[0] = space.next_draining
+        space.is_draining = False
+        if space.owners == 0:
+            space_let_go(pool, space)
 
 
 cdef int space_of_capture(SlowPath* slow, void* stream, uint64_t key, Space** found) noexcept nogil:

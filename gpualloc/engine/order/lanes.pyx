@@ -7,7 +7,6 @@ from gpualloc.engine.order.fences cimport lane_finish, lane_is_parked, lane_mark
 from gpualloc.engine.order.graphs cimport space_of_capture
 from gpualloc.engine.runtime.failure cimport driver_status
 from gpualloc.engine.runtime.platform cimport INVALID_STREAM, OK, OUT_OF_HOST_MEMORY
-from gpualloc.engine.state cimport Space
 
 cdef uint64_t UNKNOWN_STREAM_ID = UINT64_MAX
 
@@ -104,8 +103,27 @@ cdef int resolve_capture(SlowPath* slow, void* stream, uint64_t space_key, Lane*
     cdef Lane* lane = space.lanes
     while lane != NULL and lane.stream != stream:
         lane = lane.next
-    found[0] = lane if lane != NULL else lane_open(space, slow.pool, stream)
-    return OK if found[0] != NULL else OUT_OF_HOST_MEMORY
+    if lane == NULL:
+        lane = lane_open(space, slow.pool, stream)
+        if lane == NULL:
+            return OUT_OF_HOST_MEMORY
+        lane.stream_id = UNKNOWN_STREAM_ID
+    found[0] = lane
+    return OK
+
+
+cdef Lane* lane_in_space(Space* space, Lane* ordinary) noexcept nogil:
+    """The stream's captures get the same lane. A later stream with its handle does not: that is in no order with it."""
+    cdef Lane* lane = space.lanes
+    while lane != NULL:
+        if lane.stream == ordinary.stream and lane.stream_id in (ordinary.stream_id, UNKNOWN_STREAM_ID):
+            break
+        lane = lane.next
+    if lane == NULL:
+        lane = lane_open(space, space.pool, ordinary.stream)
+    if lane != NULL:
+        lane.stream_id = ordinary.stream_id
+    return lane
 
 
 cdef Lane* lane_seal(SlowPath* slow, Lane* lane, uint64_t* sequence) noexcept nogil:

@@ -6,7 +6,7 @@ from gpualloc.engine.heap.ranges cimport heap_empty_bins, heap_settle, heap_sett
 from gpualloc.engine.order.awake cimport lanes_put_to_sleep
 from gpualloc.engine.order.fences cimport fence_has_finished, host_await, lane_finish, lane_has_caught_up
 from gpualloc.engine.order.fences cimport lane_is_parked, lane_poll, lane_publish, stream_is_outside_capture
-from gpualloc.engine.order.graphs cimport any_graph_exists, graphs_reap
+from gpualloc.engine.order.graphs cimport any_graph_exists, graphs_reap, spaces_drain
 from gpualloc.engine.runtime.failure cimport driver_status
 from gpualloc.engine.runtime.platform cimport INVALID_STREAM, OK
 from gpualloc.engine.runtime.slow_path cimport slow_path_relock, slow_path_unlock
@@ -22,6 +22,7 @@ cdef void lanes_poll(SlowPath* slow, Lane* spared) noexcept nogil:
             lane_publish(slow, lane)
         lane_poll(slow, lane)
         lane = lane.next
+    spaces_drain(slow.pool)
 
 
 cdef void lane_settle_retiring(Lane* lane) noexcept nogil:

@@ -3,7 +3,7 @@ from libc.stdint cimport UINT64_MAX, uintptr_t
 from gpualloc._driver cimport PER_THREAD_STREAM
 from gpualloc.engine.heap.store cimport store_give, store_reserve
 from gpualloc.engine.order.awake cimport lane_wake
-from gpualloc.engine.order.fences cimport fence_has_finished, fences_add, fences_drop_next
+from gpualloc.engine.order.fences cimport fence_has_finished, fences_add, fences_drop_next, fences_prune
 from gpualloc.engine.order.lanes cimport lane_before_capture, lane_resolve, lane_seal
 from gpualloc.engine.order.progress cimport lanes_poll
 from gpualloc.engine.runtime.platform cimport OK, OUT_OF_HOST_MEMORY
@@ -80,15 +80,32 @@ cdef void uses_end(SlowPath* slow, Block* block, Lane* lane) noexcept nogil:
         use = use.next
 
 
+cdef bint space_outlast(SlowPath* slow, Space* space, Lane* lane) noexcept nogil:
+    cdef uint64_t sequence
+    fences_prune(slow.pool, &space.eager_work)
+    if not store_reserve(&slow.pool.fences, 1):
+        return False
+    lane = lane_seal(slow, lane, &sequence)
+    fences_add(slow.pool, &space.eager_work, lane, sequence)
+    return True
+
+
+cdef void add_ordinary_use(SlowPath* slow, Block* block, Lane* lane) noexcept nogil:
+    """A private space reuses its ranges in stream order, so there the use holds up only its closing."""
+    cdef Space* space = block.fence.lane.space
+    if space.owners == 0 or lane.is_graph or not space_outlast(slow, space, lane):
+        uses_add(slow, block, lane)
+
+
 cdef void add_uses_since_capture(SlowPath* slow, Block* block) noexcept nogil:
     """A block that outlives its capture may since have been used as an ordinary one of its stream."""
     cdef Lane* born = block.fence.lane
     cdef Lane* lane = NULL
-    if slow.can_call and lane_resolve(slow, born.stream, 0, &lane) == OK:
-        uses_add(slow, block, lane)
+    if slow.can_call and lane_resolve(slow, born.stream, key_for_uses(block), &lane) == OK:
+        add_ordinary_use(slow, block, lane)
     if lane == born:
         return
-    uses_add(slow, block, &slow.pool.legacy)    # graphs are mostly launched, and their results read, on it
+    add_ordinary_use(slow, block, &slow.pool.legacy)    # graphs are mostly launched, and their results read, on it
     if slow.can_call and (lane == NULL or lane.is_graph):
         lane = lane_before_capture(slow.pool, born.stream)
         if lane != NULL:

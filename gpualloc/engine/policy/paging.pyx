@@ -21,7 +21,7 @@ cdef inline size_t pages_in(size_t nbytes, size_t page_size) noexcept nogil:
 
 
 cdef inline size_t page_size_in(PoolState* pool, Heap* heap, size_t size) noexcept nogil:
-    """It depends on the whole pool's demand, which the default space has."""
+    """Asks about the default space's heap of that class, since that space keeps the whole pool's demand."""
     return page_size_for(pool, &pool.space.heaps[heap.number], size)
 
 
@@ -122,7 +122,7 @@ cdef size_t excess_of(PoolState* pool, Plan* plan) noexcept nogil:
 
 
 cdef int plan_with_idle_pages(SlowPath* slow, Heap* heap, size_t size, Requester requester, Plan* plan) noexcept nogil:
-    """Those of any heap of any space, the largest first."""
+    """Plans to take idle pages from every other heap and space too, from the heaps with the largest pages first."""
     cdef Space* space
     cdef Heap* other
     cdef int number, status = plan_best(slow, heap, size, requester, True, plan)

@@ -5,14 +5,14 @@
 from cython.operator cimport dereference
 from libc.stdint cimport uintptr_t
 
-from gpualloc._core cimport GA_CORRUPTED, GA_OK, GA_OUT_OF_MEMORY, ga_check, ga_pool_attach_stream, ga_pool_free
-from gpualloc._core cimport ga_pool_reclaim, ga_pool_record_stream
+from gpualloc._core cimport GA_CORRUPTED, GA_OK, GA_OUT_OF_MEMORY, ga_block, ga_check, ga_pool_attach_stream
+from gpualloc._core cimport ga_pool_free, ga_pool_reclaim, ga_pool_record_stream
 from gpualloc._objects.retry cimport Request, attempt, retry
-from gpualloc.engine.api cimport BlockHandle, PoolState, pool_trim, unlikely
+from gpualloc.engine.api cimport PoolState, pool_trim, private_borrow, unlikely
 from gpualloc.integrations.torch._failures cimport fail, fail_with_status, refuse_device
 from gpualloc.integrations.torch._history cimport is_watched, note_allocation, note_free
-from gpualloc.integrations.torch._ledger cimport Entry, Ledger, Source, find_source, is_device, ledger_of, lock_ledger
-from gpualloc.integrations.torch._ledger cimport newest_ledger, source_of, unlock_ledger
+from gpualloc.integrations.torch._ledger cimport choose_source, is_device, ledger_of, lock_ledger, newest_ledger
+from gpualloc.integrations.torch._ledger cimport unlock_ledger
 from gpualloc.integrations.torch._statistics cimport count, count_all_growth, count_growth
 from gpualloc.integrations.torch._types cimport DONE
 
@@ -26,36 +26,38 @@ cdef extern from * nogil:
 
 cdef Outcome allocate(size_t nbytes, int device, Stream stream, uint64_t space, void** ptr) noexcept nogil:
     cdef Entry entry
-    cdef Outcome outcome
     ptr[0] = NULL
     if nbytes == 0:
         return DONE
     if not is_device(device):
         return refuse_device()
     cdef Ledger* ledger = ledger_of(device)
-    entry.source = source_of(ledger)
-    if entry.source == NULL:
-        outcome = find_source(ledger, &entry.source)
-        if outcome != DONE:
-            return outcome
-    cdef Request request = Request(
-        <PoolState*>entry.source.handle, NULL, space, nbytes, stream.handle, <BlockHandle*>&entry.block, 0
-    )
+    cdef Outcome outcome = choose_source(ledger, space, &entry.source)
+    if outcome != DONE:
+        return outcome
+    cdef Request request = Request(<PoolState*>entry.source.handle, NULL, space, nbytes, stream.handle, &entry.block, 0)
     cdef int status = attempt(&request)
+    if status == GA_OUT_OF_MEMORY and space == 0:
+        space = private_borrow(request.pool, nbytes, stream.handle, request.out)
+        status = GA_OK if space != 0 else status
     if status != GA_OK:
         outcome = recover(&request, status, entry.source, ledger)
         if outcome != DONE:
             return outcome
     ptr[0] = entry.block.ptr
     entry.stream, entry.space = stream.handle, space
-    lock_ledger(ledger)
-    ledger.entries[0][<uintptr_t>entry.block.ptr] = entry
-    count(&ledger.usage, nbytes, 1)
-    count_growth(&ledger.usage, entry.source)
-    unlock_and_attach(ledger, entry.source, stream)
-    if unlikely(is_watched()):
-        note_allocation(ledger, &entry)
+    admit(ledger, &entry, stream.immortal)
     return DONE
+
+
+cdef void admit(Ledger* ledger, Entry* entry, bint is_immortal) noexcept nogil:
+    lock_ledger(ledger)
+    ledger.entries[0][<uintptr_t>entry.block.ptr] = entry[0]
+    count(&ledger.usage, entry.block.nbytes, 1)
+    count_growth(&ledger.usage, entry.source)
+    unlock_and_attach(ledger, entry.source, Stream(entry.stream, is_immortal))
+    if unlikely(is_watched()):
+        note_allocation(ledger, entry)
 
 
 cdef size_t free(void* ptr, int* device) noexcept nogil:
@@ -74,7 +76,7 @@ cdef size_t free(void* ptr, int* device) noexcept nogil:
     unlock_ledger(ledger)
     device[0] = ledger.device
     # A destructor cannot raise. Any other failure is the device's, and PyTorch meets it at its next call.
-    if ga_pool_free(entry.source.handle, &entry.block) == GA_CORRUPTED:
+    if ga_pool_free(entry.source.handle, <ga_block*>&entry.block) == GA_CORRUPTED:
         report_corruption()
     if entry.source.is_uncached:
         pool_trim(<PoolState*>entry.source.handle, 0, &released)
@@ -88,7 +90,7 @@ cdef Outcome record_stream(void* ptr, Stream stream) noexcept nogil:
     if ledger == NULL:              # an empty tensor, or one over another library's memory
         return DONE
     unlock_and_attach(ledger, entry.source, stream)
-    status = ga_pool_record_stream(entry.source.handle, &entry.block, stream.handle)
+    status = ga_pool_record_stream(entry.source.handle, <ga_block*>&entry.block, stream.handle)
     return DONE if status == GA_OK else fail_with_status(status)
 
 
@@ -117,7 +119,7 @@ cdef inline bint lock_if_owner(Ledger* ledger, void* ptr, Entry* entry) noexcept
     return True
 
 
-cdef inline void unlock_and_attach(Ledger* ledger, Source* source, Stream stream) noexcept nogil:
+cdef void unlock_and_attach(Ledger* ledger, Source* source, Stream stream) noexcept nogil:
     """Attaching spares each free an event. It fails while the stream captures, and is tried again at the next call."""
     cdef bint is_due = (stream.immortal and stream.handle != NULL
                         and ledger.attached[0][<uintptr_t>stream.handle] != <uintptr_t>source)

@@ -4,5 +4,6 @@ from gpualloc.integrations.torch._types cimport Outcome
 
 cdef Outcome fail(BaseException error) noexcept
 cdef Outcome fail_with_status(int status) noexcept with gil
+cdef Outcome refuse(const char* why) noexcept nogil
 cdef Outcome refuse_device() noexcept nogil
 cdef const char* message() noexcept nogil

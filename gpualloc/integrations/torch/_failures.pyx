@@ -41,6 +41,10 @@ cdef const char* message() noexcept nogil:
     return thread_message.c_str()
 
 
-cdef Outcome refuse_device() noexcept nogil:
-    thread_message.assign(<const char*>b"gpualloc: invalid device index")
+cdef Outcome refuse(const char* why) noexcept nogil:
+    thread_message.assign(why)
     return FAILED
+
+
+cdef Outcome refuse_device() noexcept nogil:
+    return refuse("gpualloc: invalid device index")

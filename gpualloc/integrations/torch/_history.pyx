@@ -6,6 +6,7 @@
 
 from cython.operator cimport dereference
 from libc.stdint cimport uintptr_t
+from libcpp.algorithm cimport upper_bound
 from libcpp.deque cimport deque
 from libcpp.map cimport map as ordered_map
 from libcpp.pair cimport pair
@@ -165,7 +166,7 @@ cdef Outcome snapshot(uint64_t space, cbool with_events, Reader reader) noexcept
         status = show_device(ledger, space, with_events, reader)
         ledger = ledger.older
     if with_events:
-        show_events(&rings.back(), reader)
+        show_events(&rings.back(), vector[uintptr_t](), reader)
     unlock()
     return DONE if status == OK else fail_with_status(status)
 
@@ -173,6 +174,7 @@ cdef Outcome snapshot(uint64_t space, cbool with_events, Reader reader) noexcept
 cdef int show_device(Ledger* ledger, uint64_t space, bint with_events, Reader reader) noexcept nogil:
     cdef vector[Piece] pieces
     cdef Piece piece
+    cdef vector[uintptr_t] starts
     cdef size_t live_bytes = 0
     cdef int status = lay_out(ledger, space, &pieces)
     if status != OK:
@@ -183,19 +185,35 @@ cdef int show_device(Ledger* ledger, uint64_t space, bint with_events, Reader re
         found = live_notes.find(piece.address)
         if piece.requested != 0 and found != live_notes.end():
             piece.note = dereference(found).second.get()
+        if piece.starts_segment:
+            starts.push_back(piece.address)
         live_bytes += piece.requested
         reader.piece(reader.self, &piece)
     if with_events:
-        show_events(&rings[0][ledger.device], reader)
+        show_events(&rings[0][ledger.device], starts, reader)
     if is_watched() and not pieces.empty():     # marks this moment in later snapshots
         tell(SNAPSHOT, ledger.device, 0, live_bytes, NULL, SharedNote())
     return OK
 
 
-cdef void show_events(Ring* ring, Reader reader) noexcept nogil:
+cdef void show_events(Ring* ring, vector[uintptr_t] starts, Reader reader) noexcept nogil:
+    """A private pool cuts a segment with no event, and the viewer undoes a map within one: so maps are cut too."""
     cdef size_t position
+    cdef Event event, part
+    cdef vector[uintptr_t].iterator start
     for position in range(ring.size()):
-        reader.event(reader.self, &ring[0][position].first)
+        event = ring[0][position].first
+        start = starts.end()
+        if event.action == SEGMENT_MAP:
+            start = upper_bound(starts.begin(), starts.end(), event.address)
+        while start != starts.end() and dereference(start) < event.address + event.nbytes:
+            part = event
+            part.nbytes = dereference(start) - event.address
+            reader.event(reader.self, &part)
+            event.address += part.nbytes
+            event.nbytes -= part.nbytes
+            start += 1
+        reader.event(reader.self, &event)
 
 
 cdef long long now() noexcept nogil:
@@ -254,14 +272,16 @@ cdef void tell_difference(Action action, int device, Segments* these, Segments* 
 
 
 cdef Segments segments_of(vector[Piece]& pieces) noexcept nogil:
+    """Those that adjoin are one, whichever pools they are of."""
     cdef Segments segments
-    cdef uintptr_t start = 0
+    cdef uintptr_t start = 0, end = 0
     cdef size_t position
     for position in range(pieces.size()):
-        if pieces[position].starts_segment:
+        if pieces[position].address != end:
             start = pieces[position].address
-        if position + 1 == pieces.size() or pieces[position + 1].starts_segment:
-            segments[pieces[position].address + pieces[position].size] = start
+        end = pieces[position].address + pieces[position].size
+        if position + 1 == pieces.size() or pieces[position + 1].address != end:
+            segments[end] = start
     return segments
 
 

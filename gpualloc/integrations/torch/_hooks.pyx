@@ -10,6 +10,8 @@ from gpualloc.integrations.torch._failures cimport fail, message
 from gpualloc.integrations.torch._history cimport annotate, is_watched, note_failure, note_trim, record_history
 from gpualloc.integrations.torch._history cimport snapshot, start_tracking
 from gpualloc.integrations.torch._ledger cimport Ledger, forget_sources, newest_ledger
+from gpualloc.integrations.torch._private cimport count_holds, enter_space, hold_space, leave_space, list_live
+from gpualloc.integrations.torch._private cimport release_space, restore, set_lending
 from gpualloc.integrations.torch._statistics cimport count_all_growth, reset_peaks, reset_totals, usage
 from gpualloc.integrations.torch._types cimport DONE, Hooks, Outcome
 
@@ -98,6 +100,14 @@ table.get_fraction = get_fraction
 table.set_fraction = set_fraction
 table.grant_peer = grant_peer
 table.set_caching = set_caching
+table.hold_space = hold_space
+table.release_space = release_space
+table.count_holds = count_holds
+table.enter_space = enter_space
+table.leave_space = leave_space
+table.set_lending = set_lending
+table.list_live = list_live
+table.restore = restore
 table.record_history = record_history
 table.start_tracking = start_tracking
 table.annotate = annotate

@@ -6,5 +6,5 @@ from libcpp.vector cimport vector
 from gpualloc.integrations.torch._ledger cimport Ledger
 from gpualloc.integrations.torch._types cimport Piece
 
-# In address order. For a `space` other than 0, only its live blocks. Gives a pool's status.
+# In address order. For a `space` other than 0, only its own. Gives a pool's status.
 cdef int lay_out(Ledger* ledger, uint64_t space, vector[Piece]* pieces) noexcept nogil

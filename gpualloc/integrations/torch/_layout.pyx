@@ -21,7 +21,7 @@ cdef int lay_out(Ledger* ledger, uint64_t space, vector[Piece]* pieces) noexcept
     sort(pieces.begin(), pieces.end(), is_lower)
     for position in range(pieces.size()):
         piece = &pieces[0][position]
-        piece.starts_segment = piece.address != end
+        piece.starts_segment = piece.address != end or piece.space != pieces[0][position - 1].space
         end = piece.address + piece.size
     return status
 
@@ -32,6 +32,8 @@ cdef cbool is_lower(const Piece& first, const Piece& second) noexcept nogil:
 
 cdef int add_pool(Ledger* ledger, PoolState* pool, uint64_t space, vector[Piece]* pieces) noexcept nogil:
     cdef BlockRecord* records = NULL
+    cdef BlockRecord* record
+    cdef Piece piece
     cdef size_t count = 0, position
     if has_flag(pool, IN_FORKED_CHILD | LOST_CONTEXT) or not pool.context.driver.is_alive(&pool.context):
         return OK
@@ -40,18 +42,15 @@ cdef int add_pool(Ledger* ledger, PoolState* pool, uint64_t space, vector[Piece]
         return status
     lock_ledger(ledger)
     for position in range(count):
-        if is_shown(ledger, &records[position], space):
-            pieces.push_back(Piece(
-                ledger.device, False, records[position].address, records[position].size, records[position].requested,
-                NULL
-            ))
+        record = &records[position]
+        piece = Piece(ledger.device, False, record.address, record.size, record.requested, NULL, record.space_key)
+        if record.requested != 0:
+            found = ledger.entries.find(record.address)
+            if found == ledger.entries.end():
+                continue
+            piece.space = dereference(found).second.space
+        if space == 0 or piece.space == space:
+            pieces.push_back(piece)
     unlock_ledger(ledger)
     free(records)
     return OK
-
-
-cdef bint is_shown(Ledger* ledger, const BlockRecord* record, uint64_t space) noexcept nogil:
-    if record.requested == 0:
-        return space == 0
-    found = ledger.entries.find(record.address)
-    return found != ledger.entries.end() and (space == 0 or dereference(found).second.space == space)

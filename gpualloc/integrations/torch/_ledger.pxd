@@ -4,10 +4,11 @@ from cpython.ref cimport PyObject
 from libc.stdint cimport uint64_t, uintptr_t
 from libcpp.unordered_map cimport unordered_map
 
-from gpualloc._core cimport ga_block, ga_pool
+from gpualloc._core cimport ga_pool
+from gpualloc.engine.api cimport BlockHandle
 from gpualloc.integrations.torch._threads cimport load_pointer, pthread_mutex_lock, pthread_mutex_t
 from gpualloc.integrations.torch._threads cimport pthread_mutex_unlock
-from gpualloc.integrations.torch._types cimport Outcome, Usage
+from gpualloc.integrations.torch._types cimport DONE, Outcome, Usage
 
 cdef enum:
     MAX_DEVICES = 128               # PyTorch's device index is a signed byte
@@ -20,7 +21,7 @@ cdef struct Source:                 # a pool that PyTorch has drawn on, at hand 
     size_t seen_reserved, seen_moves    # the pool's counters at the last look, under the ledger's lock
 
 cdef struct Entry:
-    ga_block block
+    BlockHandle block
     Source* source
     void* stream
     uint64_t space
@@ -41,6 +42,7 @@ cdef Ledger* open_ledger(int device) noexcept nogil
 cdef Ledger* newest_ledger() noexcept nogil
 cdef void forget_sources() noexcept nogil
 cdef Outcome find_source(Ledger* ledger, Source** source) noexcept with gil
+cdef Source* source_holding(Ledger* ledger, uint64_t space) noexcept nogil      # NULL unless that is a private space
 
 
 cdef inline bint is_device(int device) noexcept nogil:
@@ -54,6 +56,14 @@ cdef inline Ledger* ledger_of(int device) noexcept nogil:
 
 cdef inline Source* source_of(Ledger* ledger) noexcept nogil:
     return <Source*>load_pointer(&ledger.source)
+
+
+cdef inline Outcome choose_source(Ledger* ledger, uint64_t space, Source** source) noexcept nogil:
+    """A private space stays in its pool, even if that is no longer the one in use."""
+    source[0] = source_holding(ledger, space) if space != 0 else NULL
+    if source[0] == NULL:
+        source[0] = source_of(ledger)
+    return DONE if source[0] != NULL else find_source(ledger, source)
 
 
 cdef inline Source* newest_source(Ledger* ledger) noexcept nogil:

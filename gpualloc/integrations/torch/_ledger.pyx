@@ -4,9 +4,9 @@
 from cpython.mem cimport PyMem_RawCalloc
 
 from gpualloc._core cimport Pool
+from gpualloc.engine.api cimport PoolState, private_owners
 from gpualloc.integrations.torch._failures cimport fail
 from gpualloc.integrations.torch._threads cimport pthread_atfork, pthread_mutex_init, store_pointer
-from gpualloc.integrations.torch._types cimport DONE
 
 from gpualloc._pools.defaults import locked, on_replacement
 from gpualloc.integrations.torch._pools import pool_of, pools_used, uncached
@@ -57,6 +57,13 @@ cdef Source* source_for(Ledger* ledger, Pool pool) except NULL:
         source.pool, source.handle, source.is_uncached = <PyObject*>pool, pool.handle, is_uncached
         source.older = ledger.newest_source
         store_pointer(&ledger.newest_source, source)
+    return source
+
+
+cdef Source* source_holding(Ledger* ledger, uint64_t space) noexcept nogil:
+    cdef Source* source = newest_source(ledger)
+    while source != NULL and private_owners(<PoolState*>source.handle, space) == 0:
+        source = source.older
     return source
 
 

@@ -62,6 +62,12 @@ cdef extern from "integrations/torch/hooks.h" namespace "gpualloc" nogil:
         uintptr_t address
         size_t size, requested
         void* note
+        uint64_t space
+
+    struct Placement:
+        void* address
+        size_t nbytes
+        void* stream
 
     struct Witness:
         void* (*take_note)(cbool) noexcept nogil
@@ -92,6 +98,14 @@ cdef extern from "integrations/torch/hooks.h" namespace "gpualloc" nogil:
         Outcome (*set_fraction)(int, double) noexcept nogil
         Outcome (*grant_peer)(int, int) noexcept nogil
         Outcome (*set_caching)(cbool) noexcept nogil
+        Outcome (*hold_space)(int, uint64_t) noexcept nogil
+        void (*release_space)(int, uint64_t) noexcept nogil
+        size_t (*count_holds)(int, uint64_t) noexcept nogil
+        Outcome (*enter_space)(int, uint64_t, Stream) noexcept nogil
+        void (*leave_space)(int, uint64_t) noexcept nogil
+        void (*set_lending)(int, uint64_t, cbool) noexcept nogil
+        void (*list_live)(int, uint64_t, void*, void (*)(void*, const Placement*) noexcept nogil) noexcept nogil
+        Outcome (*restore)(int, uint64_t, const Placement*, size_t) noexcept nogil
         void (*record_history)(const Witness*, HistorySettings) noexcept nogil
         void (*start_tracking)(const Witness*) noexcept nogil
         void (*annotate)(int, void*) noexcept nogil

@@ -3,7 +3,6 @@
 
 #include <c10/core/impl/GPUTrace.h>
 #include <c10/util/env.h>
-#include <torch/csrc/api/include/torch/version.h>
 #include <torch/csrc/cuda/CUDAPluggableAllocator.h>
 
 #include <cctype>
@@ -12,39 +11,21 @@
 #include <unordered_map>
 #include <unordered_set>
 
-#include "captures.h"
+#include "checkpoints.h"
+#include "common.h"
+#include "filters.h"
 #include "history.h"
-#include "hooks.h"
+#include "native.h"
 #include "nccl.h"
-
-#if TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR < 8
-#define createOrIncrefPool ensureExistsAndIncrefPool  // its name then
-#endif
 
 namespace gpualloc {
 namespace {
 
-namespace caching = c10::cuda::CUDACachingAllocator;
 namespace pluggable = torch::cuda::CUDAPluggableAllocator;
-using c10::DeviceIndex;
-using c10::cuda::CUDAStream;
-using c10::cuda::MempoolId_t;
 using Pluggable = pluggable::CUDAPluggableAllocator;
-
-const Hooks* hooks;
-
-void check(Outcome outcome) {
-    TORCH_CHECK_WITH(OutOfMemoryError, outcome != OUT_OF_MEMORY, hooks->message());
-    TORCH_CHECK(outcome == DONE, hooks->message());
-}
 
 [[noreturn]] void refuse(const char* feature, const char* advice) {
     C10_THROW_ERROR(NotImplementedError, c10::str("gpualloc does not support ", feature, ". ", advice));
-}
-
-[[noreturn]] void refuse_checkpoints() {
-    refuse("the allocator checkpoints behind torch.compile's \"reduce-overhead\" and \"max-autotune\" modes",
-           "Use the default mode or \"max-autotune-no-cudagraphs\", or capture with torch.cuda.graph.");
 }
 
 [[noreturn]] void refuse_ipc() {
@@ -70,12 +51,6 @@ DeviceIndex current_device() {
     DeviceIndex device = -1;
     C10_CUDA_CHECK(c10::cuda::GetDevice(&device));
     return device;
-}
-
-// The id of an external stream is its handle.
-Stream describe(CUDAStream stream) {
-    cudaStream_t handle = stream.stream();
-    return {handle, stream.id() != reinterpret_cast<c10::StreamId>(handle)};
 }
 
 void report_to_profiler(void* ptr, int64_t change, int device) {
@@ -113,9 +88,13 @@ private:
     std::unordered_map<void*, std::unordered_set<CUDAStream>> uses_;
 };
 
-ForeignUses& foreign_uses = *new ForeignUses;  // never destroyed: tensors outlive static destructors
+// Never destroyed: tensors outlive static destructors.
+ForeignUses& foreign_uses = *new ForeignUses;
+Filters& filters = *new Filters;
+NativePools* native_pools;
 
 bool release_if_ours(void* ptr) {
+    if (native_pools->free(ptr, filters.any())) return true;
     // Before the free, after which another thread may be given the address.
     if (auto* sanitizer = c10::impl::GPUTrace::get_trace(); C10_UNLIKELY(sanitizer && ptr)) {
         (*sanitizer)->trace_gpu_memory_deallocation(c10::kCUDA, reinterpret_cast<uintptr_t>(ptr));
@@ -145,7 +124,7 @@ struct AnyRelease;
 
 template <class... Snapshot, class... History, class... Empty, class Owner, class... Create>
 struct AnyRelease<caching::SnapshotInfo (Pluggable::*)(Snapshot...), void (Pluggable::*)(bool, History...),
-                  void (Pluggable::*)(Empty...), void (Owner::*)(Create...)> : Pluggable {
+                  void (Pluggable::*)(Empty...), void (Owner::*)(DeviceIndex, PoolId, Create...)> : Pluggable {
     AnyRelease() : Pluggable(nullptr, nullptr) {}
 
     caching::SnapshotInfo snapshot(Snapshot... options) override {
@@ -156,15 +135,27 @@ struct AnyRelease<caching::SnapshotInfo (Pluggable::*)(Snapshot...), void (Plugg
                             "lack them too. To have them, unset TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK.");
             snapshot.segments.clear();
         }
+        if (auto* native = native_pools->in_use()) {
+            for (auto& segment : native->snapshot(options...).segments) snapshot.segments.push_back(std::move(segment));
+        }
         return snapshot;
     }
 
     void recordHistory(bool enabled, History... options) override { history::record(*hooks, enabled, options...); }
 
-    void emptyCache(Empty...) override { check(hooks->trim()); }
+    // With a pool's id it concerns that pool alone, and one of ours gives its memory back by itself.
+    void emptyCache(Empty... pool) override {
+        if (((space_of(pool) == 0) && ...)) check(hooks->trim());
+        if (auto* native = native_pools->in_use()) native->emptyCache(pool...);
+    }
 
-    void createOrIncrefPool(Create...) override {
-        refuse("torch.cuda.MemPool", "Graphs can share memory through torch.cuda.graph_pool_handle().");
+    // Releases that do not pass a pool's allocator here tell only their own allocator of it.
+    void createOrIncrefPool(DeviceIndex device, PoolId id, Create... allocator) override {
+        if (((allocator != nullptr) && ...) || native_pools->owner_of(device, id)) {
+            native_pools->create(device, id, allocator...);
+        } else {
+            check(hooks->hold_space(device, space_of(id)));
+        }
     }
 };
 
@@ -199,6 +190,7 @@ public:
     c10::DeleterFnPtr raw_deleter() const override { return &release; }
 
     void recordStream(const c10::DataPtr& data, CUDAStream stream) override {
+        if (native_pools->record(data, stream)) return;
         if (stream.device() == data.device()) {
             check(hooks->record_stream(data.get(), describe(stream)));
         } else if (data.get() != nullptr && data.get_deleter() == &release) {
@@ -213,13 +205,69 @@ public:
 
     bool isEnabled() const override { return is_caching_; }
 
-    // Graphs. Each graph keeps its graph space alive by itself, so releasePool has nothing to do.
+    // Private pools: those of graphs, and MemPools. The methods without `override` are not in every release.
 
-    void beginAllocateToPool(DeviceIndex device, MempoolId_t id, Captures::Filter filter) override {
-        captures_.begin(device, id, std::move(filter));
+    void beginAllocateToPool(DeviceIndex device, PoolId id, Filters::Filter filter) override {
+        if (auto* native = native_pools->owner_of(device, id)) {
+            native->beginAllocateToPool(device, id, filter);
+        } else {
+            check(hooks->enter_space(device, space_of(id), describe(c10::cuda::getCurrentCUDAStream(device))));
+        }
+        filters.add(device, id, std::move(filter));
     }
 
-    void endAllocateToPool(DeviceIndex device, MempoolId_t id) override { captures_.end(device, id); }
+    void endAllocateToPool(DeviceIndex device, PoolId id) override {
+        if (!filters.remove(device, id)) return;
+        if (auto* native = native_pools->owner_of(device, id)) native->endAllocateToPool(device, id);
+        hooks->leave_space(device, space_of(id));
+        if (!filters.any()) native_pools->free_those_put_off();
+    }
+
+    void releasePool(DeviceIndex device, PoolId id) override {
+        if (native_pools->owner_of(device, id)) native_pools->release(device, id);
+        hooks->release_space(device, space_of(id));
+    }
+
+    int getPoolUseCount(DeviceIndex device, PoolId id) override {
+        if (auto* native = native_pools->owner_of(device, id)) return native->getPoolUseCount(device, id);
+        return static_cast<int>(hooks->count_holds(device, space_of(id)));
+    }
+
+    void setUseOnOOM(DeviceIndex device, PoolId id) { setUseOnOOM(device, id, true); }
+
+    void setUseOnOOM(DeviceIndex device, PoolId id, bool lends) {
+        if (native_pools->owner_of(device, id)) native_pools->set_lending(device, id, lends);
+        hooks->set_lending(device, space_of(id), lends);
+        latest_lender = lends ? id : PoolId();
+    }
+
+#if GPUALLOC_TORCH_SINCE(10)
+    // A MemPool's constructor calls this last, so the pool is still empty.
+    void setNoSplit(DeviceIndex device, PoolId id) override {
+        if (!native_pools->owner_of(device, id)) {
+            native_pools->create(device, id);
+            native_pools->set_lending(device, id, latest_lender == id);
+            hooks->release_space(device, space_of(id));
+        }
+        native_pools->in_use()->setNoSplit(device, id);
+    }
+#endif
+
+    bool checkPoolLiveAllocations(DeviceIndex device, PoolId id, const std::unordered_set<void*>& live) override {
+        auto* native = native_pools->owner_of(device, id);
+        return native ? native->checkPoolLiveAllocations(device, id, live) : has_exactly(device, id, live);
+    }
+
+    std::shared_ptr<caching::AllocatorState> getCheckpointState(DeviceIndex device, PoolId id) override {
+        return std::make_shared<Checkpoint>(device, id);
+    }
+
+    caching::CheckpointDelta setCheckpointPoolState(DeviceIndex device,
+                                                    std::shared_ptr<caching::AllocatorState> state) override {
+        auto* checkpoint = dynamic_cast<Checkpoint*>(state.get());
+        TORCH_CHECK(checkpoint, "gpualloc was given a checkpoint that it did not make");
+        return checkpoint->restore(device, &release);
+    }
 
     // Statistics and limits.
 
@@ -240,12 +288,19 @@ public:
         stats.num_alloc_retries = usage.retries;
         stats.num_ooms = usage.failures;
         stats.max_split_size = -1;  // PyTorch's value for no maximum
+        native_pools->add_statistics(device, stats);
         return stats;
     }
 
-    void resetAccumulatedStats(DeviceIndex device) override { check(hooks->reset_totals(device)); }
+    void resetAccumulatedStats(DeviceIndex device) override {
+        check(hooks->reset_totals(device));
+        if (auto* native = native_pools->in_use()) native->resetAccumulatedStats(device);
+    }
 
-    void resetPeakStats(DeviceIndex device) override { check(hooks->reset_peaks(device)); }
+    void resetPeakStats(DeviceIndex device) override {
+        check(hooks->reset_peaks(device));
+        if (auto* native = native_pools->in_use()) native->resetPeakStats(device);
+    }
 
     // cuDNN's search for an algorithm asks this, for the largest workspace worth trying.
     void cacheInfo(DeviceIndex device, size_t* largest) override { check(hooks->largest_allocatable(device, largest)); }
@@ -312,24 +367,17 @@ public:
 
     std::shared_ptr<void> getIpcDevPtr(std::string) override { refuse_ipc(); }
 
-    bool checkPoolLiveAllocations(DeviceIndex, MempoolId_t, const std::unordered_set<void*>&) override {
-        refuse_checkpoints();
-    }
-
-    std::shared_ptr<caching::AllocatorState> getCheckpointState(DeviceIndex, MempoolId_t) override {
-        refuse_checkpoints();
-    }
-
-    caching::CheckpointDelta setCheckpointPoolState(DeviceIndex, std::shared_ptr<caching::AllocatorState>) override {
-        refuse_checkpoints();
-    }
-
 private:
     void* allocate_on(size_t nbytes, DeviceIndex device, Stream stream) {
         void* ptr;
-        uint64_t space = captures_.space_for(device, static_cast<cudaStream_t>(stream.handle));
+        auto handle = static_cast<cudaStream_t>(stream.handle);
+        uint64_t space = filters.space_for(device, handle);
+        if (space != 0 && native_pools->owner_of(device, pool_of(space))) return native_pools->allocate(nbytes, handle);
         Outcome outcome = hooks->allocate(nbytes, device, stream, space, &ptr);
-        if (C10_UNLIKELY(outcome == OUT_OF_MEMORY)) fail_for_lack_of_memory(nbytes, device, stream);
+        if (C10_UNLIKELY(outcome == OUT_OF_MEMORY)) {
+            if (void* lent = space == 0 ? native_pools->borrow(nbytes, device, handle) : nullptr) return lent;
+            fail_for_lack_of_memory(nbytes, device, stream);
+        }
         check(outcome);
         if (ptr == nullptr) return ptr;
         report_to_profiler(ptr, static_cast<int64_t>(nbytes), device);
@@ -358,7 +406,7 @@ private:
     }
 
     std::atomic<bool> is_caching_{true};
-    Captures captures_;
+    static inline thread_local PoolId latest_lender;
     std::vector<caching::OutOfMemoryObserver> observers_;
 };
 
@@ -370,6 +418,7 @@ extern "C" __attribute__((visibility("default"))) bool gpualloc_install(const gp
     using namespace gpualloc;
     if (caching::get()->initialized()) return false;
     gpualloc::hooks = hooks;
+    native_pools = new NativePools(caching::get());
     auto& allocator = *new std::shared_ptr<Allocator>(new Allocator);  // never destroyed either
     pluggable::changeCurrentAllocator(allocator);
     c10::SetAllocator(c10::kCUDA, allocator.get());  // where torch.accelerator looks

@@ -9,7 +9,7 @@
 #include <type_traits>
 #include <vector>
 
-#include "captures.h"
+#include "filters.h"
 #include "hooks.h"
 
 namespace gpualloc::history {
@@ -55,6 +55,16 @@ struct Tracker {
 };
 inline std::atomic<Tracker*> newest_tracker{nullptr};
 
+inline void tell_trackers(const TraceEntry& entry) {
+    for (Tracker* tracker = newest_tracker; tracker; tracker = tracker->older) {
+        try {
+            tracker->call(entry);
+        } catch (const std::exception& error) {
+            fprintf(stderr, "gpualloc: an allocator trace tracker failed: %s\n", error.what());
+        }
+    }
+}
+
 // Later releases add a pool id, then a compile context, then the user's metadata.
 template <class Entry = TraceEntry>
 Entry entry_of(const Event& event) {
@@ -64,7 +74,7 @@ Entry entry_of(const Event& event) {
         return Entry(static_cast<typename Entry::Action>(event.action), static_cast<c10::DeviceIndex>(event.device),
                      event.address, event.nbytes, static_cast<cudaStream_t>(event.stream), rest...);
     };
-    auto pool = Captures::pool_of(event.space);
+    auto pool = pool_of(event.space);
     auto time = c10::getApproximateTime();
     auto stack = event.shows_stack ? note.stack : nullptr;
     std::string context = note.compile_context.empty() ? "N/A" : note.compile_context;
@@ -101,16 +111,7 @@ inline const Witness witness{
         return note;
     },
     [](void* note) { delete static_cast<Note*>(note); },
-    [](const Event* event) {
-        TraceEntry entry = entry_of(*event);
-        for (Tracker* tracker = newest_tracker; tracker; tracker = tracker->older) {
-            try {
-                tracker->call(entry);
-            } catch (const std::exception& error) {
-                fprintf(stderr, "gpualloc: an allocator trace tracker failed: %s\n", error.what());
-            }
-        }
-    },
+    [](const Event* event) { tell_trackers(entry_of(*event)); },
 };
 
 inline void add_tracker(const Hooks& hooks, caching::AllocatorTraceTracker call) {
@@ -143,6 +144,7 @@ inline void add_piece(void* self, const Piece* piece) {
         segment.device = static_cast<c10::DeviceIndex>(piece->device);
         segment.address = piece->address;
         segment.is_expandable = true;
+        segment.owner_private_pool_id = pool_of(piece->space);
     }
     auto& segment = segments.back();
     auto& block = segment.blocks.emplace_back();
@@ -169,14 +171,12 @@ inline void add_event(void* self, const Event* event) {
     }
 }
 
-inline Outcome take_snapshot(const Hooks& hooks, caching::SnapshotInfo& snapshot, Captures::PoolId pool = {0, 0},
+inline Outcome take_snapshot(const Hooks& hooks, caching::SnapshotInfo& snapshot, PoolId pool = {0, 0},
                              bool with_events = true) {
     if (with_events) snapshot.device_traces.resize(c10::cuda::device_count());
     snapshot.config_metadata.max_split_size = SIZE_MAX;
     snapshot.config_metadata.expandable_segments = true;
-    Outcome outcome = hooks.snapshot(Captures::space_of(pool), with_events, {&snapshot, add_piece, add_event});
-    for (auto& segment : snapshot.segments) segment.owner_private_pool_id = pool;
-    return outcome;
+    return hooks.snapshot(space_of(pool), with_events, {&snapshot, add_piece, add_event});
 }
 
 }  // namespace gpualloc::history

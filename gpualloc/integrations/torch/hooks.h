@@ -50,6 +50,13 @@ struct Piece {  // of a segment, which is a run of pieces that adjoin
     size_t size;
     size_t requested;  // 0 unless it is a live block
     void* note;
+    uint64_t space;
+};
+
+struct Placement {  // of a live block
+    void* address;
+    size_t nbytes;
+    void* stream;
 };
 
 struct Witness {
@@ -87,6 +94,17 @@ struct Hooks {
     Outcome (*set_fraction)(int device, double fraction);
     Outcome (*grant_peer)(int device, int peer);
     Outcome (*set_caching)(bool is_on);
+
+    // A private pool, which is a graph pool or a MemPool, is the space that its id names. It lives while it is held.
+    Outcome (*hold_space)(int device, uint64_t space);
+    void (*release_space)(int device, uint64_t space);
+    size_t (*count_holds)(int device, uint64_t space);
+    Outcome (*enter_space)(int device, uint64_t space, Stream stream);  // holds it too
+    void (*leave_space)(int device, uint64_t space);
+    void (*set_lending)(int device, uint64_t space, bool lends);
+    void (*list_live)(int device, uint64_t space, void* self, void (*add)(void* self, const Placement* block));
+    // Frees the space's live blocks, and makes these live instead.
+    Outcome (*restore)(int device, uint64_t space, const Placement* blocks, size_t count);
 
     // These never take the GIL themselves. A process has one witness, which must last.
     void (*record_history)(const Witness* witness, HistorySettings settings);

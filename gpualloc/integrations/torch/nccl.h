@@ -8,7 +8,7 @@
 namespace gpualloc {
 
 // _environment.py removes these variables, but a script may set one later. PyTorch then registers each SEGMENT_ALLOC
-// that a tracker sees, of which there are none, and every segment of a snapshot. It remembers the variable, as this does.
+// that a tracker sees, of which ours make none, and every segment of a snapshot. It remembers the variable, as here.
 inline bool nccl_registers_snapshots() {
     static std::atomic<bool> was_set{false};
     for (auto* name : {"TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK", "NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK"}) {

@@ -3,13 +3,13 @@
 
 #include <stdexcept>
 
-#include "captures.h"
+#include "filters.h"
 #include "hooks.h"
 
 namespace gpualloc::plain {
 
 static const Hooks* hooks;
-static Captures& captures = *new Captures;  // never destroyed: tensors outlive static destructors
+static Filters& filters = *new Filters;  // never destroyed: tensors outlive static destructors
 
 // PyTorch never checks for NULL, but it turns a C++ exception into a RuntimeError.
 static void check(Outcome outcome) {
@@ -18,7 +18,7 @@ static void check(Outcome outcome) {
 
 static void* allocate(size_t nbytes, int device, CUstream_st* stream) {
     void* ptr;
-    check(hooks->allocate(nbytes, device, {stream, false}, captures.space_for(device, stream), &ptr));
+    check(hooks->allocate(nbytes, device, {stream, false}, filters.space_for(device, stream), &ptr));
     return ptr;
 }
 
@@ -30,10 +30,8 @@ static void trim() { check(hooks->trim()); }
 
 static void set_fraction(double fraction, int device) { check(hooks->set_fraction(device, fraction)); }
 
-static void begin_capture(int device, Captures::PoolId id, Captures::Filter filter) {
-    captures.begin(device, id, std::move(filter));
-}
+static void begin_capture(int device, PoolId id, Filters::Filter filter) { filters.add(device, id, std::move(filter)); }
 
-static void end_capture(int device, Captures::PoolId id) { captures.end(device, id); }
+static void end_capture(int device, PoolId id) { filters.remove(device, id); }
 
 }  // namespace gpualloc::plain

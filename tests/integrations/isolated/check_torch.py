@@ -241,14 +241,9 @@ def test_the_profiler_sees_allocations():
 
 
 @pytest.mark.tensors
-def test_what_is_unsupported_names_gpualloc():
-    for attempt in (
-        torch.cuda.MemPool,
-        cuda_bytes(4).untyped_storage()._share_cuda_,
-        lambda: torch._C._cuda_getCheckpointState(0, (0, 1)),
-    ):
-        with pytest.raises(RuntimeError, match="gpualloc does not support"):
-            attempt()
+def test_sending_a_tensor_is_refused_by_name():
+    with pytest.raises(RuntimeError, match="gpualloc does not support"):
+        cuda_bytes(4).untyped_storage()._share_cuda_()
 
 
 def captured(function, **options):
@@ -516,14 +511,6 @@ def test_gradients_get_the_tag_only_without_autograds_threads(has_threads):
     with pool().tag(name), torch.autograd.set_multithreading_enabled(has_threads):
         (weight * weight).sum().backward()
     assert pool().stats(name).live_bytes == (0 if has_threads else weight.grad.nbytes)
-
-
-@pytest.mark.compile
-def test_reduce_overhead_names_gpualloc():
-    compiled = torch.compile(lambda x: x.cos() + 1, mode="reduce-overhead")
-    with pytest.raises(RuntimeError, match="gpualloc does not support"):
-        for _ in range(3):
-            compiled(torch.ones(8, device="cuda"))
 
 
 @pytest.mark.peers

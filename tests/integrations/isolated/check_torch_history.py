@@ -5,23 +5,20 @@ import os
 import random
 import threading
 import time
-from types import SimpleNamespace
 
 import pytest
 from torch_hooks import (
-    DONE,
     MIB,
     DropNote,
     HistorySettings,
-    Reader,
-    ShowEvent,
-    ShowPiece,
     TakeNote,
     Track,
     Witness,
     allocate,
+    copied,
     free,
     hooks,
+    snapshot,
     usage,
 )
 
@@ -41,32 +38,11 @@ def take_note(with_stack):
     return number
 
 
-def copied(pointer):
-    return type(pointer[0]).from_buffer_copy(pointer[0])
-
-
 witness = Witness(TakeNote(take_note), DropNote(notes.pop), Track(lambda event: tracked.append(copied(event))))
 
 
 def record(is_on=True, stacks=OF_EVERYTHING, most_events=2**64 - 1, clears=False, skipped=()):
     hooks.record_history(witness, HistorySettings(is_on, clears, stacks, most_events, sum(1 << bit for bit in skipped)))
-
-
-def snapshot(space=0, with_events=True):
-    pieces, events, segments = [], [], []
-    reader = Reader(
-        None,
-        ShowPiece(lambda _, piece: pieces.append(copied(piece))),
-        ShowEvent(lambda _, event: events.append(copied(event))),
-    )
-    assert hooks.snapshot(space, with_events, reader) == DONE
-    for piece in pieces:
-        if piece.starts_segment:
-            segments.append([piece.address, piece.address])
-        assert segments[-1][1] == piece.address, "pieces must tile their segment"
-        segments[-1][1] += piece.size
-    live = {piece.address: piece for piece in pieces if piece.requested}
-    return SimpleNamespace(segments=segments, live=live, events=events)
 
 
 def actions(events):

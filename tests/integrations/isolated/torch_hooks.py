@@ -2,6 +2,7 @@
 
 import ctypes
 from ctypes import CFUNCTYPE, POINTER, c_bool, c_char_p, c_double, c_int, c_int64, c_size_t, c_uint64, c_void_p
+from types import SimpleNamespace
 
 from gpualloc.integrations.torch import _hooks
 
@@ -30,8 +31,16 @@ Event = structure(
     shows_stack=c_bool,
 )
 Piece = structure(
-    device=c_int, starts_segment=c_bool, address=c_size_t, size=c_size_t, requested=c_size_t, note=c_void_p
+    device=c_int,
+    starts_segment=c_bool,
+    address=c_size_t,
+    size=c_size_t,
+    requested=c_size_t,
+    note=c_void_p,
+    space=c_uint64,
 )
+Placement = structure(address=c_void_p, nbytes=c_size_t, stream=c_void_p)
+AddPlacement = CFUNCTYPE(None, c_void_p, POINTER(Placement))
 TakeNote, DropNote, Track = CFUNCTYPE(c_void_p, c_bool), CFUNCTYPE(None, c_void_p), CFUNCTYPE(None, POINTER(Event))
 Witness = structure(take_note=TakeNote, drop_note=DropNote, track=Track)
 HistorySettings = structure(is_on=c_bool, clears=c_bool, stacks=c_int, most_events=c_size_t, skipped=ctypes.c_uint32)
@@ -50,6 +59,14 @@ hooks = structure(
     set_fraction=CFUNCTYPE(c_int, c_int, c_double),
     grant_peer=CFUNCTYPE(c_int, c_int, c_int),
     set_caching=CFUNCTYPE(c_int, c_bool),
+    hold_space=CFUNCTYPE(c_int, c_int, c_uint64),
+    release_space=CFUNCTYPE(None, c_int, c_uint64),
+    count_holds=CFUNCTYPE(c_size_t, c_int, c_uint64),
+    enter_space=CFUNCTYPE(c_int, c_int, c_uint64, Stream),
+    leave_space=CFUNCTYPE(None, c_int, c_uint64),
+    set_lending=CFUNCTYPE(None, c_int, c_uint64, c_bool),
+    list_live=CFUNCTYPE(None, c_int, c_uint64, c_void_p, AddPlacement),
+    restore=CFUNCTYPE(c_int, c_int, c_uint64, POINTER(Placement), c_size_t),
     record_history=CFUNCTYPE(None, POINTER(Witness), HistorySettings),
     start_tracking=CFUNCTYPE(None, POINTER(Witness)),
     annotate=CFUNCTYPE(None, c_int, c_void_p),
@@ -87,3 +104,24 @@ def ask(hook, kind, device=0):
 
 def usage():
     return ask(hooks.usage, Usage)
+
+
+def copied(pointer):
+    return type(pointer[0]).from_buffer_copy(pointer[0])
+
+
+def snapshot(space=0, with_events=True):
+    pieces, events, segments = [], [], []
+    reader = Reader(
+        None,
+        ShowPiece(lambda _, piece: pieces.append(copied(piece))),
+        ShowEvent(lambda _, event: events.append(copied(event))),
+    )
+    assert hooks.snapshot(space, with_events, reader) == DONE
+    for piece in pieces:
+        if piece.starts_segment:
+            segments.append([piece.address, piece.address])
+        assert segments[-1][1] == piece.address, "pieces must tile their segment"
+        segments[-1][1] += piece.size
+    live = {piece.address: piece for piece in pieces if piece.requested}
+    return SimpleNamespace(segments=segments, pieces=pieces, live=live, events=events)

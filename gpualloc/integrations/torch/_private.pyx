@@ -1,0 +1,123 @@
+# distutils: language = c++
+# distutils: extra_compile_args = -std=c++17
+
+from libc.stdint cimport uintptr_t
+from libcpp.algorithm cimport sort
+from libcpp.pair cimport pair
+from libcpp.vector cimport vector
+
+from gpualloc.engine.api cimport INVALID_ARGUMENT, OK, BlockHandle, PoolState, private_claim, private_enter
+from gpualloc.engine.api cimport private_hold, private_leave, private_owners, private_release, private_set_lending
+from gpualloc.integrations.torch._blocks cimport admit, free, unlock_and_attach
+from gpualloc.integrations.torch._failures cimport fail_with_status, refuse, refuse_device
+from gpualloc.integrations.torch._ledger cimport Entry, Ledger, Source, choose_source, is_device, ledger_of
+from gpualloc.integrations.torch._ledger cimport lock_ledger, source_holding, unlock_ledger
+from gpualloc.integrations.torch._types cimport DONE
+
+
+cdef PoolState* pool_holding(int device, uint64_t space) noexcept nogil:
+    cdef Source* source = source_holding(ledger_of(device), space) if is_device(device) else NULL
+    return <PoolState*>source.handle if source != NULL else NULL
+
+
+cdef Outcome hold(int device, uint64_t space, Source** source) noexcept nogil:
+    if not is_device(device):
+        return refuse_device()
+    cdef Outcome outcome = choose_source(ledger_of(device), space, source)
+    if outcome != DONE:
+        return outcome
+    cdef int status = private_hold(<PoolState*>source[0].handle, space)
+    return DONE if status == OK else fail_with_status(status)
+
+
+cdef Outcome hold_space(int device, uint64_t space) noexcept nogil:
+    cdef Source* source
+    return hold(device, space, &source)
+
+
+cdef void release_space(int device, uint64_t space) noexcept nogil:
+    cdef PoolState* pool = pool_holding(device, space)
+    if pool != NULL:
+        private_release(pool, space)
+
+
+cdef size_t count_holds(int device, uint64_t space) noexcept nogil:
+    cdef PoolState* pool = pool_holding(device, space)
+    return private_owners(pool, space) if pool != NULL else 0
+
+
+cdef Outcome enter_space(int device, uint64_t space, Stream stream) noexcept nogil:
+    cdef Source* source
+    cdef Outcome outcome = hold(device, space, &source)
+    if outcome != DONE:
+        return outcome
+    lock_ledger(ledger_of(device))
+    unlock_and_attach(ledger_of(device), source, stream)    # it cannot be once its capture has begun
+    cdef int status = private_enter(<PoolState*>source.handle, space, stream.handle)
+    if status == OK:
+        return DONE
+    private_release(<PoolState*>source.handle, space)
+    return fail_with_status(status)
+
+
+cdef void leave_space(int device, uint64_t space) noexcept nogil:
+    cdef PoolState* pool = pool_holding(device, space)
+    if pool != NULL:
+        private_leave(pool, space)
+
+
+cdef void set_lending(int device, uint64_t space, cbool lends) noexcept nogil:
+    cdef PoolState* pool = pool_holding(device, space)
+    if pool != NULL:
+        private_set_lending(pool, space, lends)
+
+
+cdef vector[Placement] live_blocks(Ledger* ledger, uint64_t space) noexcept nogil:
+    cdef vector[Placement] blocks
+    cdef pair[uintptr_t, Entry] listed
+    lock_ledger(ledger)
+    for listed in ledger.entries[0]:
+        if listed.second.space == space:
+            blocks.push_back(Placement(listed.second.block.ptr, listed.second.block.nbytes, listed.second.stream))
+    unlock_ledger(ledger)
+    return blocks
+
+
+cdef void list_live(int device, uint64_t space, void* self, AddPlacement add) noexcept nogil:
+    cdef Placement block
+    if is_device(device):
+        for block in live_blocks(ledger_of(device), space):
+            add(self, &block)
+
+
+cdef cbool is_lower(const Placement& first, const Placement& second) noexcept nogil:
+    return <uintptr_t>first.address < <uintptr_t>second.address
+
+
+cdef Outcome restore(int device, uint64_t space, const Placement* blocks, size_t count) noexcept nogil:
+    if not is_device(device):
+        return refuse_device()
+    cdef Ledger* ledger = ledger_of(device)
+    cdef Entry entry
+    cdef Placement block
+    cdef BlockHandle below
+    cdef vector[Placement] wanted
+    cdef int status
+    entry.source, entry.space, entry.block.token = source_holding(ledger, space), space, 0
+    if entry.source == NULL:
+        return refuse("gpualloc: the checkpoint is of a private pool that has been released")
+    for block in live_blocks(ledger, space):
+        free(block.address, &device)
+    wanted.insert(wanted.end(), blocks, blocks + count)
+    sort(wanted.begin(), wanted.end(), is_lower)    # so that each search starts where the last one ended
+    for block in wanted:
+        below = entry.block
+        status = private_claim(<PoolState*>entry.source.handle, space, <uintptr_t>block.address, block.nbytes,
+                               block.stream, &below if below.token != 0 else NULL, &entry.block)
+        if status == INVALID_ARGUMENT:
+            return refuse("gpualloc: a block of the checkpoint is no longer in its private pool")
+        if status != OK:
+            return fail_with_status(status)
+        entry.stream = block.stream
+        admit(ledger, &entry, False)
+    return DONE
