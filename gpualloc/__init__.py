@@ -6,6 +6,7 @@ from gpualloc._base.errors import CorruptionError, DriverError, OutOfMemoryError
 from gpualloc._base.sizes import bitlog2
 from gpualloc._base.stats import Stats
 from gpualloc._core import Pool, Stack
+from gpualloc._memory.borrowing import open_buffer
 from gpualloc._memory.host import host_register, host_unregister
 from gpualloc._memory.managed import advise, prefetch
 from gpualloc._memory.transfers import copy_async, memset_async
@@ -45,6 +46,7 @@ __all__ = [
     "install",
     "mem_info",
     "memset_async",
+    "open_buffer",
     "prefetch",
     "scratch",
     "set_default_pool",

@@ -126,3 +126,8 @@ cdef struct Driver:
     # Pages of the host's memory, which are mapped and released as the card's are. Making one takes 0.3 s a GiB.
     int (*host_page_create)(const Context*, size_t nbytes, uint64_t* page) noexcept nogil       # blocks
     size_t (*pinnable_bytes)(const Context*) noexcept nogil     # anywhere; the host is in danger beyond these
+
+    # A page of the card as a file descriptor, which the caller closes. A process that imports it gets a page of its own
+    # to map and release, on the same memory. That lasts until every process has let go.
+    int (*page_export)(const Context*, uint64_t page, int* descriptor) noexcept nogil
+    int (*page_import)(const Context*, int descriptor, size_t nbytes, uint64_t* page) noexcept nogil

@@ -25,6 +25,7 @@ cdef class Allocation:              # a block with several shares; the last shar
     cdef object allocator
     cdef StreamRef stream
     cdef Py_ssize_t shares          # not the reference count: without the GIL, another thread's last decref is late
+    cdef object mapping             # in place of a block: another process's pages, unmapped when this is dropped
     cdef dict used_on               # handle -> StreamRef, kept alive until the free has been fenced
     cdef Py_ssize_t tidy_above      # the size of `used_on` past which its ended streams are dropped
     cdef object __weakref__
@@ -45,5 +46,6 @@ cdef class Buffer:
     cdef bint drop(self, int* status) except -1     # False if it had been dropped already
 
 
+cdef Buffer share_of(Allocation allocation, void* ptr, size_t nbytes)     # None if the memory has gone back
 # `internals` is the allocator's, and borrowed: counting one more reference shows in the time of a hit.
 cdef Buffer allocate_buffer(allocator, PyObject* internals, nbytes, stream)

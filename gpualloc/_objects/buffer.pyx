@@ -91,6 +91,7 @@ cdef int drop_share(Allocation allocation) noexcept:
         allocation.shares -= 1
         if allocation.shares > 0:
             return OK
+    allocation.mapping = None
     return give_back(allocation.internals.engine, allocation.internals.stack, &allocation.block)
 
 
@@ -109,7 +110,6 @@ cdef int drop_ended_streams(Allocation allocation) except -1:
 
 
 cdef Buffer share_of(Allocation allocation, void* ptr, size_t nbytes):
-    """None if the memory has gone back."""
     cdef Buffer share = Buffer.__new__(Buffer)
     with cython.critical_section(allocation):
         if allocation.shares == 0:
@@ -296,6 +296,10 @@ cdef class Buffer:
     def copy_to(self, dst, stream=None):
         """Copies this buffer to the start of `dst`, waits for it, and returns `dst`."""
         return methods.copy_to(self, dst, stream)
+
+    def export(self):
+        """Bytes with which `gpualloc.open_buffer` opens this range in another process. It waits for the stream."""
+        return methods.export(self)
 
     def ipc_handle(self):
         """The 64 bytes with which another process opens this allocation. Needs the exact backing."""

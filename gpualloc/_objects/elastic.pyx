@@ -5,12 +5,13 @@ from libc.stdlib cimport free, malloc
 
 from gpualloc._driver cimport DEVICE_MEMORY
 from gpualloc._objects.status cimport check_status
-from gpualloc.engine.api cimport INVALID_STREAM, OK, OUT_OF_HOST_MEMORY, OUT_OF_MEMORY, PAGED, Choice, Route
+from gpualloc.engine.api cimport INVALID_ARGUMENT, INVALID_STREAM, OK, OUT_OF_HOST_MEMORY, OUT_OF_MEMORY, PAGED
 from gpualloc.engine.api cimport last_failure, pool_find_tag, pool_next_tag, pool_set_spill, pool_sleep, pool_wake
-from gpualloc.engine.api cimport route_close, route_of_this_thread, route_open
+from gpualloc.engine.api cimport Choice, Route, route_close, route_of_this_thread, route_open
 
 import warnings
 
+from gpualloc._base import methods
 from gpualloc._base.sizes import format_size, parse_size
 
 
@@ -118,10 +119,23 @@ cdef int check_journey(int status, str action) except -1:
     return check_status(status)
 
 
+cdef str describe_exported(PoolState* pool):
+    cdef Space* space = &pool.space
+    parts = []
+    while space != NULL:
+        if space.exported_bytes > 0:
+            where = "with no tag" if space.name == NULL else f"of tag {space.name.decode()!r}"
+            parts.append(f"{format_size(space.exported_bytes)} {where}")
+        with nogil:
+            space = pool_next_tag(pool, NULL if space.name == NULL else space)
+    return ", ".join(parts)
+
+
 cdef object put_to_sleep(PoolState* pool, tuple names, keep):
     if not isinstance(keep, bool):
         raise TypeError(f"keep must be True or False, not {keep!r}")
     require_pages(pool, "sleep")
+    methods.settle_loans()
     cdef Choice choice = choose(pool, names)
     cdef bint keeps_bytes = keep
     cdef size_t released = 0
@@ -129,6 +143,8 @@ cdef object put_to_sleep(PoolState* pool, tuple names, keep):
     with nogil:
         status = pool_sleep(pool, choice, keeps_bytes, &released)
     free(choice.spaces)
+    if status == INVALID_ARGUMENT:
+        raise RuntimeError(f"memory cannot sleep while another process has it open: {describe_exported(pool)}")
     check_journey(status, "sleep")
     return released
 

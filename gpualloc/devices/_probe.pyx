@@ -34,7 +34,7 @@ cdef tuple dispatch(const Context* context, str name, uint64_t a=0, uint64_t b=0
     cdef MemoryKind kind = DEVICE_MEMORY
     cdef CaptureStatus status = NOT_CAPTURING
     cdef char[IPC_HANDLE_BYTES] exported
-    cdef int code
+    cdef int code, descriptor = -1
 
     if name == "is_alive":
         return DRIVER_OK, table.is_alive(context)
@@ -49,6 +49,9 @@ cdef tuple dispatch(const Context* context, str name, uint64_t a=0, uint64_t b=0
     if name == "ipc_handle":
         code = table.ipc_handle(context, a, exported)
         return code, exported[:IPC_HANDLE_BYTES]
+    if name == "page_export":
+        code = table.page_export(context, a, &descriptor)
+        return code, descriptor
     if name == "pointer_kind":
         code = table.pointer_kind(context, a, &kind)
         return code, <int>kind
@@ -70,6 +73,8 @@ cdef tuple dispatch(const Context* context, str name, uint64_t a=0, uint64_t b=0
         code = table.page_create(context, a, &number)
     elif name == "host_page_create":
         code = table.host_page_create(context, a, &number)
+    elif name == "page_import":
+        code = table.page_import(context, <int>a, b, &number)
     elif name == "page_release":
         code = table.page_release(context, a)
     elif name == "page_map":

@@ -253,6 +253,7 @@ cdef struct Space:                  # memory that shares a fate: the pool's ordi
     PoolState* pool
     size_t number                   # of one with memory of its own; 0 for the default
     char* name                      # a tag's
+    size_t exported_bytes           # that other processes have open, counted for each. It cannot sleep meanwhile
     Counters counters               # its share of the pool's; not kept for the default
     Space* next_backed              # the default heads this list of those with memory of their own
     Space* lender                   # of one that borrows: whose ranges. NULL until its first request

@@ -250,6 +250,21 @@ def test_a_host_page_takes_the_place_of_the_cards_under_a_graph(table, kernels):
     assert kernels.read(stream, result) == b"\x08" * PAGE
 
 
+def test_an_imported_page_is_the_exported_ones_memory_and_outlives_it(table, kernels):
+    base, page = table.new_addresses(), table.page_create(PAGE)
+    original = table.map(base, page)
+    descriptor = table.page_export(page)
+    imported = table.page_import(descriptor, PAGE)
+    os.close(descriptor)
+    again = table.new_mapping(base + PAGE, imported)
+    table.page_release(imported)
+    kernels.fill(0, original, 9)
+    table.synchronize()
+    table.page_unmap(*original)
+    table.page_release(page)
+    assert kernels.read(0, Span(again.ptr, 4)) == b"\x09" * 4
+
+
 def test_the_host_says_how_much_may_be_pinned(table):
     assert PAGE < on_another_thread(table.pinnable_bytes, enter=False) < 1 << 50
 

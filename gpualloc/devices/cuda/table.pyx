@@ -302,6 +302,15 @@ cdef int host_page_create(const Context* context, size_t nbytes, uint64_t* page)
     return cu.cuMemCreate(<cu.CUmemGenericAllocationHandle*>page, nbytes, &properties, 0)
 
 
+cdef int page_export(const Context* context, uint64_t page, int* descriptor) noexcept nogil:
+    return cu.cuMemExportToShareableHandle(descriptor, page, cu.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0)
+
+
+cdef int page_import(const Context* context, int descriptor, size_t nbytes, uint64_t* page) noexcept nogil:
+    return cu.cuMemImportFromShareableHandle(<cu.CUmemGenericAllocationHandle*>page, <void*><uintptr_t>descriptor,
+                                             cu.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR)
+
+
 cdef size_t pinnable_bytes(const Context* context) noexcept nogil:
     return host_memory.pinnable_bytes("")
 
@@ -552,3 +561,5 @@ table.prefetch_async = prefetch_async
 table.advise = advise
 table.host_page_create = host_page_create
 table.pinnable_bytes = pinnable_bytes
+table.page_export = page_export
+table.page_import = page_import

@@ -12,6 +12,7 @@ from gpualloc.devices.sim.memory cimport add_memory_calls
 from gpualloc.devices.sim.peers cimport add_peer_calls, cards_add, cards_remove
 from gpualloc.devices.sim.queues cimport dispose_of, queue_drop, queue_new, queues_settle
 from gpualloc.devices.sim.regions cimport page_drop, region_overlapping, region_remove, regions_remove_owned
+from gpualloc.devices.sim.sharing cimport add_sharing_calls
 from gpualloc.devices.sim.state cimport (
     ANYWHERE,
     CALL_COUNTERS,
@@ -186,5 +187,6 @@ table.enter = enter
 table.leave = leave
 add_memory_calls(&table)
 add_peer_calls(&table)
+add_sharing_calls(&table)
 add_stream_calls(&table)
 add_transfer_calls(&table)

@@ -37,6 +37,8 @@ from gpualloc.devices.sim.regions cimport (
     charged_bytes,
     host_has,
     page_drop,
+    page_file,
+    page_place,
     region_add,
     region_at,
     region_overlapping,
@@ -46,7 +48,6 @@ from gpualloc.devices.sim.scheduler cimport end_blocking_call, run_all
 from gpualloc.devices.sim.state cimport (
     ALLOCATION,
     DRIVER_INVALID_DEVICE,
-    FILE_BYTES,
     GRANULARITY,
     INFALLIBLE,
     MAPPING,
@@ -210,7 +211,7 @@ cdef int create_page(Sim* sim, const char* name, bint is_on_host, size_t nbytes,
     if nbytes > (card.host_bytes if is_on_host else card.total_bytes) - used[0]:
         return end_call(sim, DRIVER_OUT_OF_MEMORY)
     cdef Page* page = <Page*>zeroed(sizeof(Page))
-    page[0] = Page(0, nbytes, 1, is_on_host)
+    page[0] = Page(0, nbytes, 1, is_on_host, False, 0)
     used[0] += nbytes
     card.pages += 1
     handle[0] = handle_add(&card.page_handles, page)
@@ -261,12 +262,9 @@ cdef int page_map(const Context* context, uintptr_t address, size_t nbytes, uint
         return end_call(sim, DRIVER_INVALID_VALUE)
     if nbytes != page.nbytes:
         return end_call(sim, DRIVER_NOT_SUPPORTED)
-    if page.offset == 0:  # only now, since a page may be far larger than anything that can be mapped
-        if nbytes > FILE_BYTES - card.file_used:
-            return end_call(sim, DRIVER_OUT_OF_MEMORY)
-        page.offset = card.file_used
-        card.file_used += nbytes  # offsets are never used again: the file is sparse, and has exbibytes of them
-    if mmap(<void*>address, nbytes, PROT_NONE, MAP_SHARED | MAP_FIXED, card.file, page.offset) == MAP_FAILED:
+    if not page_place(card, page) or MAP_FAILED == mmap(
+        <void*>address, nbytes, PROT_NONE, MAP_SHARED | MAP_FIXED, page_file(card, page), page.offset
+    ):
         return end_call(sim, DRIVER_OUT_OF_MEMORY)
     page.refs += 1
     region_add(sim, MAPPING, DEVICE_MEMORY, address, nbytes).page = page

@@ -16,10 +16,12 @@ from posix.mman cimport (
     munmap,
 )
 from posix.types cimport off_t
+from posix.unistd cimport close
 
 from gpualloc._driver cimport DEVICE_MEMORY, PINNED_MEMORY, MemoryKind
 from gpualloc.devices.sim.state cimport (
     ALLOCATION,
+    FILE_BYTES,
     GRANULARITY,
     MAPPING,
     REGISTRATION,
@@ -149,12 +151,26 @@ cdef void regions_remove_owned(Sim* sim, uintptr_t start, uintptr_t end) noexcep
     regions_remove_owned(sim, span.end, end)
 
 
+cdef bint page_place(Card* card, Page* page) noexcept nogil:
+    """As late as it can be, since a page may be far larger than anything that can be mapped."""
+    if page.offset == 0 and page.nbytes <= FILE_BYTES - card.file_used:
+        page.offset = card.file_used
+        card.file_used += page.nbytes  # offsets are never used again: the file is sparse, and has exbibytes of them
+    return page.offset != 0
+
+
+cdef int page_file(Card* card, Page* page) noexcept nogil:
+    return page.foreign_file - 1 if page.foreign_file else card.file
+
+
 cdef void page_drop(Card* card, Page* page) noexcept nogil:
     page.refs -= 1
     if page.refs == 0:
-        if page.offset != 0:
+        if page.offset != 0 and not page.is_shared:
             fallocate(card.file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, page.offset, page.nbytes)
-        if page.is_on_host:
+        if page.foreign_file:
+            close(page_file(card, page))
+        elif page.is_on_host:
             card.pinned_bytes -= page.nbytes
         else:
             card.used_bytes -= page.nbytes

@@ -63,6 +63,8 @@ cdef struct Page:
     size_t nbytes
     size_t refs                     # its handle and its mappings
     bint is_on_host                 # it counts as pinned memory
+    bint is_shared                  # exported or imported: its bytes stay for as long as the file does
+    int foreign_file                # 1 more than an imported one's descriptor; 0 for the card's own
 
 cdef enum RegionKind:
     RESERVATION

@@ -15,7 +15,8 @@ from gpualloc.engine.order.progress cimport lanes_await, lanes_gather, lanes_ref
 from gpualloc.engine.policy.budget cimport budget_allows, budget_room
 from gpualloc.engine.policy.trim cimport trim_heap, trim_other_pools, trim_to
 from gpualloc.engine.runtime.failure cimport driver_status, note_shortage
-from gpualloc.engine.runtime.platform cimport FORKED, INVALID_STREAM, OK, OUT_OF_HOST_MEMORY, OUT_OF_MEMORY
+from gpualloc.engine.runtime.platform cimport FORKED, INVALID_ARGUMENT, INVALID_STREAM, OK, OUT_OF_HOST_MEMORY
+from gpualloc.engine.runtime.platform cimport OUT_OF_MEMORY
 from gpualloc.engine.runtime.slow_path cimport slow_path_begin, slow_path_end, slow_path_nap, slow_path_relock
 from gpualloc.engine.runtime.slow_path cimport slow_path_unlock
 from gpualloc.engine.state cimport ASLEEP, DROPPED, FREE, LIVE, ON_CARD, STRANDED, Block, Heap, Place, SlowPath
@@ -171,9 +172,16 @@ cdef int shed_idle(SlowPath* slow, Journey* journey) noexcept nogil:
     return status
 
 
+cdef int refuse_exported(PoolState* pool, Journey* journey) noexcept nogil:
+    cdef Heap* heap = first_heap(pool) if journey.goal != ON_CARD else NULL
+    while heap != NULL and not (heap.space.exported_bytes > 0 and is_chosen(journey.choice, heap)):
+        heap = next_heap(heap)
+    return OK if heap == NULL else INVALID_ARGUMENT
+
+
 cdef int send(SlowPath* slow, Journey* journey) noexcept nogil:
     cdef PoolState* pool = slow.pool
-    cdef int status = lanes_refuse_capture(slow) or shed_idle(slow, journey)
+    cdef int status = lanes_refuse_capture(slow) or shed_idle(slow, journey) or refuse_exported(pool, journey)
     if status != OK:
         return status
     status = plan(pool, journey)

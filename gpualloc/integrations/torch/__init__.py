@@ -18,17 +18,17 @@ def install() -> None:
     # import may itself call `install`.
     import torch
 
+    if not _has_cuda():
+        raise RuntimeError(
+            f"gpualloc cannot be installed into PyTorch {torch.__version__}, which was built without CUDA: "
+            "install a CUDA build, or leave 'torch' out"
+        )
     from gpualloc.integrations.torch._install import replace_allocator
     from gpualloc.integrations.torch._operators import watch_operators
 
     with _lock:
         if _installed:
             return
-        if not _has_cuda():
-            raise RuntimeError(
-                f"gpualloc cannot be installed into PyTorch {torch.__version__}, which was built without CUDA: "
-                "install a CUDA build, or leave 'torch' out"
-            )
         if torch.cuda.is_initialized() or not replace_allocator():
             raise RuntimeError(
                 "it is too late to install gpualloc into PyTorch, which has already initialised CUDA or been given "

@@ -10,3 +10,4 @@ cdef size_t free(void* ptr, int* device) noexcept nogil
 cdef Outcome record_stream(void* ptr, Stream stream) noexcept nogil
 cdef void admit(Ledger* ledger, Entry* entry, bint is_immortal) noexcept nogil      # a block that a pool has handed out
 cdef void unlock_and_attach(Ledger* ledger, Source* source, Stream stream) noexcept nogil
+cdef bint find_entry(void* ptr, Entry* entry) noexcept nogil

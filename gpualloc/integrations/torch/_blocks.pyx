@@ -94,6 +94,13 @@ cdef Outcome record_stream(void* ptr, Stream stream) noexcept nogil:
     return DONE if status == GA_OK else fail_with_status(status)
 
 
+cdef bint find_entry(void* ptr, Entry* entry) noexcept nogil:
+    cdef Ledger* ledger = lock_owner(ptr, entry)
+    if ledger != NULL:
+        unlock_ledger(ledger)
+    return ledger != NULL
+
+
 cdef inline Ledger* lock_owner(void* ptr, Entry* entry) noexcept nogil:
     """The ledger that has this block, locked; or NULL. A thread that keeps to one device touches no other's lock."""
     global likeliest_ledger

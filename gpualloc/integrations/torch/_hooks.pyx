@@ -12,6 +12,7 @@ from gpualloc.integrations.torch._history cimport snapshot, start_tracking
 from gpualloc.integrations.torch._ledger cimport Ledger, forget_sources, newest_ledger
 from gpualloc.integrations.torch._private cimport count_holds, enter_space, hold_space, leave_space, list_live
 from gpualloc.integrations.torch._private cimport release_space, restore, set_lending
+from gpualloc.integrations.torch._sharing cimport close_shared, open_shared, share
 from gpualloc.integrations.torch._statistics cimport count_all_growth, reset_peaks, reset_totals, usage
 from gpualloc.integrations.torch._types cimport DONE, Hooks, Outcome
 
@@ -108,6 +109,9 @@ table.leave_space = leave_space
 table.set_lending = set_lending
 table.list_live = list_live
 table.restore = restore
+table.share = share
+table.open_shared = open_shared
+table.close_shared = close_shared
 table.record_history = record_history
 table.start_tracking = start_tracking
 table.annotate = annotate

@@ -5,7 +5,7 @@ import warnings
 
 import torch
 
-from gpualloc.integrations.torch import _compiler, _hooks
+from gpualloc.integrations.torch import _compiler, _hooks, _receiving
 
 
 def replace_allocator() -> bool:
@@ -22,7 +22,10 @@ def replace_allocator() -> bool:
         )
         return _install_plain_hooks()
     library.gpualloc_install.restype = ctypes.c_bool
-    return bool(library.gpualloc_install(ctypes.c_void_p(_hooks.table_address())))
+    if not library.gpualloc_install(ctypes.c_void_p(_hooks.table_address())):
+        return False
+    _receiving.check_receivers()
+    return True
 
 
 def _install_plain_hooks() -> bool:

@@ -106,6 +106,9 @@ cdef extern from "integrations/torch/hooks.h" namespace "gpualloc" nogil:
         void (*set_lending)(int, uint64_t, cbool) noexcept nogil
         void (*list_live)(int, uint64_t, void*, void (*)(void*, const Placement*) noexcept nogil) noexcept nogil
         Outcome (*restore)(int, uint64_t, const Placement*, size_t) noexcept nogil
+        Outcome (*share)(void*, char*, size_t*, ptrdiff_t*) noexcept nogil
+        Outcome (*open_shared)(const char*, size_t, int, void**, void**) noexcept nogil
+        void (*close_shared)(void*) noexcept nogil
         void (*record_history)(const Witness*, HistorySettings) noexcept nogil
         void (*start_tracking)(const Witness*) noexcept nogil
         void (*annotate)(int, void*) noexcept nogil

@@ -17,20 +17,13 @@
 #include "history.h"
 #include "native.h"
 #include "nccl.h"
+#include "sharing.h"
 
 namespace gpualloc {
 namespace {
 
 namespace pluggable = torch::cuda::CUDAPluggableAllocator;
 using Pluggable = pluggable::CUDAPluggableAllocator;
-
-[[noreturn]] void refuse(const char* feature, const char* advice) {
-    C10_THROW_ERROR(NotImplementedError, c10::str("gpualloc does not support ", feature, ". ", advice));
-}
-
-[[noreturn]] void refuse_ipc() {
-    refuse("sending CUDA tensors to another process", "Send CPU tensors, or use torch.distributed.");
-}
 
 // As `drop_backend` in _environment.py, for when C++ starts CUDA, as `pin_memory` does. That holds a lock for which a
 // thread with the GIL may be waiting, so Python cannot be called.
@@ -361,16 +354,22 @@ public:
         return cudaMemcpyPeerAsync(dst, dst_device, src, src_device, nbytes, stream);
     }
 
-    // What is not supported.
+    // Other processes.
 
-    caching::ShareableHandle shareIpcHandle(void*) override { refuse_ipc(); }
+    caching::ShareableHandle shareIpcHandle(void* ptr) override {
+        return native_pools->has(ptr) ? native_pools->replaced()->shareIpcHandle(ptr) : sharing::share(ptr);
+    }
 
-    std::shared_ptr<void> getIpcDevPtr(std::string) override { refuse_ipc(); }
+    std::shared_ptr<void> getIpcDevPtr(std::string handle) override {
+        auto opened = sharing::open(handle, current_device());
+        return opened ? opened : native_pools->replaced()->getIpcDevPtr(std::move(handle));
+    }
 
 private:
     void* allocate_on(size_t nbytes, DeviceIndex device, Stream stream) {
         void* ptr;
         auto handle = static_cast<cudaStream_t>(stream.handle);
+        if (!filters.any()) sharing::collect_before(nbytes);
         uint64_t space = filters.space_for(device, handle);
         if (space != 0 && native_pools->owner_of(device, pool_of(space))) return native_pools->allocate(nbytes, handle);
         Outcome outcome = hooks->allocate(nbytes, device, stream, space, &ptr);

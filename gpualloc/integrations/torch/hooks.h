@@ -10,6 +10,8 @@ enum Outcome { DONE, OUT_OF_MEMORY, FAILED };  // after the last two, Hooks::mes
 
 enum SizeClass { ANY_SIZE, SMALL, LARGE, SIZE_CLASSES };  // in the order of PyTorch's StatType
 
+constexpr size_t MOST_HANDLE_BYTES = 64;
+
 struct Tally {
     int64_t current, peak, allocated, freed;
 };
@@ -105,6 +107,12 @@ struct Hooks {
     void (*list_live)(int device, uint64_t space, void* self, void (*add)(void* self, const Placement* block));
     // Frees the space's live blocks, and makes these live instead.
     Outcome (*restore)(int device, uint64_t space, const Placement* blocks, size_t count);
+
+    // Other processes. These take the GIL. `share` fills in a handle of at most MOST_HANDLE_BYTES, for a live block.
+    Outcome (*share)(void* ptr, char* handle, size_t* length, ptrdiff_t* offset);
+    // Leaves `mapping` NULL if the handle is not gpualloc's.
+    Outcome (*open_shared)(const char* handle, size_t length, int device, void** ptr, void** mapping);
+    void (*close_shared)(void* mapping);
 
     // These never take the GIL themselves. A process has one witness, which must last.
     void (*record_history)(const Witness* witness, HistorySettings settings);

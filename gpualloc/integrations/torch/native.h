@@ -20,6 +20,8 @@ class NativePools {
 public:
     explicit NativePools(caching::CUDAAllocator* replaced) : native_(replaced) {}
 
+    caching::CUDAAllocator* replaced() const { return native_; }
+
     // NULL until there has been such a pool.
     caching::CUDAAllocator* in_use() const { return is_started_ ? native_ : nullptr; }
 
@@ -81,6 +83,11 @@ public:
             }
         }
         return nullptr;
+    }
+
+    bool has(void* ptr) {
+        std::lock_guard<std::mutex> guard(mutex_);
+        return is_recorded_.count(ptr) != 0;
     }
 
     // This and `free` give false for a block that is not one of these pools'.

@@ -240,12 +240,6 @@ def test_the_profiler_sees_allocations():
     assert [event.device_memory_usage for event in profile.events() if event.name == "aten::empty"] == [tensor.nbytes]
 
 
-@pytest.mark.tensors
-def test_sending_a_tensor_is_refused_by_name():
-    with pytest.raises(RuntimeError, match="gpualloc does not support"):
-        cuda_bytes(4).untyped_storage()._share_cuda_()
-
-
 def captured(function, **options):
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, **options):

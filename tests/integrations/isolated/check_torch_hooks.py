@@ -393,3 +393,19 @@ def test_an_overrun_in_debug_mode_is_reported_at_the_free(pool, monkeypatch):
     ctypes.memset(ptr, 1, 101)
     free(ptr)
     assert [report.exc_type for report in reports] == [gpualloc.CorruptionError]
+
+
+def test_a_block_is_opened_by_its_handle_until_it_is_freed(pool):
+    handle, length, offset = ctypes.create_string_buffer(64), c_size_t(), ctypes.c_ssize_t()
+    first, ptr, opened, mapping = allocate(512), allocate(3 * MIB), c_void_p(), c_void_p()
+    ctypes.memmove(ptr, b"sent", 4)
+    assert hooks.share(ptr + 1, handle, length, offset) == FAILED
+    assert hooks.share(ptr, handle, length, offset) == DONE
+    assert length.value != 64, "PyTorch would take it for a legacy handle"
+    assert hooks.open_shared(handle, length, 0, opened, mapping) == DONE
+    assert (opened.value != ptr, ctypes.string_at(opened.value + offset.value, 4)) == (True, b"sent")
+    hooks.close_shared(mapping)
+    free(ptr), free(first)
+    assert hooks.open_shared(handle, length, 0, opened, mapping) == FAILED
+    assert b"stale" in hooks.message()
+    assert (hooks.open_shared(bytes(64), 64, 0, opened, mapping), mapping.value) == (DONE, None)

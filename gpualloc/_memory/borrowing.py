@@ -1,0 +1,121 @@
+"""`open_buffer`: maps what another process has exported."""
+
+import itertools
+import os
+import socket
+import threading
+import weakref
+from contextlib import suppress
+from functools import partial
+
+from gpualloc._base import methods
+from gpualloc._memory.loan_protocol import (
+    ANSWER,
+    ASK,
+    END,
+    HANDLE,
+    LONGEST_MESSAGE,
+    MAGIC,
+    address_of,
+    is_same_user,
+    new_socket,
+)
+from gpualloc._memory.shared_pages import Mapping, buffer_over
+from gpualloc._objects.buffer import Buffer
+from gpualloc.devices import BaseDevice
+
+PATIENCE_SECONDS = 60.0
+_GONE = (
+    "the handle is stale: the process that exported it has ended, or is another user's, or is in another network "
+    "namespace or on another machine"
+)
+
+
+class _Connection:
+    """To one lender, for as long as any of its loans lasts."""
+
+    def __init__(self, lender: bytes) -> None:
+        self.socket = new_socket()
+        weakref.finalize(self, self.socket.close).atexit = False
+        self.socket.settimeout(PATIENCE_SECONDS)
+        self.socket.connect(address_of(lender))
+        if not is_same_user(self.socket):
+            raise ConnectionRefusedError
+        self._asking = threading.Lock()
+
+    def add_page(self, mapping: Mapping, loan: int, key: bytes, offset: int) -> tuple[int, int]:
+        """The one at that offset of the buffer. Gives where it starts and ends."""
+        with self._asking:
+            self.socket.send(ASK.pack(loan, key, offset), socket.MSG_NOSIGNAL)
+            while True:
+                message, descriptors, _, _ = socket.recv_fds(self.socket, LONGEST_MESSAGE, 1)
+                try:
+                    if not message:
+                        raise ConnectionResetError
+                    answered, start, size = ANSWER.unpack_from(message)
+                    if answered != loan:  # its question was interrupted
+                        continue
+                    if size == 0:
+                        raise ValueError(message[ANSWER.size :].decode(errors="replace"))
+                    if not descriptors:
+                        raise OSError("this process has too many open files to receive a page")
+                    mapping.add(descriptors[0], size)
+                    return start, start + size
+                finally:
+                    for descriptor in descriptors:
+                        os.close(descriptor)
+
+    def end(self, loan: int) -> None:
+        """Takes no lock, since any collection may call it."""
+        with suppress(OSError):
+            self.socket.send(END.pack(loan), socket.MSG_NOSIGNAL)
+
+
+_connections: weakref.WeakValueDictionary[bytes, _Connection] = weakref.WeakValueDictionary()
+_loans = itertools.count()
+
+
+def is_handle(handle: bytes) -> bool:
+    return len(handle) == HANDLE.size and handle.startswith(MAGIC)
+
+
+def borrow(handle: bytes, device: BaseDevice) -> tuple[Mapping, int, int]:
+    """The mapping, and the buffer's offset in it and size."""
+    _, lender, key, nbytes = HANDLE.unpack(handle)
+    try:
+        connection = _connections[lender] = _connections.get(lender) or _Connection(lender)
+        loan = next(_loans)
+        mapping = Mapping(device, partial(connection.end, loan))
+        try:
+            start, end = connection.add_page(mapping, loan, key, 0)
+            while end < nbytes:
+                _, end = connection.add_page(mapping, loan, key, end)
+            mapping.map()
+        except BaseException:
+            connection.end(loan)  # now, since the traceback keeps the mapping
+            raise
+        return mapping, -start, nbytes
+    except ConnectionError:
+        raise ValueError(_GONE) from None
+    except TimeoutError:
+        raise TimeoutError(f"the process that exported the buffer did not answer in {PATIENCE_SECONDS:g} s") from None
+
+
+def open_buffer(handle: bytes) -> Buffer:
+    """The memory of another process's `buffer.export()`, on the current device. Its block lives until this is freed."""
+    if not isinstance(handle, bytes):
+        raise TypeError(f"a handle is the bytes that Buffer.export returns, not {type(handle).__name__}")
+    if not is_handle(handle):
+        raise ValueError("these bytes are not a handle from Buffer.export")
+    pool = methods.pool_or_default(None)
+    return buffer_over(*borrow(handle, pool.device), pool)
+
+
+def _disconnect_child() -> None:
+    """Its copy of a socket would keep the parent's loans after the parent's death."""
+    for connection in list(_connections.values()):
+        connection.socket.close()
+    _connections.clear()
+
+
+os.register_at_fork(after_in_child=_disconnect_child)

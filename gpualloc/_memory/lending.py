@@ -1,0 +1,169 @@
+"""`Buffer.export`, and the thread that gives other processes the pages of what has been exported."""
+
+import atexit
+import os
+import select
+import socket
+import threading
+import time
+from array import array
+from contextlib import suppress
+
+from gpualloc._memory.loan_protocol import (
+    ANSWER,
+    ASK,
+    END,
+    HANDLE,
+    LONGEST_MESSAGE,
+    MAGIC,
+    address_of,
+    is_same_user,
+    new_socket,
+)
+from gpualloc._memory.shared_pages import STALE, Loan, Offer
+from gpualloc._objects.buffer import Buffer
+from gpualloc._objects.queue import Queue
+
+_FIRST_TIDY = 64  # offers
+_PAUSE_WITHOUT_DESCRIPTORS = 0.05
+
+
+class _Lender:
+    def __init__(self) -> None:
+        self.name = os.urandom(16)
+        self._offers: dict[bytes, Offer] = {}
+        self._keys: dict[tuple[int, int, int], bytes] = {}  # PyTorch knows a storage by its handle, so one has one
+        self._tidy_above = _FIRST_TIDY
+        self._borrowers: dict[int, tuple[socket.socket, dict[int, Loan]]] = {}
+        self._listener = new_socket()
+        self._listener.setblocking(False)
+        self._listener.bind(address_of(self.name))
+        self._listener.listen(socket.SOMAXCONN)
+        self._poll = select.epoll()
+        self._poll.register(self._listener, select.EPOLLIN)
+        threading.Thread(target=self._serve, name="gpualloc export", daemon=True).start()
+
+    def publish(self, offer: Offer) -> bytes:
+        if len(self._offers) > self._tidy_above:
+            self._offers = {key: each for key, each in self._offers.items() if each.is_live()}
+            self._keys = {each.identity: key for key, each in self._offers.items()}
+            self._tidy_above = 2 * len(self._offers) + _FIRST_TIDY
+        key = self._keys.get(offer.identity)
+        if key not in self._offers or not self._offers[key].is_live():  # a later pool may repeat a dead one's token
+            self._offers[key := os.urandom(16)] = offer
+            self._keys[offer.identity] = key
+        return HANDLE.pack(MAGIC, self.name, key, offer.nbytes)
+
+    def answer_waiting(self) -> None:
+        can_accept = True
+        while can_accept and (ready := self._poll.poll(0)):
+            for descriptor, _ in ready:
+                if descriptor in self._borrowers:
+                    self._hear(*self._borrowers[descriptor])
+                else:
+                    can_accept = self._accept()
+
+    def close(self) -> None:
+        """The loans stay: their pages are still mapped elsewhere."""
+        self._poll.close()
+        self._listener.close()
+        for connection, _ in self._borrowers.values():
+            connection.close()
+
+    def _serve(self) -> None:
+        with suppress(OSError, ValueError):  # from a poll that has been closed
+            while True:
+                self._poll.poll()
+                with _lock:
+                    self.answer_waiting()
+
+    def _accept(self) -> bool:
+        try:
+            connection, _ = self._listener.accept()
+        except OSError:
+            time.sleep(_PAUSE_WITHOUT_DESCRIPTORS)
+            return False
+        if is_same_user(connection):
+            connection.setblocking(False)
+            self._borrowers[connection.fileno()] = connection, {}
+            self._poll.register(connection, select.EPOLLIN)
+        else:
+            connection.close()
+        return True
+
+    def _hear(self, connection: socket.socket, loans: dict[int, Loan]) -> None:
+        with suppress(OSError):
+            message = connection.recv(LONGEST_MESSAGE)
+            if len(message) == END.size:
+                loans.pop(END.unpack(message)[0], None)
+                return
+            if len(message) == ASK.size:
+                self._answer(connection, loans, *ASK.unpack(message))
+                return
+        self._poll.unregister(connection)
+        del self._borrowers[connection.fileno()]
+        connection.close()
+
+    def _answer(self, connection: socket.socket, loans: dict[int, Loan], number: int, key: bytes, offset: int) -> None:
+        try:
+            if number not in loans:
+                if key not in self._offers:
+                    raise ValueError(STALE)
+                loans[number] = Loan(self._offers[key])
+            start, size, descriptor = loans[number].page_at(offset)
+        except Exception as refusal:
+            connection.send((ANSWER.pack(number, 0, 0) + str(refusal).encode())[:LONGEST_MESSAGE], socket.MSG_NOSIGNAL)
+            return
+        try:
+            rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", [descriptor])
+            connection.sendmsg([ANSWER.pack(number, start, size)], [rights], socket.MSG_NOSIGNAL)
+        finally:
+            os.close(descriptor)
+
+
+_lock = threading.RLock()  # guards the lender and all that it has
+_lender: _Lender | None = None
+_closed: list[_Lender] = []
+
+
+def publish(offer: Offer) -> bytes:
+    global _lender
+    with _lock:
+        _lender = _lender or _Lender()
+        return _lender.publish(offer)
+
+
+def export(buffer: Buffer) -> bytes:
+    offer, queue = Offer.of(buffer), Queue.of(buffer)
+    if queue.is_tied_to_capture():
+        raise RuntimeError("a buffer cannot be exported while its stream is being captured")
+    queue.synchronize()  # the stream may still be working on these bytes, for this owner or the one before
+    return publish(offer)
+
+
+def settle() -> None:
+    """Ends the loans whose end has been announced, without waiting for the thread to get round to it."""
+    with _lock:
+        if _lender is not None:
+            _lender.answer_waiting()
+
+
+@atexit.register
+def _stop() -> None:
+    """The thread may not be inside the driver while that shuts down."""
+    global _lender
+    with _lock:
+        if _lender is not None:
+            _lender.close()
+            _closed.append(_lender)
+        _lender = None
+
+
+def _stop_in_child() -> None:
+    """A child's copy of a socket would hide its parent's death."""
+    global _lock
+    _lock = threading.RLock()
+    _stop()
+
+
+os.register_at_fork(after_in_child=_stop_in_child)

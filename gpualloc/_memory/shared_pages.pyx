@@ -1,0 +1,179 @@
+"""The pages under a range of memory: exported by the process that owns it, and mapped by another."""
+
+cimport cython
+from libc.stdint cimport uint64_t
+
+from gpualloc._core cimport Pool
+from gpualloc._driver cimport DEVICE_MEMORY, DRIVER_CAPTURE_UNSUPPORTED, DRIVER_OK, Context, Scope
+from gpualloc._objects.buffer cimport Allocation, Buffer, Internals, share_of
+from gpualloc._objects.status cimport check_status
+from gpualloc.devices.base cimport BaseDevice
+from gpualloc.engine.api cimport INVALID_ARGUMENT, PAGED, ExportedPage, Space, export_begin, export_end, export_is_live
+from gpualloc.engine.api cimport export_page
+
+STALE = "the handle is stale: its buffer has been freed"
+
+
+@cython.final
+@cython.auto_pickle(False)
+cdef class Offer:
+    """A range that other processes may open for as long as its block lives. It does not keep the block."""
+
+    @staticmethod
+    def of(Buffer buffer not None):
+        cdef Allocation allocation = buffer.allocation()
+        cdef PoolState* engine = allocation.internals.engine
+        if allocation.mapping is not None:
+            raise ValueError("this buffer is another process's: pass on the handle that opened it")
+        if allocation.internals.stack != NULL:
+            raise ValueError("a Stack's buffer cannot be exported: allocate it from the pool")
+        if engine.kind != DEVICE_MEMORY or engine.space.backing != PAGED:
+            raise ValueError("only device memory with the paged backing can be exported; the exact has ipc_handle()")
+        if buffer.block.nbytes == 0:
+            raise ValueError("a buffer of no bytes cannot be exported")
+        cdef Offer offer = offer_block(engine, allocation.block)
+        offer.weak_share, offer.address, offer.nbytes = buffer.weak(), buffer.ptr, buffer.nbytes
+        return offer
+
+    @property
+    def identity(self):
+        return self.block.token, self.address, self.nbytes
+
+    def is_live(self):
+        if self.weak_share is not None:
+            return self.weak_share.lock() is not None
+        cdef bint is_live
+        with nogil:
+            is_live = export_is_live(self.engine, &self.block)
+        return is_live
+
+
+cdef Offer offer_block(PoolState* engine, BlockHandle block):
+    cdef Offer offer = Offer.__new__(Offer)
+    offer.engine, offer.block, offer.address, offer.nbytes = engine, block, <uintptr_t>block.ptr, block.nbytes
+    return offer
+
+
+@cython.final
+@cython.auto_pickle(False)
+@cython.no_gc_clear
+cdef class Loan:
+    """One opening of an offer. While it lasts, the pages stay on the card, and a Buffer's block stays live."""
+
+    cdef Offer offer
+    cdef Buffer share
+    cdef Space* space
+
+    def __cinit__(self, Offer offer not None):
+        cdef int status
+        self.offer = offer
+        if offer.weak_share is not None:
+            self.share = offer.weak_share.lock()
+            if self.share is None:
+                raise ValueError(STALE)
+        with nogil:
+            status = export_begin(offer.engine, &offer.block, &self.space)
+        check_live(status)
+        if self.space == NULL:
+            raise ValueError("the buffer is asleep or has spilled: its owner must call pool.wake() first")
+
+    def __dealloc__(self):
+        if self.space != NULL:
+            with nogil:
+                export_end(self.space, self.offer.block.nbytes)
+
+    def page_at(self, size_t offset):
+        """The page's offset from the range's start, its size, and a descriptor for the caller to close."""
+        cdef ExportedPage page
+        cdef int status
+        if offset >= self.offer.nbytes:
+            raise ValueError("the handle does not match its buffer")
+        with nogil:
+            status = export_page(self.offer.engine, &self.offer.block, self.offer.address + offset, &page)
+        check_live(status)
+        return <long long>(page.address - self.offer.address), page.size, page.descriptor
+
+
+cdef int check_live(int status) except -1:
+    if status == INVALID_ARGUMENT:
+        raise ValueError(STALE)
+    return check_status(status)
+
+
+cdef list put_off = []              # mappings that were dropped during a capture, which forbids the wait
+
+
+@cython.final
+@cython.auto_pickle(False)
+@cython.no_gc                       # or the collector could close the loan's socket while the pages are still mapped
+cdef class Mapping:
+    """Another process's pages, side by side. Dropping it waits for the device, unmaps them, and calls `give_back`."""
+
+    cdef BaseDevice device
+    cdef object give_back
+    cdef list imported              # (handle, size) of each page
+    cdef readonly uintptr_t base
+    cdef size_t size, mapped
+
+    def __cinit__(self, BaseDevice device not None, give_back):
+        self.device, self.give_back, self.imported = device, give_back, []
+
+    def __dealloc__(self):
+        cdef Mapping heir
+        if self.give_back is None or not self.device.may_call():
+            return
+        if self.unmap():
+            self.give_back()
+        else:
+            heir = Mapping(self.device, self.give_back)
+            heir.base, heir.size, heir.mapped = self.base, self.size, self.mapped
+            put_off.append(heir)
+
+    cdef bint unmap(self) noexcept:
+        cdef Context* context = &self.device.context
+        cdef Scope scope
+        cdef bint is_entered = self.device.try_enter(&scope)    # pages outlive their context
+        cdef int code = DRIVER_OK
+        if is_entered and self.mapped > 0:
+            with nogil:
+                code = context.driver.synchronize(context)
+        for handle, _ in self.imported:
+            context.driver.page_release(context, handle)
+        if code != DRIVER_CAPTURE_UNSUPPORTED and self.mapped > 0:
+            context.driver.page_unmap(context, self.base, self.mapped)
+        if code != DRIVER_CAPTURE_UNSUPPORTED and self.base != 0:
+            context.driver.address_free(context, self.base, self.size)
+        if is_entered:
+            context.driver.leave(context, &scope)
+        return code != DRIVER_CAPTURE_UNSUPPORTED
+
+    def add(self, int descriptor, size_t size):
+        cdef uint64_t handle = 0
+        cdef Scope scope
+        self.device.enter(&scope)
+        cdef int code = self.device.context.driver.page_import(&self.device.context, descriptor, size, &handle)
+        self.device.leave(&scope, code, "cuMemImportFromShareableHandle")
+        self.imported.append((handle, size))
+        self.size += size
+
+    def map(self):
+        cdef Context* context = &self.device.context
+        cdef Scope scope
+        put_off.clear()
+        self.device.enter(&scope)
+        cdef int code = context.driver.address_reserve(context, self.size, &self.base)
+        for handle, size in self.imported:
+            code = code or context.driver.page_map(context, self.base + self.mapped, size, handle)
+            self.mapped += size if code == DRIVER_OK else 0
+        code = code or context.driver.set_access(context, self.base, self.size, context.ordinal)
+        self.device.leave(&scope, code, "mapping another process's pages")
+
+
+def buffer_over(Mapping mapping not None, size_t offset, size_t nbytes, Pool pool not None):
+    """The pool only resolves its streams: the memory is in none of its figures."""
+    cdef Allocation allocation = Allocation.__new__(Allocation)
+    allocation.internals, allocation.allocator, allocation.mapping = <Internals>pool._state, pool, mapping
+    allocation.shares = 1
+    buffer = share_of(allocation, <void*>(mapping.base + offset), nbytes)
+    allocation.shares = 1
+    return buffer

@@ -1,0 +1,54 @@
+"""Simulated pages between processes. A page's descriptor is the card's file, opened anew and set to that page."""
+
+from libc.stdint cimport uint64_t
+from libc.stdio cimport SEEK_CUR, SEEK_SET, snprintf
+from posix.fcntl cimport O_CLOEXEC, O_RDWR, open
+from posix.unistd cimport lseek
+
+from gpualloc._driver cimport DRIVER_INVALID_VALUE, DRIVER_OK, DRIVER_OUT_OF_MEMORY, Context
+from gpualloc.devices.sim.regions cimport page_file, page_place
+from gpualloc.devices.sim.state cimport Page, Sim, begin_call, end_call, handle_add, handle_find, sim_of, zeroed
+
+
+cdef int reopen(int file) noexcept nogil:
+    """Unlike a duplicate, it has a position of its own."""
+    cdef char[32] path
+    snprintf(path, sizeof(path), "/proc/self/fd/%d", file)
+    return open(path, O_RDWR | O_CLOEXEC)
+
+
+cdef int page_export(const Context* context, uint64_t handle, int* descriptor) noexcept nogil:
+    cdef Sim* sim = sim_of(context)
+    cdef int code = begin_call(sim, "page_export", 0)
+    if code != DRIVER_OK:
+        return code
+    cdef Page* page = <Page*>handle_find(sim.card, &sim.card.page_handles, handle)
+    if page == NULL or page.is_on_host:
+        return end_call(sim, DRIVER_INVALID_VALUE)
+    descriptor[0] = reopen(page_file(sim.card, page)) if page_place(sim.card, page) else -1
+    if descriptor[0] < 0:
+        return end_call(sim, DRIVER_OUT_OF_MEMORY)
+    lseek(descriptor[0], page.offset, SEEK_SET)
+    page.is_shared = True
+    return end_call(sim, DRIVER_OK)
+
+
+cdef int page_import(const Context* context, int descriptor, size_t nbytes, uint64_t* handle) noexcept nogil:
+    cdef Sim* sim = sim_of(context)
+    cdef int code = begin_call(sim, "page_import", 0)
+    if code != DRIVER_OK:
+        return code
+    cdef long offset = lseek(descriptor, 0, SEEK_CUR)
+    cdef int file = reopen(descriptor) if offset > 0 else -1
+    if file < 0:
+        return end_call(sim, DRIVER_INVALID_VALUE)
+    cdef Page* page = <Page*>zeroed(sizeof(Page))
+    page[0] = Page(offset, nbytes, 1, False, True, file + 1)
+    sim.card.pages += 1
+    handle[0] = handle_add(&sim.card.page_handles, page)
+    return end_call(sim, DRIVER_OK)
+
+
+cdef void add_sharing_calls(Driver* driver) noexcept nogil:
+    driver.page_export = page_export
+    driver.page_import = page_import

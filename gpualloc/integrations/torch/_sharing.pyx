@@ -1,0 +1,72 @@
+# distutils: language = c++
+# distutils: extra_compile_args = -std=c++17
+# PyTorch itself keeps a tensor that it has sent until the receivers are done, and orders them after its stream.
+
+from cpython.ref cimport Py_DECREF, Py_INCREF
+from libc.stdint cimport uintptr_t
+from libc.string cimport memcpy
+
+from gpualloc._memory.shared_pages cimport offer_block
+from gpualloc.engine.api cimport PAGED, PoolState
+from gpualloc.integrations.torch._blocks cimport find_entry
+from gpualloc.integrations.torch._failures cimport fail, refuse
+from gpualloc.integrations.torch._ledger cimport Entry
+from gpualloc.integrations.torch._types cimport DONE
+
+from gpualloc._memory import borrowing, lending
+from gpualloc.integrations.torch import _pools
+
+
+cdef extern from "Python.h" nogil:
+    bint Py_IsInitialized()
+
+
+cdef tuple legacy_handle(uintptr_t address):
+    """For memory of whole allocations. Any PyTorch opens these."""
+    from cuda.bindings import driver
+
+    code, base, _ = driver.cuMemGetAddressRange(address)
+    code, handle = (code, None) if code else driver.cuIpcGetMemHandle(base)
+    if code:
+        raise RuntimeError(f"the driver gave no IPC handle: {code.name}")
+    return (<char*><uintptr_t>handle.getPtr())[:64], address - int(base)
+
+
+cdef Outcome share(void* ptr, char* handle, size_t* length, ptrdiff_t* offset) noexcept nogil:
+    cdef Entry entry
+    if not find_entry(ptr, &entry):
+        return refuse("gpualloc: only a tensor that PyTorch allocated can be sent to another process: clone it first")
+    cdef PoolState* pool = <PoolState*>entry.source.handle
+    with gil:
+        try:
+            if pool.space.backing == PAGED:
+                made, offset[0] = lending.publish(offer_block(pool, entry.block)), 0
+            else:
+                made, offset[0] = legacy_handle(<uintptr_t>ptr)
+            length[0] = len(made)
+            memcpy(handle, <const char*>made, length[0])
+        except BaseException as error:
+            return fail(error)
+    return DONE
+
+
+cdef Outcome open_shared(const char* handle, size_t length, int device, void** ptr, void** mapping) noexcept with gil:
+    mapping[0] = NULL
+    try:
+        if borrowing.is_handle(handle[:length]):
+            opened, offset, _ = borrowing.borrow(handle[:length], _pools.resolve_device(device))
+            ptr[0] = <void*><uintptr_t>(opened.base + offset)
+            Py_INCREF(opened)
+            mapping[0] = <void*>opened
+    except BaseException as error:
+        return fail(error)
+    return DONE
+
+
+cdef void drop(void* mapping) noexcept with gil:
+    Py_DECREF(<object>mapping)
+
+
+cdef void close_shared(void* mapping) noexcept nogil:
+    if Py_IsInitialized():          # tensors outlive Python
+        drop(mapping)

@@ -1,0 +1,87 @@
+"""CUDA tensors between processes."""
+
+import pytest
+from test_torch import needs_torch
+
+pytestmark = [needs_torch, pytest.mark.gpu]
+
+
+@pytest.mark.parametrize("backing", ["paged", "slab"])
+def test_tensors_cross_as_arguments_and_through_queues(sandbox, backing):
+    sandbox.write(
+        "script.py",
+        """
+        import torch, torch.multiprocessing as multiprocessing
+
+        def child(argument, there, back):
+            argument += 1
+            del argument
+            for tensor in iter(there.get, None):
+                total = tensor.sum().item()
+                del tensor
+                back.put(total)
+            back.put(torch.arange(5, device="cuda"))
+            there.get()
+
+        if __name__ == "__main__":
+            context = multiprocessing.get_context("spawn")
+            there, back = context.Queue(), context.Queue()
+            pad, small = torch.ones(300, device="cuda"), torch.ones(10, device="cuda")
+            process = context.Process(target=child, args=(small[2:], there, back), daemon=True)
+            process.start()
+            for step in range(20):
+                there.put(torch.full((step + (5 << 20),), step, device="cuda"))
+                assert back.get(timeout=100) == step * (step + (5 << 20))
+            assert torch.cuda.max_memory_allocated() < 300 << 20, "sent tensors were not collected"
+            there.put(None)
+            assert back.get(timeout=100).tolist() == [0, 1, 2, 3, 4]
+            there.put(None)
+            process.join()
+            assert (process.exitcode, small.tolist()) == (0, [1] * 2 + [2] * 8)
+        """,
+    )
+    sandbox.gpualloc_run("--backing", backing, "script.py")
+
+
+def test_a_dataloaders_workers_return_cuda_tensors(sandbox):
+    sandbox.write(
+        "script.py",
+        """
+        import torch
+
+        def on_the_gpu(rows):
+            return torch.tensor(rows, device="cuda")
+
+        if __name__ == "__main__":
+            options = {"num_workers": 1, "multiprocessing_context": "spawn", "collate_fn": on_the_gpu}
+            print(sum(batch.sum().item() for batch in torch.utils.data.DataLoader(range(64), 8, **options)))
+        """,
+    )
+    assert sandbox.gpualloc_run("script.py").stdout == "2016\n"
+
+
+def test_only_one_side_has_gpualloc(sandbox):
+    sandbox.write(
+        "script.py",
+        """
+        import torch, torch.multiprocessing as multiprocessing
+
+        def child(there, back):
+            import gpualloc
+            gpualloc.install()
+            back.put(there.get().tolist())
+            back.put(kept := torch.ones(3, device="cuda"))
+            there.get()
+
+        if __name__ == "__main__":
+            context = multiprocessing.get_context("spawn")
+            there, back = context.Queue(), context.Queue()
+            context.Process(target=child, args=(there, back), daemon=True).start()
+            there.put(torch.arange(3, device="cuda"))
+            print(back.get(timeout=100))
+            back.get(timeout=100)
+        """,
+    )
+    result = sandbox.python("script.py", status=1)
+    assert result.stdout == "[0, 1, 2]\n"
+    assert "start both with `gpualloc run`" in result.stderr
