@@ -4,6 +4,7 @@ import atexit
 import os
 import select
 import socket
+import sys
 import threading
 import time
 from array import array
@@ -148,15 +149,21 @@ def settle() -> None:
             _lender.answer_waiting()
 
 
-@atexit.register
 def _stop() -> None:
-    """The thread may not be inside the driver while that shuts down."""
     global _lender
     with _lock:
         if _lender is not None:
             _lender.close()
             _closed.append(_lender)
         _lender = None
+
+
+@atexit.register
+def _stop_at_exit() -> None:
+    """The thread may not be inside the driver while that shuts down."""
+    if _lender is not None and (children := sys.modules.get("multiprocessing.util")):
+        children._exit_function()  # its own turn may come later, and the children that it waits for may need the lender
+    _stop()
 
 
 def _stop_in_child() -> None:

@@ -286,3 +286,18 @@ def test_any_driver_call_of_the_receivers_may_fail(pool, make_sim):
             opened = None  # noqa: F841
     buffer.free()
     assert (failures >= 4, live_blocks(pool)) == (True, 0)
+
+
+def test_a_child_that_is_joined_only_at_exit_can_still_open_its_handle(in_empty_folder):
+    Path("script.py").write_text(
+        "import multiprocessing.util, time, gpualloc\n"
+        "gpualloc.SimulatedDevice().__enter__()\n"
+        "def child(handle):\n"
+        "    time.sleep(0.2)\n"
+        "    print(gpualloc.open_buffer(handle).nbytes)\n"
+        "if __name__ == '__main__':\n"
+        "    buffer = gpualloc.Pool().allocate(7)\n"
+        "    multiprocessing.get_context('spawn').Process(target=child, args=[buffer.export()]).start()\n"
+    )
+    result = subprocess.run([sys.executable, "script.py"], capture_output=True, text=True)
+    assert (result.stdout, result.stderr) == ("7\n", "")

@@ -10,14 +10,14 @@ from gpualloc._memory.borrowing import is_handle
 _rebuild = reductions.rebuild_cuda_tensor
 
 
-def rebuild_cuda_tensor(*fields: Any) -> Any:
-    is_ours = any(isinstance(field, bytes) and is_handle(field) for field in fields)
+def rebuild_cuda_tensor(*fields: Any, **named: Any) -> Any:
+    is_ours = any(isinstance(field, bytes) and is_handle(field) for field in (*fields, *named.values()))
     if is_ours and torch.cuda.get_allocator_backend() != "gpualloc":
         raise RuntimeError(
             "this CUDA tensor was sent by a process that runs on gpualloc, and only such a process can open it: start "
             "both with `gpualloc run`, or call gpualloc.install() here before CUDA is first used"
         )
-    return _rebuild(*fields)
+    return _rebuild(*fields, **named)
 
 
 def check_receivers() -> None:

@@ -369,10 +369,12 @@ private:
     void* allocate_on(size_t nbytes, DeviceIndex device, Stream stream) {
         void* ptr;
         auto handle = static_cast<cudaStream_t>(stream.handle);
-        if (!filters.any()) sharing::collect_before(nbytes);
         uint64_t space = filters.space_for(device, handle);
         if (space != 0 && native_pools->owner_of(device, pool_of(space))) return native_pools->allocate(nbytes, handle);
         Outcome outcome = hooks->allocate(nbytes, device, stream, space, &ptr);
+        if (C10_UNLIKELY(outcome == OUT_OF_MEMORY) && !filters.any() && release_what_torch_holds(device)) {
+            outcome = hooks->allocate(nbytes, device, stream, space, &ptr);
+        }
         if (C10_UNLIKELY(outcome == OUT_OF_MEMORY)) {
             if (void* lent = space == 0 ? native_pools->borrow(nbytes, device, handle) : nullptr) return lent;
             fail_for_lack_of_memory(nbytes, device, stream);
@@ -384,6 +386,18 @@ private:
             (*sanitizer)->trace_gpu_memory_allocation(c10::kCUDA, reinterpret_cast<uintptr_t>(ptr));
         }
         return ptr;
+    }
+
+    // True if it released any.
+    bool release_what_torch_holds(DeviceIndex device) {
+        auto held = [&] {
+            auto stats = getDeviceStats(device);
+            return stats.allocated_bytes[ANY_SIZE].current + stats.reserved_bytes[ANY_SIZE].current;
+        };
+        int64_t before = held();
+        sharing::collect();
+        if (auto* native = native_pools->in_use()) native->emptyCache();  // of pools that died before their tensors
+        return held() < before;
     }
 
     [[noreturn]] void fail_for_lack_of_memory(size_t nbytes, DeviceIndex device, Stream stream) {

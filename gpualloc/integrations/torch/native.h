@@ -20,7 +20,13 @@ class NativePools {
 public:
     explicit NativePools(caching::CUDAAllocator* replaced) : native_(replaced) {}
 
-    caching::CUDAAllocator* replaced() const { return native_; }
+    caching::CUDAAllocator* replaced() {
+        std::call_once(starting_, [this] {
+            native_->init(c10::cuda::device_count());
+            native_->attachAllocatorTraceTracker(history::tell_trackers);  // NCCL's registers the later segments
+        });
+        return native_;
+    }
 
     // NULL until there has been such a pool.
     caching::CUDAAllocator* in_use() const { return is_started_ ? native_ : nullptr; }
@@ -34,12 +40,8 @@ public:
 
     template <class... OwnAllocator>
     void create(DeviceIndex device, PoolId id, OwnAllocator... allocator) {
-        std::call_once(starting_, [this] {
-            native_->init(c10::cuda::device_count());
-            native_->attachAllocatorTraceTracker(history::tell_trackers);  // NCCL's registers the later segments
-            is_started_ = true;
-        });
-        native_->createOrIncrefPool(device, id, allocator...);
+        replaced()->createOrIncrefPool(device, id, allocator...);
+        is_started_ = true;
         std::lock_guard<std::mutex> guard(mutex_);
         lends_.emplace(std::pair(device, id), false);
     }

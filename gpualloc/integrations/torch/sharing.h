@@ -4,7 +4,6 @@
 #include <atomic>
 #include <memory>
 #include <string>
-#include <vector>
 
 #include "common.h"
 
@@ -29,16 +28,11 @@ inline std::shared_ptr<void> open(const std::string& handle, DeviceIndex device)
     return std::shared_ptr<void>(ptr, [mapping](void*) { hooks->close_shared(mapping); });
 }
 
-// PyTorch keeps a sent tensor's block until its receivers are done, and finds that out only when it is asked.
-inline void collect_before(size_t nbytes) {
-    if (C10_LIKELY(!has_sent) || nbytes < 1 << 20) return;
-    static auto& callbacks = *[] {
-        auto* made = new std::vector<std::unique_ptr<c10::FreeMemoryCallback>>;
-        auto* registry = c10::FreeCudaMemoryCallbacksRegistry();
-        for (const auto& name : registry->Keys()) made->push_back(registry->Create(name));
-        return made;
-    }();
-    for (auto& callback : callbacks) callback->Execute();
+// PyTorch keeps a sent tensor's block until its receivers are done, and looks when another such tensor dies or when it
+// is asked. Asking can race with a send on another thread, so it is left until memory runs out.
+inline void collect() {
+    auto* registry = c10::FreeCudaMemoryCallbacksRegistry();
+    if (has_sent) for (const auto& name : registry->Keys()) registry->Create(name)->Execute();
 }
 
 }  // namespace gpualloc::sharing

@@ -171,3 +171,13 @@ def test_generate_with_a_static_cache():
             model.generate(ids, cache_implementation="static", **options), model.generate(ids, **options)
         )
     assert trees().new_graph_id().id >= 1
+
+
+@pytest.mark.mempools
+def test_a_sent_tensor_that_its_receiver_has_released_makes_room():
+    with limited_to(300 * MIB):
+        *_, counters, counter, _, _ = empty(200 * MIB).untyped_storage()._share_cuda_()
+        with pytest.raises(torch.OutOfMemoryError):
+            empty(200 * MIB)
+        torch.UntypedStorage._release_ipc_counter_cuda(counters, counter)
+        assert empty(200 * MIB).nbytes == 200 * MIB
