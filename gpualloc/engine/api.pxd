@@ -21,7 +21,8 @@ from gpualloc.engine.state cimport Route, Space
 from gpualloc.engine.order.lanes cimport is_legacy, may_be_capturing
 
 # Policy and backing
-from gpualloc.engine.backing.exports cimport ExportedPage, export_begin, export_end, export_is_live, export_page
+from gpualloc.engine.backing.exports cimport ExportedPage, allocation_of, export_begin, export_end, export_is_live
+from gpualloc.engine.backing.exports cimport export_page
 from gpualloc.engine.heap.tokens cimport handle_clear
 from gpualloc.engine.policy.largest cimport pool_largest_allocatable
 from gpualloc.engine.policy.settings cimport pool_cap_idle, pool_grant_peer, pool_set_budget, pool_set_slack

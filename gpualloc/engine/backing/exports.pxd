@@ -18,3 +18,6 @@ cdef bint export_is_live(PoolState* pool, BlockHandle* handle) noexcept nogil
 cdef int export_begin(PoolState* pool, BlockHandle* handle, Space** space) noexcept nogil
 cdef int export_page(PoolState* pool, BlockHandle* handle, uintptr_t address, ExportedPage* page) noexcept nogil
 cdef void export_end(Space* space, size_t nbytes) noexcept nogil    # with the handle's `nbytes`
+
+# For the other backings, whose memory is shared by whole allocations: the start of the one that has this live block.
+cdef uintptr_t allocation_of(PoolState* pool, BlockHandle* handle) noexcept nogil

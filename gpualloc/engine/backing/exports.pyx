@@ -3,7 +3,7 @@ from gpualloc.engine.heap.tokens cimport block_of, is_held_by
 from gpualloc.engine.runtime.failure cimport driver_status
 from gpualloc.engine.runtime.platform cimport FORKED, INVALID_ARGUMENT, OK, is_exiting, lock_acquire, lock_release
 from gpualloc.engine.runtime.slow_path cimport is_forked, slow_path_begin, slow_path_end
-from gpualloc.engine.state cimport SlowPath
+from gpualloc.engine.state cimport EDGE, Block, SlowPath
 
 
 cdef bint export_is_live(PoolState* pool, BlockHandle* handle) noexcept nogil:
@@ -51,3 +51,15 @@ cdef void export_end(Space* space, size_t nbytes) noexcept nogil:
     cdef int* ticket = lock_acquire(&space.pool.lock)
     space.exported_bytes -= nbytes
     lock_release(ticket)
+
+
+cdef uintptr_t allocation_of(PoolState* pool, BlockHandle* handle) noexcept nogil:
+    if is_forked(pool):
+        return 0
+    cdef int* ticket = lock_acquire(&pool.lock)
+    cdef Block* block = block_of(handle)
+    while block.before.state != EDGE:
+        block = block.before
+    cdef uintptr_t start = block.address
+    lock_release(ticket)
+    return start

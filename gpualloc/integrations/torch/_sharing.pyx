@@ -6,8 +6,10 @@ from cpython.ref cimport Py_DECREF, Py_INCREF
 from libc.stdint cimport uintptr_t
 from libc.string cimport memcpy
 
+from gpualloc._driver cimport IPC_HANDLE_BYTES, Scope
 from gpualloc._memory.shared_pages cimport offer_block
-from gpualloc.engine.api cimport PAGED, PoolState
+from gpualloc.devices.base cimport BaseDevice
+from gpualloc.engine.api cimport PAGED, PoolState, allocation_of
 from gpualloc.integrations.torch._blocks cimport find_entry
 from gpualloc.integrations.torch._failures cimport fail, refuse
 from gpualloc.integrations.torch._ledger cimport Entry
@@ -21,15 +23,17 @@ cdef extern from "Python.h" nogil:
     bint Py_IsInitialized()
 
 
-cdef tuple legacy_handle(uintptr_t address):
-    """For memory of whole allocations. Any PyTorch opens these."""
-    from cuda.bindings import driver
-
-    code, base, _ = driver.cuMemGetAddressRange(address)
-    code, handle = (code, None) if code else driver.cuIpcGetMemHandle(base)
-    if code:
-        raise RuntimeError(f"the driver gave no IPC handle: {code.name}")
-    return (<char*><uintptr_t>handle.getPtr())[:64], address - int(base)
+cdef tuple legacy_handle(Entry* entry):
+    """And the block's offset. It enters the device, since a queue sends from a thread that has no context."""
+    cdef BaseDevice device = (<object>entry.source.pool).device
+    cdef char[IPC_HANDLE_BYTES] handle
+    cdef uintptr_t start
+    cdef Scope scope
+    with nogil:
+        start = allocation_of(<PoolState*>entry.source.handle, &entry.block)
+    device.enter(&scope)
+    device.leave(&scope, device.context.driver.ipc_handle(&device.context, start, handle), "cuIpcGetMemHandle")
+    return handle[:IPC_HANDLE_BYTES], <uintptr_t>entry.block.ptr - start
 
 
 cdef Outcome share(void* ptr, char* handle, size_t* length, ptrdiff_t* offset) noexcept nogil:
@@ -42,7 +46,7 @@ cdef Outcome share(void* ptr, char* handle, size_t* length, ptrdiff_t* offset) n
             if pool.space.backing == PAGED:
                 made, offset[0] = lending.publish(offer_block(pool, entry.block)), 0
             else:
-                made, offset[0] = legacy_handle(<uintptr_t>ptr)
+                made, offset[0] = legacy_handle(&entry)
             length[0] = len(made)
             memcpy(handle, <const char*>made, length[0])
         except BaseException as error:

@@ -4,6 +4,7 @@ import ctypes
 import os
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from ctypes import c_double, c_int, c_size_t, c_void_p
 from types import SimpleNamespace
 
@@ -409,3 +410,19 @@ def test_a_block_is_opened_by_its_handle_until_it_is_freed(pool):
     assert hooks.open_shared(handle, length, 0, opened, mapping) == FAILED
     assert b"stale" in hooks.message()
     assert (hooks.open_shared(bytes(64), 64, 0, opened, mapping), mapping.value) == (DONE, None)
+
+
+@pytest.mark.parametrize(("backing", "gap"), [("slab", 512), ("exact", 0)])
+def test_whole_allocations_are_shared_by_a_legacy_handle_from_any_thread(pool, backing, gap):
+    def share(ptr):
+        handle, length, offset = ctypes.create_string_buffer(64), c_size_t(), ctypes.c_ssize_t()
+        assert (hooks.share(ptr, handle, length, offset), length.value) == (DONE, 64)
+        return handle.raw, offset.value
+
+    gpualloc.set_default_pool(gpualloc.Pool(pool.device, backing=backing))
+    blocks = [allocate(512), allocate(512)]
+    with ThreadPoolExecutor() as threads:
+        (first, start), (second, offset) = threads.map(share, blocks)
+    assert (start, offset, first == second) == (0, gap, backing == "slab")
+    for ptr in blocks:
+        free(ptr)
