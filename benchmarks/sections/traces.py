@@ -61,8 +61,9 @@ def of_each(row: Row, what: str) -> Row:
 
 def memory_table(real: Figures) -> Table:
     note = (
-        "Peak reserved / peak live on the first pass, with the card free. The traces in benchmarks/traces record the "
-        "programs, and the pool was not tuned on them. A replay launches no kernels. RMM's pool starts empty."
+        "Peak reserved / peak live on the first pass, with the card free. The traces record the programs in "
+        "benchmarks/programs; the pool was tuned on other recordings of those, with other seeds. A replay launches no "
+        "kernels. RMM's pool starts empty."
     )
     table = Table("trace_memory", "Traces: memory", "Trace", dict.fromkeys(ENTRANTS, ".3f"), note)
     for trace, row in real.items():
