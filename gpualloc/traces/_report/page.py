@@ -147,8 +147,8 @@ def _timeline(findings: Findings, timeline: Timeline, colors: dict[str, str]) ->
     names = {kind: kind for kind in (*ROLES, _OTHER)} | {NO_SITE: NO_SITE if findings.has_sites else "live"}
     keys = [
         tag("span", tag("i", style=f"background: {color}"), names.get(kind) or f"from {shorten(kind)}")
-        for (kind, color), is_used in zip(legend, layers.nbytes.any(axis=0), strict=True)
-        if is_used
+        for (kind, color), nbytes in zip(legend, layers.nbytes.sum(axis=0), strict=True)
+        if nbytes
     ]
     failure = request and (request.time if timed else request.operations, request.live_bytes + request.nbytes)
     peak = findings.peak_moment, trace.peak_live_bytes
