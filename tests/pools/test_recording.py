@@ -99,14 +99,13 @@ def test_old_rows_and_failures_reach_the_file_at_once(pool):
 
 
 def test_what_was_written_before_a_crash_can_be_read():
-    pairs = "for _ in range(20000): pool.allocate(7).free()"
     result = run_program(
-        f"import time\npool.record('trace.csv')\n{pairs}\ntime.sleep(0.2)\n{pairs}\nos.kill(os.getpid(), 9)"
+        "pool.record('trace.csv')\nfor _ in range(20000): pool.allocate(7).free()\nos.kill(os.getpid(), 9)"
     )
     assert result.returncode == -signal.SIGKILL
     trace = load("trace.csv")
-    assert trace.operations >= 40000
-    assert all("the last line is cut short" in note for note in trace.notes)  # the kill can land inside a write
+    cut_short = f"line {trace.operations + 2}: left out: the last line is cut short"  # the kill can land inside a write
+    assert trace.operations > 36000 and trace.notes in [(), (cut_short,)]
 
 
 def test_a_recording_that_is_never_left_ends_at_exit_and_a_forked_child_adds_nothing():
