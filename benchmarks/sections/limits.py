@@ -70,7 +70,8 @@ def tables(figures: Figures) -> Iterator[Table]:
     note = (
         f"The smallest limit / peak live that completes: one pass, on a ladder of {len(LADDER)} limits up to "
         f"{LADDER[-1]}, in steps of 0.01 at first; and {passes:,.0f} passes on one pool, in steps of 0.02. Busy is "
-        f"reserved / live without a limit, while no work finishes ({BUSY_PASSES} passes of a short trace)."
+        f"reserved / live without a limit, while no work finishes ({BUSY_PASSES} passes of a short trace). "
+        f"{SYNTHETIC} is synthetic."
     )
     columns = {"One pass": ".2f", "Larger limits that fail": ".0f", f"{passes:,.0f} passes": ".2f", "Busy": ".3f"}
     table = Table("limits", "Traces: under a limit", "Trace", columns, note, simulated=True)
