@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from benchmarks.programs import long, short
+from benchmarks.programs import compiled, long, short
 from benchmarks.programs.parts import shapes
 from benchmarks.results import MISSING
 
@@ -43,6 +43,8 @@ PROGRAMS = {
         Program(short.gnn_sampled),
         Program(short.vit_mixed),
         Program(short.cupy_analytics, 1e-5),  # its scan adds in no fixed order
+        Program(compiled.graphed_training, 1e-3),
+        Program(compiled.static_generate, 0),
         Program(long.survivors_long, 0),
         Program(long.chat_long, 1e-3),  # below one rounding of bfloat16
         Program(long.cupy_long, 1e-5),

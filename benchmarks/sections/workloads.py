@@ -42,6 +42,9 @@ def release(contender: Any) -> None:
 
 def warm_up(_: Any, name: str) -> None:
     """Loads the program's kernels with its first few steps."""
+    programs.compiled.forget()
+    gc.unfreeze()
+    gc.collect()
     gc.freeze()  # or each collection between two runs would walk all that the libraries have imported
     programs.run(name, WARM_UP_SEED, WARM_UP_FIGURES)
 
@@ -120,6 +123,8 @@ def short_table(figures: Figures) -> Table:
         ratios = {(which, who): row[f"{who}: {which}"] / row[f"{DEFAULT}: {which}"] for which, who in times}
         table.add(name, *ratios.values(), *(memory(row, allocator) for allocator in TORCH_WORKERS))
         table.target(f"{name}, later run: time over the default allocator's", ratios["later", OURS], "at most", 1.02)
+        if hasattr(programs.compiled, name):
+            table.target(f"{name}: memory, against the default's", memory(row, OURS), "at most", memory(row, DEFAULT))
     table.summarize(figures)
     for peer in PEERS if figures else ():
         ours, theirs = (table.rows["Median"][f"Memory: {allocator}"] for allocator in (OURS, peer))

@@ -3,7 +3,7 @@ from cpython.pythread cimport PyThread_get_thread_ident
 from cpython.ref cimport Py_INCREF
 from libc.stdint cimport uintptr_t
 
-from gpualloc._driver cimport DEVICE_MEMORY, MemoryKind
+from gpualloc._driver cimport DEVICE_MEMORY, PINNED_MEMORY, MemoryKind
 from gpualloc._objects.buffer cimport Buffer
 from gpualloc._objects.sites cimport find_site
 from gpualloc._objects.status cimport check_status
@@ -37,10 +37,13 @@ cdef PoolInternals open_pool(device, kind, backing):
     cdef PoolInternals internals = PoolInternals.__new__(PoolInternals)
     internals.device = <BaseDevice?>resolve_device(device)
     cdef bint can_page = memory_kind == DEVICE_MEMORY and internals.device.context.granularity != 0
-    if chosen == -1:
+    if chosen == -1:                # pinned pages only on request: unlike slabs, they are not open to every GPU
         chosen = PAGED if can_page else SLAB
+    can_page |= memory_kind == PINNED_MEMORY and internals.device.context.has_host_pages
     if chosen == PAGED and not can_page:
-        raise ValueError("the paged backing needs device memory and a device with virtual memory management")
+        raise ValueError(
+            "the paged backing needs device or pinned memory, and a device with virtual memory management for it"
+        )
     with nogil:
         internals.engine = pool_create(&internals.device.context, memory_kind, <Backing>chosen, find_site)
     if internals.engine == NULL:

@@ -146,7 +146,7 @@ def test_a_bad_setting_changes_nothing(sim, setting, value, error):
         ({"kind": "host"}, ValueError),
         ({"kind": 1}, TypeError),
         ({"backing": "arena"}, ValueError),
-        ({"kind": "pinned", "backing": "paged"}, ValueError),
+        ({"kind": "managed", "backing": "paged"}, ValueError),
         ({"debug": "yes"}, TypeError),
         ({"device": "cuda:0"}, TypeError),
     ],

@@ -103,3 +103,11 @@ def test_a_second_gpu(gpu):
     old = pool.allocate(100)
     pool.grant_access(1)
     assert reaches(Device(1), old) and reaches(Device(1), pool.allocate(300 * MIB))
+
+
+def test_pinned_pages_need_a_grant(make_sim):
+    pool, peer = Pool(make_sim(), kind="pinned", backing="paged"), make_sim(ordinal=1)
+    buffer = pool.allocate(100)
+    assert not reaches(make_sim(ordinal=1), buffer)
+    pool.grant_access(peer)
+    assert reaches(peer, buffer) and reaches(peer, pool.allocate(40 * MIB))

@@ -9,6 +9,8 @@ import pytest
 import gpualloc
 
 ISOLATED = Path(__file__).with_name("isolated")
+GROUPS = ["tensors", "graphs", "history", "libraries", "compile", "mempools", "trees", "autotune", "generate"]
+GROUPS += ["pinned", "plain", "peers"]  # the markers of isolated/pytest.ini
 TAKE_TURNS = Path(__file__).parents[2] / "examples/take_turns.py"
 
 
@@ -25,9 +27,9 @@ BACKEND = """
 """
 
 
-@pytest.mark.parametrize("checks", ["check_torch_hooks.py", "check_torch_history.py", "check_torch_private.py"])
+@pytest.mark.parametrize("checks", ["hooks", "history", "private", "pinned_hooks"])
 def test_the_hooks_on_a_simulated_device(sandbox, checks):
-    sandbox.pytest(ISOLATED / checks)
+    sandbox.pytest(ISOLATED / f"check_torch_{checks}.py")
 
 
 def test_a_build_without_cuda_is_an_error_only_when_named(sandbox):
@@ -153,9 +155,7 @@ def test_installing_too_late_says_what_to_do(sandbox):
 
 @needs_torch
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    "group", ["tensors", "graphs", "history", "libraries", "compile", "mempools", "trees", "generate", "plain", "peers"]
-)
+@pytest.mark.parametrize("group", GROUPS)
 def test_on_a_gpu(sandbox, group):
     variables = {"TORCHINDUCTOR_COMPILE_THREADS": "1", "PYTHONFAULTHANDLER": "1"}
     if group == "plain":
@@ -165,7 +165,7 @@ def test_on_a_gpu(sandbox, group):
             gpualloc.Device(1)
         except (ValueError, gpualloc.DriverError):
             pytest.skip("there is only one GPU")
-    checks = ISOLATED / "check_torch.py", ISOLATED / "check_torch_pools.py"
+    checks = ISOLATED / "check_torch.py", ISOLATED / "check_torch_pools.py", ISOLATED / "check_torch_pinned.py"
     sandbox.pytest(*checks, "-m", group, launcher=["-m", "gpualloc", "run"], **variables)
 
 

@@ -18,11 +18,12 @@ class Scenario(NamedTuple):
 
 
 SCENARIOS = {
-    "paged": Scenario({"backing": "paged"}, 60),
+    "paged": Scenario({"backing": "paged"}, 56),
     "elastic": Scenario({"backing": "paged", "spill": "24MiB"}, 15, ElasticWorker),
     "slab": Scenario({"backing": "slab"}, 18),
     "exact": Scenario({"backing": "exact"}, 3),
     "pinned": Scenario({"kind": "pinned"}, 4),
+    "paged-pinned": Scenario({"kind": "pinned", "backing": "paged"}, 4),
 }
 
 

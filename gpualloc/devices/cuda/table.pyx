@@ -15,6 +15,7 @@ from gpualloc._driver cimport (
     DRIVER_INVALID_VALUE,
     DRIVER_NOT_INITIALIZED,
     DRIVER_OK,
+    HOST_LOCATION,
     IPC_HANDLE_BYTES,
     LEGACY_STREAM,
     MANAGED_MEMORY,
@@ -333,9 +334,13 @@ cdef int page_unmap(const Context* context, uintptr_t address, size_t nbytes) no
 
 cdef int set_access(const Context* context, uintptr_t address, size_t nbytes, int ordinal) noexcept nogil:
     cdef cu.CUmemAccessDesc grant
+    cdef cu.CUmemAllocationProp host
     memset(&grant, 0, sizeof(grant))
     grant.location.type = cu.CU_MEM_LOCATION_TYPE_DEVICE
     grant.location.id = ordinal
+    if ordinal == HOST_LOCATION:
+        host_page_properties(context, &host)
+        grant.location = host.location
     grant.flags = cu.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
     return cu.cuMemSetAccess(address, nbytes, &grant, 1)
 

@@ -25,6 +25,7 @@ from gpualloc._driver cimport (
     DRIVER_NOT_SUPPORTED,
     DRIVER_OK,
     DRIVER_OUT_OF_MEMORY,
+    HOST_LOCATION,
     IPC_HANDLE_BYTES,
     PAGEABLE_MEMORY,
     PINNED_MEMORY,
@@ -306,7 +307,7 @@ cdef int set_access(const Context* context, uintptr_t address, size_t nbytes, in
         return code
     if not is_whole_mappings(sim.card, address, end):
         return end_call(sim, DRIVER_INVALID_VALUE)
-    if ordinal < 0:
+    if ordinal < 0 and ordinal != HOST_LOCATION:
         return end_call(sim, DRIVER_INVALID_DEVICE)
     if mprotect(<void*>address, nbytes, PROT_READ | PROT_WRITE) != 0:
         return end_call(sim, DRIVER_OUT_OF_MEMORY)
@@ -314,7 +315,7 @@ cdef int set_access(const Context* context, uintptr_t address, size_t nbytes, in
         mapping = region_at(&sim.card.mappings, address)
         if ordinal == context.ordinal:
             mapping.readable = mapping.writable = True
-        else:
+        elif ordinal != HOST_LOCATION:
             numbers_add(&mapping.peers, ordinal)
         address = mapping.span.end
     return end_call(sim, DRIVER_OK)

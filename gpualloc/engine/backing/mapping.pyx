@@ -1,4 +1,4 @@
-from gpualloc._driver cimport DRIVER_OK, Context
+from gpualloc._driver cimport DRIVER_OK, HOST_LOCATION, PINNED_MEMORY, Context
 from gpualloc.engine.runtime.failure cimport driver_status, memory_status
 from gpualloc.engine.runtime.platform cimport OK
 
@@ -7,6 +7,8 @@ cdef int grant_access(PoolState* pool, uintptr_t address, size_t size) noexcept 
     cdef Context* context = &pool.context
     cdef size_t position
     cdef int code = context.driver.set_access(context, address, size, context.ordinal)
+    if pool.kind == PINNED_MEMORY:
+        code = code or context.driver.set_access(context, address, size, HOST_LOCATION)
     for position in range(pool.peer_count):
         code = code or context.driver.set_access(context, address, size, pool.peers[position])
     return memory_status(code, "cuMemSetAccess")

@@ -1,7 +1,7 @@
 from libc.stdint cimport SIZE_MAX, uint64_t, uintptr_t
 from libc.stdlib cimport qsort
 
-from gpualloc._driver cimport Context
+from gpualloc._driver cimport PINNED_MEMORY, Context
 from gpualloc.engine.backing.mapping cimport grant_access
 from gpualloc.engine.backing.plan cimport Source
 from gpualloc.engine.backing.regions cimport regions_retire, regions_unmap_retired
@@ -27,13 +27,14 @@ cdef int map_pages(SlowPath* slow, Plan* plan, uintptr_t start, size_t fresh, si
     cdef size_t source
     cdef Page page
     cdef int status = OK
+    create = context.driver.host_page_create if pool.kind == PINNED_MEMORY else context.driver.page_create
     for source in range(plan.source_count):
         page = plan.sources[source].page
         page_note(pool, card_page(plan.heap, page.handle, filled, page.size))
         filled += page.size
     while status == OK and filled < end:
         page = card_page(plan.heap, 0, filled, min(page_size, end - filled))
-        status = memory_status(context.driver.page_create(context, page.size, &page.handle), "cuMemCreate")
+        status = memory_status(create(context, page.size, &page.handle), "cuMemCreate")
         if status == OK:
             page_note(pool, page)
             filled += page.size
@@ -110,12 +111,14 @@ cdef int pages_carry_out(SlowPath* slow, Lane* lane, Plan* plan, size_t fresh, s
     budget_reserve(pool, heap, fresh)
     retire_sources(pool, plan, lane, sequence)
 
-    # Listed as the lane's own, the rest of the last page merges with what the lane frees. A graph must not keep it.
+    # Listed as the lane's own, the rest of the last page merges with what the lane frees. A graph must not keep it,
+    # and the host looks only at what is ready.
+    cdef bint is_lanes = not lane.is_graph and heap.space.reuses_in_order
     cdef Block* block = run_carve(pool, plan.hole, start, size)
     block.state = FREE
-    block.fence.lane = NULL if lane.is_graph else lane
+    block.fence.lane = lane if is_lanes else NULL
     block.fence.sequence = sequence
-    cdef Index* index = &heap.ready if lane.is_graph else &cache_of(lane, heap.space).indexes[heap.number]
+    cdef Index* index = &cache_of(lane, heap.space).indexes[heap.number] if is_lanes else &heap.ready
     block = heap_merge_into(pool, index, block)
     first[0] = block_at(block, start - plan.below)
     if plan.moved > 0:

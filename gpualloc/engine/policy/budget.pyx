@@ -49,6 +49,8 @@ cdef bint driver_has(PoolState* pool, size_t nbytes) noexcept nogil:
     cdef uint64_t page
     if pool.space.backing != PAGED:
         return True                 # the allocation itself is that one call
+    if pool.kind != DEVICE_MEMORY:
+        return False                # the request is for more than the host has at all
     nbytes += context.unusable_bytes + context.granularity - 1
     if context.driver.page_create(context, nbytes - nbytes % context.granularity, &page) != DRIVER_OK:
         return False

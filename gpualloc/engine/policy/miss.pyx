@@ -16,6 +16,7 @@ from gpualloc.engine.runtime.slow_path cimport slow_path_nap
 from gpualloc.engine.state cimport EXACT, HEAP_COUNT, HUGE_HEAP, MIB, PAGED, SLAB, PoolState
 
 cdef size_t LEAST_CACHE = 64 * MIB      # pending host memory and idle slabs are let grow to this, or to the demand
+cdef size_t PINNED_IN_A_NAP = MIB // 2  # about what the driver could have pinned meanwhile
 
 
 cdef int grow_within_slack(SlowPath* slow, Heap* heap, Lane* lane, size_t size, Requester requester,
@@ -37,41 +38,61 @@ cdef int grow(SlowPath* slow, Heap* heap, Lane* lane, size_t size, Requester req
     return slabs_grow(slow, heap, size, first)
 
 
-cdef Lane* lane_to_wait_for(PoolState* pool, Space* space) noexcept nogil:
-    """If too much host-visible memory is pending: the lane with most of it."""
+cdef size_t count_pending(PoolState* pool, Space* space, Lane** busiest) noexcept nogil:
+    """Also finds the lane with most of it, among those that can be waited for."""
     cdef size_t total = 0, most = 0, pending
     cdef int number
-    cdef Lane* busiest = NULL
     cdef Lane* lane = pool.space.lanes
+    busiest[0] = NULL
     while lane != NULL:
         if lane.mark_count > 0:
             pending = 0
             for number in range(HEAP_COUNT if cache_of(lane, space) != NULL else 0):
                 pending += cache_of(lane, space).indexes[number].bytes
             total += pending
-            if busiest == NULL or pending > most:
-                busiest, most = lane, pending
+            if busiest[0] == NULL or pending > most:
+                busiest[0], most = lane, pending
         lane = lane.next
     for number in range(HEAP_COUNT):
         total += space.heaps[number].pending.bytes
-    return busiest if total > max(2 * pool.space.demand, LEAST_CACHE) else NULL
+    return total
+
+
+cdef inline bint would_pin_more(PoolState* pool, Heap* heap, size_t size, size_t pending) noexcept nogil:
+    return pool.counters.live_bytes + pending + size > pool.counters.reserved_bytes + budget_slack(pool, heap)
 
 
 cdef int find_host_visible(SlowPath* slow, Heap* heap, Lane* lane, size_t size, Block** first) noexcept nogil:
-    """The host touches this memory outside any stream, so only what has finished will do."""
+    """The host touches this memory outside any stream, so only what has finished will do.
+
+    Pinning a page takes ten times as long as copying it. So before it pins more, a paged pool waits for pending memory,
+    but only as long as the pinning would take: the copy may be queued behind long kernels.
+    """
+    cdef PoolState* pool = slow.pool
     cdef Requester requester = Requester(NULL, False)
+    cdef size_t pending, naps = size // PINNED_IN_A_NAP if pool.space.backing == PAGED else 0
     cdef Lane* busiest
     cdef int status = OK
     while status == OK:
         lanes_gather(slow, NULL)
-        first[0] = run_find(slow, heap, size, requester)
+        first[0] = find_run(slow, heap, size, requester)
         if first[0] != NULL:
             return OK
-        busiest = lane_to_wait_for(slow.pool, heap.space)
-        if busiest == NULL:
-            return grow(slow, heap, lane, size, requester, first)
-        status = host_await(slow, busiest, busiest.marks[busiest.oldest_mark].sequence)
-    return status
+        pending = count_pending(pool, heap.space, &busiest)
+        if busiest != NULL and pending > max(2 * pool.space.demand, LEAST_CACHE):
+            status = host_await(slow, busiest, busiest.marks[busiest.oldest_mark].sequence)
+        elif busiest != NULL and naps > 0 and would_pin_more(pool, heap, size, pending):
+            naps -= 1
+            slow_path_nap(slow)
+        else:
+            break
+    if status != OK:
+        return status
+    if pool.space.backing == PAGED:
+        status = grow_within_slack(slow, heap, lane, size, requester, first)
+        if status != OUT_OF_MEMORY:
+            return status
+    return grow(slow, heap, lane, size, requester, first)
 
 
 cdef Block* find_run(SlowPath* slow, Heap* heap, size_t size, Requester requester) noexcept nogil:

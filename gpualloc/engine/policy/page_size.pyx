@@ -1,3 +1,4 @@
+from gpualloc._driver cimport PINNED_MEMORY
 from gpualloc.engine.heap.owners cimport cache_of
 from gpualloc.engine.state cimport HUGE_HEAP, HUGE_LEAST, LARGE_HEAP, MIB, SIZE_BITS, SMALL_LIMIT, Cache, Lane
 
@@ -12,6 +13,7 @@ cdef double PAGES_IN_WHOLE_CARD = 48
 
 cdef double PAGES_IN_DEMAND = 8             # a pool that is still tiny grows in small steps
 cdef double HUGE_PAGES_IN_DEMAND = 128
+cdef double HOST_PAGES_IN_DEMAND = 256      # the host charges by the byte, so large pages would save little time
 cdef double HUGE_PAGES_IN_REQUEST = 16
 cdef double REQUESTS_IN_REGROWN_PAGE = 4    # up to the demand before a trim: many programs trim at every step
 
@@ -52,7 +54,9 @@ cdef size_t page_size_for(PoolState* pool, Heap* heap, size_t size) noexcept nog
     cdef Space* space = heap.space
     cdef double bound = max(min(pool.limit, pool.available), 1), needed = max(space.demand, space.former_demand)
     cdef double room = max(bound - needed, 0.0), page, regrown
-    if heap.number == HUGE_HEAP:
+    if pool.kind == PINNED_MEMORY:
+        page = needed / HOST_PAGES_IN_DEMAND
+    elif heap.number == HUGE_HEAP:
         regrown = min(space.former_demand / HUGE_PAGES_IN_DEMAND, size * REQUESTS_IN_REGROWN_PAGE)
         # New demand may be on its way to fill the card, so its pages shrink sooner, with the square of the room.
         page = min(min(needed, room * room / bound) / HUGE_PAGES_IN_DEMAND, size / HUGE_PAGES_IN_REQUEST)

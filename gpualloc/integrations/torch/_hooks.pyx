@@ -10,6 +10,8 @@ from gpualloc.integrations.torch._failures cimport fail, message
 from gpualloc.integrations.torch._history cimport annotate, is_watched, note_failure, note_trim, record_history
 from gpualloc.integrations.torch._history cimport snapshot, start_tracking
 from gpualloc.integrations.torch._ledger cimport Ledger, forget_sources, newest_ledger
+from gpualloc.integrations.torch._pinned cimport find_pinned, pin, pinned_usage, record_pinned, reset_pinned
+from gpualloc.integrations.torch._pinned cimport share_pinned, trim_pinned, unpin
 from gpualloc.integrations.torch._private cimport count_holds, enter_space, hold_space, leave_space, list_live
 from gpualloc.integrations.torch._private cimport release_space, restore, set_lending
 from gpualloc.integrations.torch._sharing cimport close_shared, open_shared, share
@@ -112,6 +114,14 @@ table.restore = restore
 table.share = share
 table.open_shared = open_shared
 table.close_shared = close_shared
+table.pin = pin
+table.unpin = unpin
+table.find_pinned = find_pinned
+table.record_pinned = record_pinned
+table.share_pinned = share_pinned
+table.trim_pinned = trim_pinned
+table.pinned_usage = pinned_usage
+table.reset_pinned = reset_pinned
 table.record_history = record_history
 table.start_tracking = start_tracking
 table.annotate = annotate

@@ -11,6 +11,7 @@ uncached: dict[int, Pool] = {}  # by device: PyTorch's own while its caching is 
 _peers: set[tuple[int, int]] = set()  # (device, peer): PyTorch asks once, but a device's pool may be replaced
 _fractions: dict[int, float] = {}  # by device
 _is_caching = True
+_PINNED_SLACK = 0.05  # with the pages that live blocks cover in part, it stays within a tenth of the peak
 
 
 def pool_of(device: int) -> Pool:
@@ -42,6 +43,16 @@ def grant_peer(device: int, peer: int) -> None:
             if pool.device.ordinal == device and pool._is_usable():
                 pool.grant_access(resolve_device(peer))
         _peers.add((device, peer))
+
+
+def open_pinned(device: int) -> Pool | None:
+    """None if the driver cannot page host memory. Slabs would pin nearly as much as PyTorch's own allocator does."""
+    try:
+        pool = new_pool(resolve_device(device), "pinned", "paged")
+    except ValueError:
+        return None
+    pool.slack = _PINNED_SLACK
+    return pool
 
 
 def trim() -> None:

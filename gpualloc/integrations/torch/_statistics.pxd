@@ -18,6 +18,9 @@ cdef extern from * nogil:
     size_t glimpse "ga_glimpse"(const size_t* counter)      # without its lock: a change missed now is seen next time
 
 cdef void count_all_growth(Ledger* ledger) noexcept nogil
+cdef void count_reserved(Usage* own, const Counters* pool) noexcept nogil
+cdef void forget_totals(Usage* own) noexcept nogil
+cdef void forget_peaks(Usage* own) noexcept nogil
 cdef Outcome usage(int device, Usage* out) noexcept nogil
 cdef Outcome reset_totals(int device) noexcept nogil
 cdef Outcome reset_peaks(int device) noexcept with gil

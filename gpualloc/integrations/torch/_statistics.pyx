@@ -51,16 +51,26 @@ cdef void count_reserved(Usage* own, const Counters* pool) noexcept nogil:
     own.peak_reserved = max(own.peak_reserved, <int64_t>pool.peak_reserved_bytes - others, tensors.peak)
 
 
+cdef void forget_totals(Usage* own) noexcept nogil:
+    own.retries = own.failures = own.growths = own.shrinkages = own.grown_bytes = own.shrunk_bytes = 0
+    for size in range(<int>SIZE_CLASSES):
+        own.blocks[size].allocated = own.blocks[size].freed = own.bytes[size].allocated = own.bytes[size].freed = 0
+
+
+cdef void forget_peaks(Usage* own) noexcept nogil:
+    for size in range(<int>SIZE_CLASSES):
+        own.blocks[size].peak = own.blocks[size].current
+        own.bytes[size].peak = own.bytes[size].current
+    own.peak_reserved = 0
+
+
 cdef Outcome reset_totals(int device) noexcept nogil:
     if not is_device(device):
         return refuse_device()
     cdef Ledger* ledger = ledger_of(device)
-    cdef Usage* own = &ledger.usage
     count_all_growth(ledger)
     lock_ledger(ledger)
-    own.retries = own.failures = own.growths = own.shrinkages = own.grown_bytes = own.shrunk_bytes = 0
-    for size in range(<int>SIZE_CLASSES):
-        own.blocks[size].allocated = own.blocks[size].freed = own.bytes[size].allocated = own.bytes[size].freed = 0
+    forget_totals(&ledger.usage)
     unlock_ledger(ledger)
     return DONE
 
@@ -69,12 +79,8 @@ cdef Outcome reset_peaks(int device) noexcept with gil:
     if not is_device(device):
         return refuse_device()
     cdef Ledger* ledger = ledger_of(device)
-    cdef Usage* own = &ledger.usage
     lock_ledger(ledger)
-    for size in range(<int>SIZE_CLASSES):
-        own.blocks[size].peak = own.blocks[size].current
-        own.bytes[size].peak = own.bytes[size].current
-    own.peak_reserved = 0
+    forget_peaks(&ledger.usage)
     unlock_ledger(ledger)
     try:
         if newest_source(ledger) != NULL:

@@ -109,6 +109,14 @@ cdef extern from "integrations/torch/hooks.h" namespace "gpualloc" nogil:
         Outcome (*share)(void*, char*, size_t*, ptrdiff_t*) noexcept nogil
         Outcome (*open_shared)(const char*, size_t, int, void**, void**) noexcept nogil
         void (*close_shared)(void*) noexcept nogil
+        Outcome (*pin)(size_t, int, void**) noexcept nogil
+        void (*unpin)(void*) noexcept nogil
+        void* (*find_pinned)(const void*) noexcept nogil
+        Outcome (*record_pinned)(void*, void*) noexcept nogil
+        Outcome (*share_pinned)(int) noexcept nogil
+        Outcome (*trim_pinned)() noexcept nogil
+        void (*pinned_usage)(Usage*) noexcept nogil
+        void (*reset_pinned)(cbool) noexcept nogil
         void (*record_history)(const Witness*, HistorySettings) noexcept nogil
         void (*start_tracking)(const Witness*) noexcept nogil
         void (*annotate)(int, void*) noexcept nogil

@@ -8,15 +8,16 @@
 #include <cctype>
 #include <cmath>
 #include <sstream>
-#include <unordered_map>
 #include <unordered_set>
 
 #include "checkpoints.h"
 #include "common.h"
 #include "filters.h"
+#include "foreign_uses.h"
 #include "history.h"
 #include "native.h"
 #include "nccl.h"
+#include "pinned.h"
 #include "sharing.h"
 
 namespace gpualloc {
@@ -40,12 +41,6 @@ void drop_backend(const char* variable) {
     if (kept != packed) c10::utils::set_env(variable, kept.c_str());
 }
 
-DeviceIndex current_device() {
-    DeviceIndex device = -1;
-    C10_CUDA_CHECK(c10::cuda::GetDevice(&device));
-    return device;
-}
-
 void report_to_profiler(void* ptr, int64_t change, int device) {
     Usage usage;
     if (c10::memoryProfilingEnabled() && hooks->usage(device, &usage) == DONE) {
@@ -54,35 +49,7 @@ void report_to_profiler(void* ptr, int64_t change, int device) {
     }
 }
 
-// A pool orders reuse only among its own GPU's streams, so a free waits on the host for any other GPU's.
-class ForeignUses {
-public:
-    void add(void* ptr, CUDAStream stream) {
-        std::lock_guard<std::mutex> guard(mutex_);
-        uses_[ptr].insert(stream);
-        any_ = true;
-    }
-
-    void await(void* ptr) {
-        if (!any_) return;
-        std::unique_lock<std::mutex> guard(mutex_);
-        auto use = uses_.extract(ptr);
-        any_ = !uses_.empty();
-        guard.unlock();
-        try {
-            if (use) for (CUDAStream stream : use.mapped()) stream.synchronize();
-        } catch (const c10::Error&) {  // at exit, or in a forked child; a destructor cannot raise
-        }
-    }
-
-private:
-    std::atomic<bool> any_{false};
-    std::mutex mutex_;
-    std::unordered_map<void*, std::unordered_set<CUDAStream>> uses_;
-};
-
 // Never destroyed: tensors outlive static destructors.
-ForeignUses& foreign_uses = *new ForeignUses;
 Filters& filters = *new Filters;
 NativePools* native_pools;
 
@@ -361,6 +328,7 @@ public:
     }
 
     std::shared_ptr<void> getIpcDevPtr(std::string handle) override {
+        pinned::meet(current_device());
         auto opened = sharing::open(handle, current_device());
         return opened ? opened : native_pools->replaced()->getIpcDevPtr(std::move(handle));
     }
@@ -369,6 +337,7 @@ private:
     void* allocate_on(size_t nbytes, DeviceIndex device, Stream stream) {
         void* ptr;
         auto handle = static_cast<cudaStream_t>(stream.handle);
+        pinned::meet(device);
         uint64_t space = filters.space_for(device, handle);
         if (space != 0 && native_pools->owner_of(device, pool_of(space))) return native_pools->allocate(nbytes, handle);
         Outcome outcome = hooks->allocate(nbytes, device, stream, space, &ptr);
@@ -435,5 +404,6 @@ extern "C" __attribute__((visibility("default"))) bool gpualloc_install(const gp
     auto& allocator = *new std::shared_ptr<Allocator>(new Allocator);  // never destroyed either
     pluggable::changeCurrentAllocator(allocator);
     c10::SetAllocator(c10::kCUDA, allocator.get());  // where torch.accelerator looks
+    pinned::install();
     return true;
 }

@@ -25,6 +25,12 @@ inline void check(Outcome outcome) {
     TORCH_CHECK(outcome == DONE, hooks->message());
 }
 
+inline DeviceIndex current_device() {
+    DeviceIndex device = -1;
+    C10_CUDA_CHECK(c10::cuda::GetDevice(&device));
+    return device;
+}
+
 // The id of an external stream is its handle.
 inline Stream describe(CUDAStream stream) {
     cudaStream_t handle = stream.stream();

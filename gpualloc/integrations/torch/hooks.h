@@ -114,6 +114,16 @@ struct Hooks {
     Outcome (*open_shared)(const char* handle, size_t length, int device, void** ptr, void** mapping);
     void (*close_shared)(void* mapping);
 
+    // Pinned host memory, for a process that uses one GPU. `pin` leaves `ptr` NULL for a request that it declines.
+    Outcome (*pin)(size_t nbytes, int device, void** ptr);
+    void (*unpin)(void* ptr);
+    void* (*find_pinned)(const void* inside);  // the live block's start, or NULL
+    Outcome (*record_pinned)(void* ptr, void* stream);
+    Outcome (*share_pinned)(int device);  // opens the live blocks to a second GPU, and declines all later requests
+    Outcome (*trim_pinned)();
+    void (*pinned_usage)(Usage* usage);
+    void (*reset_pinned)(bool peaks);  // or else the totals
+
     // These never take the GIL themselves. A process has one witness, which must last.
     void (*record_history)(const Witness* witness, HistorySettings settings);
     void (*start_tracking)(const Witness* witness);

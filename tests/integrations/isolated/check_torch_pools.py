@@ -158,6 +158,22 @@ def test_reduce_overhead_branches_and_changes_shapes_and_then_gives_its_memory_b
     assert graph_bytes_once_settled() == 0
 
 
+@pytest.mark.autotune
+def test_max_autotune_trains_and_infers_with_changing_shapes():
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.GELU()).cuda()
+    compiled = torch.compile(model, mode="max-autotune", dynamic=True)
+    for rows in [32, 32, 32, 48, 48, 48, 32]:
+        torch.compiler.cudagraph_mark_step_begin()
+        x = torch.randn(rows, 64, device="cuda")
+        found, wanted = (torch.autograd.grad(each(x).sum(), model[0].weight) for each in (compiled, model))
+        torch.testing.assert_close(found, wanted, rtol=1e-3, atol=1e-3)
+        del found
+        with torch.no_grad():
+            torch.testing.assert_close(compiled(x), model(x), rtol=1e-3, atol=1e-3)
+    assert trees().new_graph_id().id >= 4
+
+
 @pytest.mark.generate
 def test_generate_with_a_static_cache():
     transformers = pytest.importorskip("transformers")
