@@ -18,6 +18,8 @@ from gpualloc.engine.runtime.slow_path cimport is_forked, slow_path_begin, slow_
 from gpualloc.engine.state cimport ALIGNMENT, EDGE, EXACT, FREE, HEAP_COUNT, STRANDED, Block, Fence, Heap, Lane, Region
 from gpualloc.engine.state cimport SlowPath, Space
 
+cdef size_t PATIENCE = 1000     # over a tenth of a second. It is spent only once, since a graph may outlive its owners
+
 
 cdef Space* find(PoolState* pool, uint64_t key) noexcept nogil:
     cdef Space* space = <Space*>table_find(&pool.spaces_by_key, key)
@@ -54,7 +56,7 @@ cdef void private_release(PoolState* pool, uint64_t key) noexcept nogil:
         return
     space.owners -= 1
     if space.owners == 0:
-        space.entries, space.lends = 0, False
+        space.entries, space.lends, space.patience = 0, False, PATIENCE
         if not space.is_draining:
             space.is_draining = True
             space.next_draining, pool.draining_spaces = pool.draining_spaces, space

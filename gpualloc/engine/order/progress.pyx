@@ -9,8 +9,8 @@ from gpualloc.engine.order.fences cimport lane_is_parked, lane_poll, lane_publis
 from gpualloc.engine.order.graphs cimport any_graph_exists, graphs_reap, spaces_drain
 from gpualloc.engine.runtime.failure cimport driver_status
 from gpualloc.engine.runtime.platform cimport INVALID_STREAM, OK
-from gpualloc.engine.runtime.slow_path cimport slow_path_relock, slow_path_unlock
-from gpualloc.engine.state cimport BORROWED, HEAP_COUNT, Block, Cache, Heap
+from gpualloc.engine.runtime.slow_path cimport slow_path_nap, slow_path_relock, slow_path_unlock
+from gpualloc.engine.state cimport BORROWED, HEAP_COUNT, Block, Cache, Heap, Space
 
 
 cdef void lanes_poll(SlowPath* slow, Lane* spared) noexcept nogil:
@@ -90,7 +90,22 @@ cdef int lanes_await(SlowPath* slow) noexcept nogil:
             status = host_await(slow, lane, lane.recorded)
         lane.pins -= 1
         lane = lane.next
+    while status == OK and spend_patience(slow.pool):
+        slow_path_nap(slow)
+        lanes_poll(slow, NULL)
     return status
+
+
+cdef bint spend_patience(PoolState* pool) noexcept nogil:
+    """Owners destroy a private space's graphs as they release it, but the driver tells of that a little later."""
+    cdef bint is_worth_waiting = False
+    cdef Space* space = pool.space.next
+    while space != NULL:
+        if space.owners == 0 and space.patience > 0:
+            space.patience -= 1
+            is_worth_waiting = True
+        space = space.next
+    return is_worth_waiting
 
 
 cdef bint lanes_are_capturing(SlowPath* slow) noexcept nogil:

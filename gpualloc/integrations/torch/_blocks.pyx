@@ -9,12 +9,14 @@ from gpualloc._core cimport GA_CORRUPTED, GA_OK, GA_OUT_OF_MEMORY, ga_block, ga_
 from gpualloc._core cimport ga_pool_free, ga_pool_reclaim, ga_pool_record_stream
 from gpualloc._objects.retry cimport Request, attempt, retry
 from gpualloc.engine.api cimport PoolState, pool_trim, private_borrow, unlikely
-from gpualloc.integrations.torch._failures cimport fail, fail_with_status, refuse_device
+from gpualloc.integrations.torch._failures cimport fail, fail_to_allocate, fail_with_status, refuse_device
 from gpualloc.integrations.torch._history cimport is_watched, note_allocation, note_free
 from gpualloc.integrations.torch._ledger cimport choose_source, is_device, ledger_of, lock_ledger, newest_ledger
 from gpualloc.integrations.torch._ledger cimport unlock_ledger
 from gpualloc.integrations.torch._statistics cimport count, count_all_growth, count_growth
 from gpualloc.integrations.torch._types cimport DONE
+
+from gpualloc._base.errors import OutOfMemoryError
 
 
 cdef extern from * nogil:
@@ -53,7 +55,8 @@ cdef Outcome allocate(size_t nbytes, int device, Stream stream, uint64_t space, 
 cdef void admit(Ledger* ledger, Entry* entry, bint is_immortal) noexcept nogil:
     lock_ledger(ledger)
     ledger.entries[0][<uintptr_t>entry.block.ptr] = entry[0]
-    count(&ledger.usage, entry.block.nbytes, 1)
+    if not entry.source.is_uncached:    # PyTorch's statistics are its cache's
+        count(&ledger.usage, entry.block.nbytes, 1)
     count_growth(&ledger.usage, entry.source)
     unlock_and_attach(ledger, entry.source, Stream(entry.stream, is_immortal))
     if unlikely(is_watched()):
@@ -72,7 +75,8 @@ cdef size_t free(void* ptr, int* device) noexcept nogil:
         lock_ledger(ledger)
     cdef size_t nbytes = entry.block.nbytes
     ledger.entries.erase(<uintptr_t>ptr)
-    count(&ledger.usage, nbytes, -1)
+    if not entry.source.is_uncached:
+        count(&ledger.usage, nbytes, -1)
     unlock_ledger(ledger)
     device[0] = ledger.device
     # A destructor cannot raise. Any other failure is the device's, and PyTorch meets it at its next call.
@@ -149,6 +153,8 @@ cdef Outcome recover(Request* request, int status, Source* source, Ledger* ledge
         ledger.usage.failures += status == GA_OUT_OF_MEMORY
         unlock_ledger(ledger)
         ga_check(status)
+    except OutOfMemoryError as error:
+        return fail_to_allocate(error, ledger.device, request.pool.context.total_bytes)
     except BaseException as error:
         return fail(error)
     return DONE

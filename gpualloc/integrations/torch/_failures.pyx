@@ -7,7 +7,7 @@ from libcpp.string cimport string
 from gpualloc._core cimport ga_check
 from gpualloc.integrations.torch._types cimport DONE, FAILED, OUT_OF_MEMORY
 
-from gpualloc._base.errors import OutOfMemoryError
+from gpualloc._base.sizes import format_size
 
 
 cdef extern from * nogil:
@@ -28,13 +28,26 @@ cdef Outcome fail_with_status(int status) noexcept with gil:
 
 
 cdef Outcome fail(BaseException error) noexcept:
-    cdef bint out_of_memory = isinstance(error, OutOfMemoryError)
-    # Libraries that shrink their batches look for PyTorch's own first words.
-    text = f"CUDA out of memory. {error}" if out_of_memory else f"gpualloc: {type(error).__name__}: {error}"
-    thread_message.assign(<bytes>text.encode(errors="replace"))
+    thread_message.assign(<bytes>f"gpualloc: {type(error).__name__}: {error}".encode(errors="replace"))
     if isinstance(error, KeyboardInterrupt):
         PyErr_SetInterrupt()
-    return OUT_OF_MEMORY if out_of_memory else FAILED
+    return FAILED
+
+
+cdef Outcome fail_to_allocate(error, int device, size_t card_bytes) noexcept:
+    """Programs that shrink their batches look for PyTorch's own first words, and read the sizes from them."""
+    asked, free = error.requested_bytes, error.device_free_bytes
+    text = "more than 1EB memory" if asked >= 1 << 60 else torch_size(asked)
+    text = (
+        f"CUDA out of memory. Tried to allocate {text}. GPU {device} has a total capacity of {torch_size(card_bytes)} "
+        f"of which {torch_size(free)} is free. {error}"
+    )
+    thread_message.assign(<bytes>text.encode(errors="replace"))
+    return OUT_OF_MEMORY
+
+
+cdef str torch_size(nbytes):
+    return format_size(nbytes) if nbytes < 1 << 40 else f"{nbytes / (1 << 30):.2f} GiB"
 
 
 cdef const char* message() noexcept nogil:

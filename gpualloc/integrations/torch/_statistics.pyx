@@ -31,6 +31,10 @@ cdef Outcome usage(int device, Usage* out) noexcept nogil:
     cdef Source* source = source_of(ledger)
     if source == NULL and newest_source(ledger) != NULL and find_source(ledger, &source) != DONE:
         return FAILED
+    if source != NULL and source.is_uncached:
+        source = newest_source(ledger)
+        while source != NULL and source.is_uncached:
+            source = source.older
     cdef bint has_pool = source != NULL and pool_counters(<PoolState*>source.handle, &counters) == GA_OK
     cdef Usage* own = &ledger.usage
     count_all_growth(ledger)

@@ -127,7 +127,7 @@ def test_memory_fraction_is_a_limit():
     torch.cuda.set_per_process_memory_fraction(0.125)
     try:
         assert pool().limit == total // 8
-        with pytest.raises(RuntimeError, match=r"CUDA out of memory\. gpualloc"):
+        with pytest.raises(RuntimeError, match=r"CUDA out of memory\. Tried to allocate .* gpualloc"):
             torch.empty(total // 4, dtype=torch.uint8, device="cuda")
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)

@@ -203,10 +203,19 @@ def test_out_of_memory_asks_the_callback_and_then_gives_the_pools_message(pool):
     pool.limit = 64 * MIB
     cache = [allocate(24 * MIB), allocate(24 * MIB)]
     allocate(60 * MIB, expect=OUT_OF_MEMORY)
-    assert hooks.message().startswith(b"CUDA out of memory. gpualloc is out of memory: asked for 60.00 MiB")
+    assert hooks.message().startswith(
+        b"CUDA out of memory. Tried to allocate 60.00 MiB. GPU 0 has a total capacity of 1.00 GiB of which "
+    )
+    assert b" is free. gpualloc is out of memory: asked for 60.00 MiB" in hooks.message()
     pool.on_out_of_memory = lambda pool, nbytes: free(cache.pop()) > 0
     free(allocate(60 * MIB))
     assert (cache, usage().failures) == ([], 1)
+
+
+@pytest.mark.parametrize(("nbytes", "words"), [(3 << 40, b"3072.00 GiB."), (1 << 62, b"more than 1EB memory.")])
+def test_huge_requests_are_refused_in_torchs_words(nbytes, words):
+    allocate(nbytes, expect=OUT_OF_MEMORY)
+    assert b"Tried to allocate " + words in hooks.message()
 
 
 def test_a_callback_that_declines_is_obeyed_even_if_it_made_room(pool):
@@ -288,7 +297,7 @@ def test_without_caching_each_tensor_is_one_driver_allocation_freed_at_once(pool
     device, finished = pool.device, []
     try:
         tensors = [allocate_first(pool, 1000)[1], allocate(1000), allocate(5 * MIB, stream := device.stream())]
-        assert (device._counts()["allocations"], usage().reserved) == (3, 5 * MIB + 2000)
+        assert (device._counts()["allocations"], usage().bytes[ANY_SIZE].allocated) == (3, 0)
         allocate(64 * MIB, expect=OUT_OF_MEMORY)
         stream.launch(lambda view: finished.append(len(view)), SimpleNamespace(ptr=tensors[-1], nbytes=5 * MIB))
         while tensors:
@@ -307,6 +316,7 @@ def test_caching_goes_off_and_on_again_with_tensors_alive_and_the_fraction_follo
         allocate(257 * MIB, expect=OUT_OF_MEMORY)
         hooks.set_fraction(0, 0.5)
         assert (pool.stats().live_bytes, _pools.uncached[0].stats().reserved_bytes) == (1000, 5 * MIB)
+        assert (usage().bytes[ANY_SIZE].current, usage().reserved) == (1000, pool.stats().reserved_bytes)
         assert hooks.set_caching(True) == DONE
         again = allocate(2000)
         assert (pool.stats().live_bytes, pool.limit) == (3000, 512 * MIB)

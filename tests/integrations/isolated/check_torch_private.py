@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import random
+import threading
 from ctypes import c_void_p
 from types import SimpleNamespace
 
@@ -136,6 +137,17 @@ def test_a_pool_lives_by_its_count(pool, stream):
     assert reserved_after_trim(pool) < 100 * MIB
     verify(stream, kept, MIB, 7)
     free(kept)
+
+
+@pytest.mark.parametrize("ends", [True, False], ids=["soon", "never"])
+def test_a_trim_waits_a_while_to_hear_that_a_released_pools_graph_has_ended(pool, stream, ends):
+    with recorded_in(space := new_space(), stream) as graph:
+        free(allocate(64 * MIB, stream, space))
+    hooks.release_space(0, space)
+    if ends:
+        threading.Timer(0.01, graph.destroy).start()
+    assert (reserved_after_trim(pool) == 0) == ends
+    graph.destroy()
 
 
 def test_calls_about_an_unknown_pool_do_nothing():
