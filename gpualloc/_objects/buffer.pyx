@@ -8,7 +8,7 @@ from gpualloc._objects.retry cimport Request, attempt, retry
 from gpualloc._objects.shortcuts cimport Destructor, install_dealloc
 from gpualloc._objects.status cimport check_status
 from gpualloc._objects.streams cimport is_abandoned, resolve_stream
-from gpualloc.engine.api cimport OK, BlockHandle, PoolState, StackState, handle_clear, likely, pool_end_use, pool_free
+from gpualloc.engine.api cimport OK, handle_clear, likely, pool_end_use, pool_free
 from gpualloc.engine.api cimport pool_record_stream, pool_try_allocate, pool_try_free, stack_free, stack_try_allocate
 from gpualloc.engine.api cimport stack_try_free, unlikely
 

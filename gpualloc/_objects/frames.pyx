@@ -10,7 +10,6 @@ To keep the two apart, CPython's frame objects are "calls" here.
 cimport cython
 from cpython.contextvars cimport PyContext_CopyCurrent
 
-from gpualloc._objects.buffer cimport Buffer
 from gpualloc._objects.cpython cimport caller_of, can_be_suspended, current_call, current_context
 from gpualloc._objects.status cimport check_status
 

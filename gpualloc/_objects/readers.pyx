@@ -4,7 +4,7 @@ from libc.stdlib cimport free
 
 from gpualloc._objects.records cimport info_of, stats_of
 from gpualloc._objects.status cimport check_status
-from gpualloc.engine.api cimport BlockRecord, PoolState, Space, Usage, pool_records, pool_usage
+from gpualloc.engine.api cimport BlockRecord, Usage, pool_records, pool_usage
 
 
 cdef object read_stats(PoolState* pool, Space* tag):

@@ -2,8 +2,6 @@
 
 from libc.stdint cimport uintptr_t
 
-from gpualloc.engine.api cimport BlockRecord, Usage
-
 from gpualloc._base.stats import BlockInfo, Stats
 
 cdef tuple USE_NAMES = ("live", "idle", "pending", "graph")

@@ -10,8 +10,6 @@ For the benchmarks, GPUALLOC_NO_SHORTCUTS=call,dealloc,ownership switches off th
 lock's, in engine/runtime/lock.h.
 """
 
-from cpython.object cimport PyObject
-
 import os
 
 cdef extern from "Python.h":

@@ -1,6 +1,5 @@
 cimport cython
 from cpython.ref cimport Py_DECREF, Py_INCREF, Py_REFCNT
-from libc.stdint cimport uintptr_t
 
 from gpualloc._driver cimport PER_THREAD_STREAM
 from gpualloc._objects.status cimport check_status

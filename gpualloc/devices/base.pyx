@@ -10,8 +10,6 @@ from gpualloc._driver cimport (
     DRIVER_NOT_READY,
     DRIVER_OK,
     PER_THREAD_STREAM,
-    Context,
-    Scope,
 )
 
 import threading

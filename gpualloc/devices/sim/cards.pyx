@@ -1,11 +1,11 @@
 """The lives of simulated cards and their contexts, and the table that joins all the calls."""
 
 from cpython.exc cimport PyErr_SetFromErrno
-from libc.stdint cimport UINTPTR_MAX, uint32_t, uint64_t
+from libc.stdint cimport UINTPTR_MAX, uint32_t
 from libc.stdlib cimport free
 from posix.unistd cimport close, ftruncate
 
-from gpualloc._driver cimport DRIVER_OK, Context, Driver, Scope
+from gpualloc._driver cimport DRIVER_OK, Driver, Scope
 from gpualloc.devices.base cimport fork_count
 from gpualloc.devices.sim.graphs cimport break_captures
 from gpualloc.devices.sim.memory cimport add_memory_calls
@@ -18,10 +18,8 @@ from gpualloc.devices.sim.state cimport (
     CALL_COUNTERS,
     FILE_BYTES,
     GRANULARITY,
-    Card,
     Page,
     Region,
-    Sim,
     ThreadState,
     begin_call,
     count_call,

@@ -1,6 +1,5 @@
 """Stream capture in global mode: what it records, what breaks it, and how its graph is launched."""
 
-from libc.stdint cimport uint64_t
 from libc.stdlib cimport free
 
 from gpualloc._driver cimport (
@@ -29,13 +28,8 @@ from gpualloc.devices.sim.state cimport (
     DRIVER_ILLEGAL_STATE,
     KEEPSAKE,
     Branch,
-    Event,
-    Graph,
     Node,
-    Operation,
     Point,
-    Queue,
-    Sim,
     next_id,
     this_thread,
     with_room,

@@ -1,10 +1,8 @@
 """The list of simulated cards, and which of them may use each other's memory."""
 
-from gpualloc._driver cimport DRIVER_OK, Context, Driver
+from gpualloc._driver cimport DRIVER_OK, Context
 from gpualloc.devices.sim.regions cimport span_is_open_to
 from gpualloc.devices.sim.state cimport (
-    Card,
-    Operation,
     Sim,
     Span,
     begin_call,

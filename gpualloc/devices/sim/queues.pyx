@@ -1,23 +1,8 @@
 """Streams as queues of work, and the order between them. Nothing here runs any work."""
 
-from libc.stdint cimport uint64_t
 from libc.stdlib cimport free
 
-from gpualloc.devices.sim.state cimport (
-    KEEPSAKE,
-    KERNEL,
-    Card,
-    Operand,
-    Operation,
-    OperationKind,
-    Point,
-    Queue,
-    Sim,
-    UserObject,
-    Work,
-    pthread_cond_broadcast,
-    zeroed,
-)
+from gpualloc.devices.sim.state cimport KEEPSAKE, KERNEL, Operand, UserObject, Work, pthread_cond_broadcast, zeroed
 
 
 cdef Operation* operation_new(Sim* sim, OperationKind kind, size_t operand_count) noexcept nogil:

@@ -20,7 +20,6 @@ from gpualloc._driver cimport (
     CaptureStatus,
     Context,
     Destructor,
-    Driver,
 )
 from gpualloc.devices.sim.graphs cimport (
     blocking_stream_captures,
@@ -50,8 +49,6 @@ from gpualloc.devices.sim.state cimport (
     Event,
     Graph,
     Point,
-    Queue,
-    Sim,
     ThreadState,
     UserObject,
     begin_call,

@@ -3,7 +3,7 @@
 from libc.stdint cimport SIZE_MAX, uint64_t, uintptr_t
 from libc.string cimport memcpy
 
-from gpualloc._driver cimport DRIVER_INVALID_VALUE, DRIVER_OK, HOST_LOCATION, MANAGED_MEMORY, Context, Driver
+from gpualloc._driver cimport DRIVER_INVALID_VALUE, DRIVER_OK, HOST_LOCATION, MANAGED_MEMORY, Context
 from gpualloc.devices.sim.graphs cimport check_usable, submit
 from gpualloc.devices.sim.queues cimport operation_new, queue_end
 from gpualloc.devices.sim.regions cimport host_has, region_at, span_is_accessible

@@ -1,6 +1,6 @@
 # A row is formatted by hand: snprintf alone would cost more than the rest of an allocation.
 
-from libc.stdint cimport int64_t, uint64_t, uintptr_t
+from libc.stdint cimport int64_t, uint64_t
 from libc.stdlib cimport calloc, free, realloc
 from libc.string cimport memcpy, memset, strlen
 from libc.time cimport localtime_r, time_t, tm
