@@ -1,3 +1,4 @@
+# cython: auto_pickle=False
 """The host ranges that are registered with the driver.
 
 The driver refuses overlapping registrations, and copies that run past the end of one. So a range is locked as disjoint,
@@ -34,7 +35,6 @@ cdef extern from "<search.h>":      # the C library's balanced tree
 
 
 @cython.final
-@cython.auto_pickle(False)
 cdef class TableLock:
     """Re-entrant, because the collector may drop a claim. Unlike an RLock, it raises no Ctrl-C while it waits."""
 
@@ -68,7 +68,6 @@ os.register_at_fork(after_in_child=table_lock.renew)
 
 
 @cython.final
-@cython.auto_pickle(False)
 cdef class Segment:
     cdef Span span                  # `span.segment` is NULL unless it is in the table
     cdef BaseDevice device
@@ -119,7 +118,6 @@ cdef int remove(Segment segment) except -1:
 
 
 @cython.final
-@cython.auto_pickle(False)
 @cython.no_gc_clear
 cdef class Claim:
     """Keeps segments registered until it is released or collected."""

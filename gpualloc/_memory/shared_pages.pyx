@@ -1,3 +1,4 @@
+# cython: auto_pickle=False
 """The pages under a range of memory: exported by the process that owns it, and mapped by another."""
 
 cimport cython
@@ -15,7 +16,6 @@ STALE = "the handle is stale: its buffer has been freed"
 
 
 @cython.final
-@cython.auto_pickle(False)
 cdef class Offer:
     """A range that other processes may open for as long as its block lives. It does not keep the block."""
 
@@ -55,7 +55,6 @@ cdef Offer offer_block(PoolState* engine, BlockHandle block):
 
 
 @cython.final
-@cython.auto_pickle(False)
 @cython.no_gc_clear
 cdef class Loan:
     """One opening of an offer. While it lasts, the pages stay on the card, and a Buffer's block stays live."""
@@ -104,7 +103,6 @@ cdef list put_off = []              # mappings that were dropped during a captur
 
 
 @cython.final
-@cython.auto_pickle(False)
 @cython.no_gc                       # or the collector could close the loan's socket while the pages are still mapped
 cdef class Mapping:
     """Another process's pages, side by side. Dropping it waits for the device, unmaps them, and calls `give_back`."""

@@ -1,6 +1,6 @@
 """DLPack capsules, versioned and legacy."""
 
-from cpython.ref cimport Py_INCREF, PyObject
+from cpython.ref cimport Py_INCREF, Py_XDECREF, PyObject
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t, uintptr_t
 from libc.stdlib cimport calloc, free
 
@@ -8,9 +8,6 @@ from gpualloc.engine.api cimport is_exiting
 
 cdef extern from "Python.h" nogil:
     bint Py_IsInitialized()
-    int gil_ensure "PyGILState_Ensure"()
-    void gil_release "PyGILState_Release"(int state)
-    void Py_DecRef(PyObject* instance)
     bint PyCapsule_IsValid(PyObject* capsule, const char* name)
     void* PyCapsule_GetPointer(PyObject* capsule, const char* name)
     ctypedef void (*CapsuleDestructor "PyCapsule_Destructor")(PyObject* capsule) noexcept
@@ -51,12 +48,10 @@ cdef const char* VERSIONED_NAME = "dltensor_versioned"
 
 cdef void release(void* managed, PyObject* owner) noexcept nogil:
     """Consumers call this from any thread, with or without the GIL, and even after the interpreter has ended."""
-    cdef int state
     free(managed)
     if Py_IsInitialized() and not is_exiting():
-        state = gil_ensure()
-        Py_DecRef(owner)
-        gil_release(state)
+        with gil:
+            Py_XDECREF(owner)
 
 
 cdef void delete_legacy(Legacy* managed) noexcept nogil:

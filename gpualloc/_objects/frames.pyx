@@ -1,3 +1,4 @@
+# cython: auto_pickle=False
 """`Stack.frame()`, and which open frame an allocation is inside.
 
 Frames of one thread do not nest in time: a task or a generator may be suspended inside one while other code runs. So a
@@ -32,7 +33,6 @@ cdef bint is_entering(call) except -1:
 
 
 @cython.final
-@cython.auto_pickle(False)
 cdef class Frame:
     """Drops, on leaving, the shares that `allocate` returned inside."""
 
@@ -96,7 +96,6 @@ cdef Frame innermost_of(OpenFrames frames, owner, context):
 
 
 @cython.final
-@cython.auto_pickle(False)
 cdef class OpenFrames:
     def __cinit__(self):
         self.by_owner = {}

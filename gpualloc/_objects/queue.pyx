@@ -1,3 +1,4 @@
+# cython: auto_pickle=False
 """A stream of the driver table, as the Python modules that queue transfers see it."""
 
 cimport cython
@@ -13,7 +14,6 @@ from gpualloc.engine.api cimport atomic_add, atomic_load, is_exiting
 
 
 @cython.final
-@cython.auto_pickle(False)
 @cython.no_gc_clear
 cdef class Event:
     """The end of the work that a stream had queued."""
@@ -44,7 +44,6 @@ cdef void let_go(void* holders) noexcept nogil:
 
 
 @cython.final
-@cython.auto_pickle(False)
 cdef class GraphEnd:
     """The end of a graph, of its executables and of their launches."""
 
@@ -59,7 +58,6 @@ cdef class GraphEnd:
 
 
 @cython.final
-@cython.auto_pickle(False)
 cdef class Queue:
     """A stream of `device`. Each call makes that context current, and none breaks another stream's capture."""
 

@@ -1,7 +1,9 @@
+# cython: auto_pickle=False
 """What the CUDA and the simulated device have in common: streams, waiting, and being current."""
 
 cimport cython
 from cpython.number cimport PyIndex_Check, PyNumber_Index
+from cpython.pylifecycle cimport Py_IsInitialized     # false from the start of finalization
 from libc.stdint cimport uintptr_t
 
 from gpualloc._driver cimport (
@@ -15,13 +17,6 @@ from gpualloc._driver cimport (
 import threading
 
 from gpualloc._base.errors import DriverError
-
-cdef extern from "Python.h":
-    bint Py_IsInitialized()     # false from the start of finalization
-
-cdef extern from "<pthread.h>" nogil:
-    int pthread_atfork(void (*prepare)() noexcept nogil, void (*parent)() noexcept nogil,
-                       void (*child)() noexcept nogil)
 
 
 class _ThreadState(threading.local):
@@ -64,7 +59,6 @@ cdef int check_driver(int code, str call) except -1:
     return 0
 
 
-@cython.auto_pickle(False)
 cdef class BaseDevice:
     """One context of one device. Objects that stand for the same context are equal."""
 
@@ -210,7 +204,6 @@ cdef void* checked_handle(BaseDevice device, object stream) except? NULL:
     return handle
 
 
-@cython.auto_pickle(False)
 @cython.no_gc_clear     # the destructor needs `device`
 cdef class NativeStream:
     def __dealloc__(self):
@@ -222,7 +215,6 @@ cdef class NativeStream:
         context.driver.leave(context, &scope)
 
 
-@cython.auto_pickle(False)
 cdef class Stream:
     """A queue of device work, made by a device's `stream()`."""
 

@@ -1,8 +1,10 @@
+# cython: auto_pickle=False
 """The Python face of the simulated device: its streams, kernels and graphs."""
 
 cimport cython
 from cpython.buffer cimport PyBUF_WRITE
 from cpython.memoryview cimport PyMemoryView_FromMemory
+from cpython.pylifecycle cimport Py_IsInitialized
 from libc.stdint cimport uint32_t, uint64_t, uintptr_t
 from libc.stdlib cimport free
 
@@ -47,16 +49,12 @@ import weakref
 from gpualloc._base.errors import DriverError
 from gpualloc._base.sizes import format_size, parse_size
 
-cdef extern from "Python.h":
-    bint Py_IsInitialized()
-
 # Queued work names its kernel by a token, and the device holds the function. So the collector sees a cycle through
 # a kernel that never ran, and the C state can be freed without the GIL.
 cdef object devices_by_id = weakref.WeakValueDictionary()
 
 
 @cython.final
-@cython.auto_pickle(False)
 cdef class _CollectorPause:
     """A destructor that the collector ran inside a kernel could have to wait for that very kernel."""
 
@@ -130,7 +128,6 @@ cdef tuple span_of(buffer):
 
 
 @cython.final
-@cython.auto_pickle(False)
 cdef class SimulatedDevice(BaseDevice):
     """A GPU with `memory` bytes, simulated in sparse host memory. `seed` decides the order in which streams run.
 
@@ -320,7 +317,6 @@ cdef Stream new_stream(SimulatedDevice device, void* handle, bint borrowed):
 
 
 @cython.final
-@cython.auto_pickle(False)
 cdef class SimulatedStream(Stream):
     """A stream whose work runs only when something waits for it."""
 
@@ -373,7 +369,6 @@ cdef class SimulatedStream(Stream):
 
 
 @cython.final
-@cython.auto_pickle(False)
 @cython.no_gc_clear     # the destructor needs `device`
 cdef class SimulatedGraph:
     """Work captured by `with stream.capture() as graph`."""

@@ -1,6 +1,7 @@
 """The list of simulated cards, and which of them may use each other's memory."""
 
 from gpualloc._driver cimport DRIVER_OK, Context
+from gpualloc.devices.base cimport pthread_atfork
 from gpualloc.devices.sim.regions cimport span_is_open_to
 from gpualloc.devices.sim.state cimport (
     Sim,
@@ -15,10 +16,6 @@ from gpualloc.devices.sim.state cimport (
     pthread_mutex_unlock,
     sim_of,
 )
-
-cdef extern from "<pthread.h>" nogil:
-    int pthread_atfork(void (*prepare)() noexcept nogil, void (*parent)() noexcept nogil,
-                       void (*child)() noexcept nogil)
 
 cdef pthread_mutex_t mutex          # taken before any card's
 cdef Card* cards

@@ -18,12 +18,9 @@ cdef extern from "<pthread.h>" nogil:
     int pthread_sigmask(int, const sigset_t*, sigset_t*)
 
 cdef extern from * nogil:
-    """
-    #define ga_load_relaxed(place) __atomic_load_n(place, __ATOMIC_RELAXED)
-    #define ga_add_relaxed(place, amount) __atomic_add_fetch(place, amount, __ATOMIC_RELAXED)
-    """
-    size_t load_size "ga_load_relaxed"(size_t* place)
-    size_t add_size "ga_add_relaxed"(size_t* place, size_t amount)
+    int __ATOMIC_RELAXED
+    size_t __atomic_load_n(size_t* place, int order)
+    size_t __atomic_add_fetch(size_t* place, size_t amount, int order)
 
 cdef enum:
     PATIENCE_NS = 100000000
@@ -81,7 +78,7 @@ cdef void* drain(void* argument) noexcept nogil:
         if chunk == NULL:
             return NULL
         error = error or write_all(writer.descriptor, <char*>(chunk + 1), chunk.length)
-        add_size(&writer.backlog, -chunk.length)
+        __atomic_add_fetch(&writer.backlog, -chunk.length, __ATOMIC_RELAXED)
         free(chunk)
 
 
@@ -115,7 +112,7 @@ cdef void writer_send(Writer* writer, const char* text, size_t length) noexcept 
         else:
             writer.last.next = chunk
         writer.last = chunk
-        add_size(&writer.backlog, length)
+        __atomic_add_fetch(&writer.backlog, length, __ATOMIC_RELAXED)
         must_start, writer.is_running = not writer.is_running, True
     pthread_mutex_unlock(&writer.mutex)
     if must_start:
@@ -132,7 +129,7 @@ cdef void writer_wait_briefly(Writer* writer) noexcept nogil:
 
 
 cdef size_t writer_backlog(Writer* writer) noexcept nogil:
-    return load_size(&writer.backlog)
+    return __atomic_load_n(&writer.backlog, __ATOMIC_RELAXED)
 
 
 cdef int writer_close(Writer* writer) noexcept nogil:
