@@ -18,6 +18,7 @@ cdef enum:
 
 @cython.final
 @cython.auto_pickle(False)
+@cython.internal
 cdef class Waiting:
     """A line of (end, kept objects) for each stream or graph, in the order in which the ends pass."""
 
@@ -58,13 +59,13 @@ cdef Waiting streams, graphs        # by device and stream handle; by device and
 cdef object collecting              # a lock
 
 
-def start_afresh():
+def _start_afresh():
     global streams, graphs, collecting
     streams, graphs, collecting = Waiting(), Waiting(), threading.Lock()
 
 
-start_afresh()
-os.register_at_fork(after_in_child=start_afresh)
+_start_afresh()
+os.register_at_fork(after_in_child=_start_afresh)
 
 
 def release_finished(queue=None, *, bint everywhere=False):
@@ -79,7 +80,7 @@ def release_finished(queue=None, *, bint everywhere=False):
         collecting.release()
 
 
-def on_collection(phase, details):
+def _on_collection(phase, details):
     if phase == "start" and details["generation"] == OLDEST_GENERATION:
         release_finished(everywhere=True)
 
@@ -87,8 +88,8 @@ def on_collection(phase, details):
 def run(queue, work, list calls not None, list kept not None, list followers not None):
     """Calls `work`, a method of `queue`, with each tuple of `calls`. The queues in `followers` then wait for it."""
     capture_id = queue.capture_id() if kept else None
-    if kept and on_collection not in gc.callbacks:
-        gc.callbacks.append(on_collection)
+    if kept and _on_collection not in gc.callbacks:
+        gc.callbacks.append(_on_collection)
     if capture_id is not None:
         key = queue.device, capture_id
         line = graphs.lines.get(key)

@@ -35,6 +35,7 @@ cdef extern from "<search.h>":      # the C library's balanced tree
 
 
 @cython.final
+@cython.internal
 cdef class TableLock:
     """Re-entrant, because the collector may drop a claim. Unlike an RLock, it raises no Ctrl-C while it waits."""
 
@@ -68,6 +69,7 @@ os.register_at_fork(after_in_child=table_lock.renew)
 
 
 @cython.final
+@cython.internal
 cdef class Segment:
     cdef Span span                  # `span.segment` is NULL unless it is in the table
     cdef BaseDevice device
