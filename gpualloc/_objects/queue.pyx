@@ -128,13 +128,7 @@ cdef class Queue:
         self.device.leave(&scope, code, "cuMemPrefetchAsync")
 
     def synchronize(self):
-        cdef Scope scope
-        cdef int code
-        self.device.enter(&scope)
-        with nogil:
-            code = self.context.driver.stream_synchronize(self.context, self.stream.handle)
-            self.context.driver.leave(self.context, &scope)
-        self.device.check_wait(code, "cuStreamSynchronize")
+        self.device.wait_for(self.stream.handle)
 
     def record(self):
         cdef Event event = Event.__new__(Event)
@@ -150,17 +144,10 @@ cdef class Queue:
         )
         return event
 
-    def wait(self, Event event not None):
-        """The stream waits; the host does not."""
-        cdef Scope scope
-        self.device.enter(&scope)
-        cdef int code = self.context.driver.stream_wait_event(self.context, self.stream.handle, event.handle)
-        self.device.leave(&scope, code, "cuStreamWaitEvent")
-
     def follow(self, Queue other not None):
         """Orders later work after what `other` has queued, unless that would cross the edge of a capture.
 
-        Returns False if it would.
+        Returns False if it would. The stream waits; the host does not.
         """
         if other.handle == self.handle and other.device == self.device:
             return True
@@ -169,7 +156,11 @@ cdef class Queue:
             return False
         if tied and (LEGACY_STREAM in (self.handle, other.handle) or self.capture_id() != other.capture_id()):
             return False
-        self.wait(other.record())
+        cdef Event event = other.record()
+        cdef Scope scope
+        self.device.enter(&scope)
+        cdef int code = self.context.driver.stream_wait_event(self.context, self.stream.handle, event.handle)
+        self.device.leave(&scope, code, "cuStreamWaitEvent")
         return True
 
     def watch_graph(self):

@@ -18,6 +18,7 @@ cdef class BaseDevice:
     cdef int enter(self, Scope* scope) except -1
     cdef int leave(self, Scope* scope, int code, str call) except -1    # then raises unless `code` is DRIVER_OK
     cdef int check_wait(self, int code, str call) except -1     # raises what a wait for this device brought to light
+    cdef int wait_for(self, void* stream) except -1
     # Before a pool of `owner` grants this device access. Raises ValueError if it could never use that memory.
     cpdef _reach(self, BaseDevice owner, bint whole_allocations)
 
@@ -34,11 +35,11 @@ cdef class Stream:
     cdef object __weakref__
 
     cdef NativeStream open_native(self)                 # raises ValueError once closed
-    cdef Stream adopt(self, BaseDevice device, void* handle, bint borrowed)
 
 
 cdef int check_driver(int code, str call) except -1     # raises DriverError unless `code` is DRIVER_OK
 cdef void* create_stream(BaseDevice device, bint blocking) except NULL
+cdef Stream new_stream(type stream_type, BaseDevice device, void* handle, bint borrowed)
 cdef void* parse_handle(object stream) except? NULL     # of an integer or a __cuda_stream__ object
 cdef int check_plausible(const Context* context, void* handle) except -1
 cdef void* checked_handle(BaseDevice device, object stream) except? NULL    # both of those, and it is this device's

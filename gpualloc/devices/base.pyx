@@ -93,6 +93,15 @@ cdef class BaseDevice:
     cdef int check_wait(self, int code, str call) except -1:
         return check_driver(code, call)
 
+    cdef int wait_for(self, void* stream) except -1:
+        cdef Scope scope
+        cdef int code
+        self.enter(&scope)
+        with nogil:
+            code = self.context.driver.stream_synchronize(&self.context, stream)
+            self.context.driver.leave(&self.context, &scope)
+        return self.check_wait(code, "cuStreamSynchronize")
+
     @property
     def ordinal(self):
         """The device's number among those that this process sees."""
@@ -100,7 +109,7 @@ cdef class BaseDevice:
 
     def stream(self, *, blocking=False):
         """A new stream. A blocking one is implicitly ordered with the legacy default stream."""
-        return (<Stream>Stream.__new__(Stream)).adopt(self, create_stream(self, blocking), False)
+        return new_stream(Stream, self, create_stream(self, blocking), False)
 
     def synchronize(self):
         """Waits for the work of every stream. This invalidates a graph capture that is under way."""
@@ -168,6 +177,16 @@ cdef void* create_stream(BaseDevice device, bint blocking) except NULL:
     return handle
 
 
+cdef Stream new_stream(type stream_type, BaseDevice device, void* handle, bint borrowed):
+    cdef Stream stream = stream_type.__new__(stream_type)
+    stream.device = device
+    stream.native = NativeStream.__new__(NativeStream)
+    stream.native.handle = handle
+    stream.native.borrowed = borrowed
+    stream.native.device = device
+    return stream
+
+
 cdef void* parse_handle(object stream) except? NULL:
     handle = stream
     if not PyIndex_Check(stream) or type(stream) is bool:
@@ -221,14 +240,6 @@ cdef class Stream:
     def __init__(self):
         raise TypeError("make a stream with a device's stream() method")
 
-    cdef Stream adopt(self, BaseDevice device, void* handle, bint borrowed):
-        self.device = device
-        self.native = NativeStream.__new__(NativeStream)
-        self.native.handle = handle
-        self.native.borrowed = borrowed
-        self.native.device = device
-        return self
-
     cdef NativeStream open_native(self):
         cdef NativeStream native
         with cython.critical_section(self):
@@ -248,14 +259,7 @@ cdef class Stream:
     def synchronize(self):
         """Waits for the work queued so far."""
         cdef NativeStream native = self.open_native()
-        cdef const Context* context = &self.device.context
-        cdef Scope scope
-        cdef int code
-        self.device.enter(&scope)
-        with nogil:
-            code = context.driver.stream_synchronize(context, native.handle)
-            context.driver.leave(context, &scope)
-        self.device.check_wait(code, "cuStreamSynchronize")
+        self.device.wait_for(native.handle)
 
     def query(self):
         """Whether the work queued so far has finished."""

@@ -17,7 +17,8 @@ from gpualloc._driver cimport (
     Context,
 )
 from gpualloc.devices.base cimport BaseDevice, NativeStream, Stream, check_driver, checked_handle, create_stream
-from gpualloc.devices.sim.cards cimport card_new, context_destroy, context_id, context_new
+from gpualloc.devices.base cimport new_stream
+from gpualloc.devices.sim.cards cimport card_new, context_destroy, context_new
 from gpualloc.devices.sim.graphs cimport capture_begin, capture_end, graph_destroy, graph_launch, submit
 from gpualloc.devices.sim.queues cimport operation_new
 from gpualloc.devices.sim.scheduler cimport end_blocking_call, run_all, run_for_poll
@@ -51,7 +52,7 @@ from gpualloc._base.sizes import format_size, parse_size
 
 # Queued work names its kernel by a token, and the device holds the function. So the collector sees a cycle through
 # a kernel that never ran, and the C state can be freed without the GIL.
-cdef object devices_by_id = weakref.WeakValueDictionary()
+cdef object devices_by_serial = weakref.WeakValueDictionary()
 
 
 @cython.final
@@ -80,7 +81,7 @@ cdef object collector_paused = _CollectorPause()
 
 
 cdef void run_kernel(const Operation* operation) noexcept with gil:
-    cdef SimulatedDevice device = devices_by_id.get(context_id(operation.sim))
+    cdef SimulatedDevice device = devices_by_serial.get(operation.sim.serial)
     cdef Span span
     if device is None:
         return
@@ -106,7 +107,7 @@ cdef void run_kernel(const Operation* operation) noexcept with gil:
 
 
 cdef void forget_kernel(const Operation* operation) noexcept with gil:
-    cdef SimulatedDevice device = devices_by_id.get(context_id(operation.sim))
+    cdef SimulatedDevice device = devices_by_serial.get(operation.sim.serial)
     if device is not None:
         device.kernels.pop(operation.value, None)
 
@@ -164,7 +165,7 @@ cdef class SimulatedDevice(BaseDevice):
         cdef Context context = context_new(card)
         self.bind(&context)
         self.sim = sim_of(&context)
-        devices_by_id[context.id] = self
+        devices_by_serial[self.sim.serial] = self
 
     cdef Card* lock(self) except NULL:
         """Nothing may touch a Python object until the matching `end_call`."""
@@ -199,12 +200,12 @@ cdef class SimulatedDevice(BaseDevice):
 
     def stream(self, *, blocking=False):
         """A new stream. A blocking one is implicitly ordered with the legacy default stream."""
-        return new_stream(self, create_stream(self, blocking), False)
+        return new_stream(SimulatedStream, self, create_stream(self, blocking), False)
 
     @property
     def default_stream(self):
         """The legacy default stream, which is handle 0."""
-        return new_stream(self, NULL, True)
+        return new_stream(SimulatedStream, self, NULL, True)
 
     def fail_call(self, n):
         """Makes the `n`th driver call from now fail, once; the next call is 1. None takes the failure back."""
@@ -309,11 +310,7 @@ cdef class SimulatedDevice(BaseDevice):
 
     def _wrap_stream(self, uintptr_t handle):
         """A stream to launch on. It does not own `handle`, so it is not one to give to a pool."""
-        return new_stream(self, <void*>handle, True)
-
-
-cdef Stream new_stream(SimulatedDevice device, void* handle, bint borrowed):
-    return (<Stream>SimulatedStream.__new__(SimulatedStream)).adopt(device, handle, borrowed)
+        return new_stream(SimulatedStream, self, <void*>handle, True)
 
 
 @cython.final

@@ -7,4 +7,3 @@ from gpualloc.devices.sim.state cimport Card, Sim
 cdef Card* card_new(size_t total_bytes, size_t host_bytes, bint paged, uint64_t seed, int ordinal) except NULL
 cdef Context context_new(Card* card) noexcept nogil     # the card lives from the first `retain` to the last `release`
 cdef void context_destroy(Sim* sim) noexcept nogil      # with the mutex held
-cdef uint64_t context_id(const Sim* sim) noexcept nogil

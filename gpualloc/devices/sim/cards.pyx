@@ -107,10 +107,6 @@ cdef void card_free(Card* card) noexcept nogil:
     free(card)
 
 
-cdef uint64_t context_id(const Sim* sim) noexcept nogil:
-    return SIMULATED_ID | <uint64_t>sim.serial
-
-
 cdef Context context_new(Card* card) noexcept nogil:
     cdef Sim* sim = <Sim*>zeroed(sizeof(Sim))
     sim.card = card
@@ -122,9 +118,9 @@ cdef Context context_new(Card* card) noexcept nogil:
         card.contexts = sim
         end_call(sim, DRIVER_OK)
     return Context(
-        driver=&table, handle=sim, id=context_id(sim), card=SIMULATED_ID | <uint64_t>card.serial, ordinal=card.ordinal,
-        total_bytes=card.total_bytes, unusable_bytes=0, granularity=card.granularity, page_features=0,
-        has_host_pages=card.has_host_pages,
+        driver=&table, handle=sim, id=SIMULATED_ID | <uint64_t>sim.serial, card=SIMULATED_ID | <uint64_t>card.serial,
+        ordinal=card.ordinal, total_bytes=card.total_bytes, unusable_bytes=0, granularity=card.granularity,
+        page_features=0, has_host_pages=card.has_host_pages,
     )
 
 
