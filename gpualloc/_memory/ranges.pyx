@@ -5,10 +5,8 @@ from cpython.buffer cimport PyBUF_STRIDES, PyBuffer_IsContiguous, PyBuffer_Relea
 from cpython.buffer cimport PyObject_GetBuffer
 from libc.stdint cimport uintptr_t
 
-from gpualloc._driver cimport DEVICE_MEMORY, IPC_HANDLE_BYTES, PAGEABLE_MEMORY, MemoryKind, Scope
-from gpualloc._objects.buffer cimport Allocation, Buffer
+from gpualloc._driver cimport PAGEABLE_MEMORY, MemoryKind, Scope
 from gpualloc.devices.base cimport BaseDevice
-from gpualloc.engine.api cimport EXACT
 
 from gpualloc._objects.internals import KINDS
 from gpualloc.devices import SimulatedDevice
@@ -20,9 +18,16 @@ cdef class HostRange:
     """The bytes of a host buffer, which can neither go nor move while this lives."""
 
     cdef Py_buffer view
+    cdef readonly uintptr_t address
+    cdef readonly Py_ssize_t nbytes
+    cdef readonly bint read_only, is_contiguous
+    cdef readonly bint is_dense     # contiguous in C's order or in Fortran's
 
     def __cinit__(self, owner):
         PyObject_GetBuffer(owner, &self.view, PyBUF_STRIDES)    # no format, which NumPy lacks for some types
+        self.address, self.nbytes, self.read_only = <uintptr_t>self.view.buf, self.view.len, self.view.readonly
+        self.is_contiguous = PyBuffer_IsContiguous(&self.view, b"C")
+        self.is_dense = PyBuffer_IsContiguous(&self.view, b"A")
 
     def __dealloc__(self):
         PyBuffer_Release(&self.view)
@@ -30,27 +35,6 @@ cdef class HostRange:
     @staticmethod
     def accepts(owner):
         return PyObject_CheckBuffer(owner)
-
-    @property
-    def address(self):
-        return <uintptr_t>self.view.buf
-
-    @property
-    def nbytes(self):
-        return self.view.len
-
-    @property
-    def read_only(self):
-        return self.view.readonly != 0
-
-    @property
-    def is_contiguous(self):
-        return PyBuffer_IsContiguous(&self.view, b"C")
-
-    @property
-    def is_dense(self):
-        """Contiguous in C's order or in Fortran's."""
-        return PyBuffer_IsContiguous(&self.view, b"A")
 
 
 def address_space(BaseDevice device not None):
@@ -98,22 +82,3 @@ def advise(BaseDevice device not None, uintptr_t address, size_t nbytes, int adv
     with nogil:
         code = device.context.driver.advise(&device.context, address, nbytes, advice, location)
     device.leave(&scope, code, "cuMemAdvise")
-
-
-def ipc_handle(Buffer buffer not None):
-    cdef Allocation allocation = buffer.allocation()
-    cdef BaseDevice device = allocation.internals.device
-    cdef char[IPC_HANDLE_BYTES] handle
-    cdef Scope scope
-    if allocation.internals.stack != NULL or allocation.internals.engine.space.backing != EXACT:
-        raise ValueError("an IPC handle needs an allocation of its own: use a Nursery, or Pool(backing='exact')")
-    if allocation.internals.engine.kind != DEVICE_MEMORY:
-        raise ValueError(f"only device memory has an IPC handle, and this is {buffer.pool.kind} memory")
-    if allocation.block.nbytes == 0:
-        raise ValueError("a buffer of no bytes has no IPC handle")
-    if buffer.block.ptr != allocation.block.ptr:
-        raise ValueError("an IPC handle opens at the start of the allocation, and this view starts later")
-    device.enter(&scope)
-    cdef int code = device.context.driver.ipc_handle(&device.context, <uintptr_t>allocation.block.ptr, handle)
-    device.leave(&scope, code, "cuIpcGetMemHandle")
-    return handle[:IPC_HANDLE_BYTES]

@@ -2,13 +2,13 @@ cimport cython
 from cpython.number cimport PyIndex_Check, PyNumber_Index
 from libc.stdint cimport uintptr_t
 
-from gpualloc._driver cimport LEGACY_STREAM
+from gpualloc._driver cimport DEVICE_MEMORY, IPC_HANDLE_BYTES, LEGACY_STREAM, Scope
 from gpualloc._objects.cpython cimport gc_track, gc_untrack, has_weak_references, revive, small_int
 from gpualloc._objects.retry cimport Request, attempt, retry
 from gpualloc._objects.shortcuts cimport Destructor, install_dealloc
 from gpualloc._objects.status cimport check_status
 from gpualloc._objects.streams cimport is_abandoned, resolve_stream
-from gpualloc.engine.api cimport OK, handle_clear, likely, pool_end_use, pool_free
+from gpualloc.engine.api cimport EXACT, OK, handle_clear, likely, pool_end_use, pool_free
 from gpualloc.engine.api cimport pool_record_stream, pool_try_allocate, pool_try_free, stack_free, stack_try_allocate
 from gpualloc.engine.api cimport stack_try_free, unlikely
 
@@ -303,7 +303,22 @@ cdef class Buffer:
 
     def ipc_handle(self):
         """The 64 bytes with which another process opens this allocation. Needs the exact backing."""
-        return methods.ipc_handle(self)
+        cdef Allocation allocation = self.allocation()
+        cdef BaseDevice device = allocation.internals.device
+        cdef char[IPC_HANDLE_BYTES] handle
+        cdef Scope scope
+        if allocation.internals.stack != NULL or allocation.internals.engine.space.backing != EXACT:
+            raise ValueError("an IPC handle needs an allocation of its own: use a Nursery, or Pool(backing='exact')")
+        if allocation.internals.engine.kind != DEVICE_MEMORY:
+            raise ValueError(f"only device memory has an IPC handle, and this is {self.pool.kind} memory")
+        if allocation.block.nbytes == 0:
+            raise ValueError("a buffer of no bytes has no IPC handle")
+        if self.block.ptr != allocation.block.ptr:
+            raise ValueError("an IPC handle opens at the start of the allocation, and this view starts later")
+        device.enter(&scope)
+        cdef int code = device.context.driver.ipc_handle(&device.context, <uintptr_t>allocation.block.ptr, handle)
+        device.leave(&scope, code, "cuIpcGetMemHandle")
+        return handle[:IPC_HANDLE_BYTES]
 
 
 # The "dealloc" shortcut (see shortcuts.pyx). Even from its freelist, Cython's making and ending of an object costs more

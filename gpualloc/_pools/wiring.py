@@ -3,7 +3,7 @@
 import sys
 
 from gpualloc._base import errors, methods, stats
-from gpualloc._memory import lending, ranges, transfers
+from gpualloc._memory import lending, transfers
 from gpualloc._objects import array, dtypes
 from gpualloc._pools import defaults, recording, snapshot
 
@@ -11,7 +11,6 @@ methods.as_array = array.array_over
 methods.copy_from = transfers.copy_from
 methods.copy_to = transfers.copy_to
 methods.export = lending.export
-methods.ipc_handle = ranges.ipc_handle
 methods.pool_or_default = defaults.pool_or_default
 methods.record = recording.record
 methods.settle_loans = lending.settle
