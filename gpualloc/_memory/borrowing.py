@@ -9,17 +9,8 @@ from contextlib import suppress
 from functools import partial
 
 from gpualloc._base import methods
-from gpualloc._memory.loan_protocol import (
-    ANSWER,
-    ASK,
-    END,
-    HANDLE,
-    LONGEST_MESSAGE,
-    MAGIC,
-    address_of,
-    is_same_user,
-    new_socket,
-)
+from gpualloc._memory import loan_protocol as protocol
+from gpualloc._memory.loan_protocol import is_same_user
 from gpualloc._memory.shared_pages import Mapping, buffer_over
 from gpualloc._objects.buffer import Buffer
 from gpualloc.devices import BaseDevice
@@ -35,10 +26,10 @@ class _Connection:
     """To one lender, for as long as any of its loans lasts."""
 
     def __init__(self, lender: bytes) -> None:
-        self.socket = new_socket()
+        self.socket = protocol.new_socket()
         weakref.finalize(self, self.socket.close).atexit = False
         self.socket.settimeout(PATIENCE_SECONDS)
-        self.socket.connect(address_of(lender))
+        self.socket.connect(protocol.address_of(lender))
         if not is_same_user(self.socket):
             raise ConnectionRefusedError
         self._asking = threading.Lock()
@@ -46,17 +37,17 @@ class _Connection:
     def add_page(self, mapping: Mapping, loan: int, key: bytes, offset: int) -> tuple[int, int]:
         """The one at that offset of the buffer. Gives where it starts and ends."""
         with self._asking:
-            self.socket.send(ASK.pack(loan, key, offset), socket.MSG_NOSIGNAL)
+            self.socket.send(protocol.ASK.pack(loan, key, offset), socket.MSG_NOSIGNAL)
             while True:
-                message, descriptors, _, _ = socket.recv_fds(self.socket, LONGEST_MESSAGE, 1)
+                message, descriptors, _, _ = socket.recv_fds(self.socket, protocol.LONGEST_MESSAGE, 1)
                 try:
                     if not message:
                         raise ConnectionResetError
-                    answered, start, size = ANSWER.unpack_from(message)
+                    answered, start, size = protocol.ANSWER.unpack_from(message)
                     if answered != loan:  # its question was interrupted
                         continue
                     if size == 0:
-                        raise ValueError(message[ANSWER.size :].decode(errors="replace"))
+                        raise ValueError(message[protocol.ANSWER.size :].decode(errors="replace"))
                     if not descriptors:
                         raise OSError("this process has too many open files to receive a page")
                     mapping.add(descriptors[0], size)
@@ -68,7 +59,7 @@ class _Connection:
     def end(self, loan: int) -> None:
         """Takes no lock, since any collection may call it."""
         with suppress(OSError):
-            self.socket.send(END.pack(loan), socket.MSG_NOSIGNAL)
+            self.socket.send(protocol.END.pack(loan), socket.MSG_NOSIGNAL)
 
 
 _connections: weakref.WeakValueDictionary[bytes, _Connection] = weakref.WeakValueDictionary()
@@ -76,12 +67,12 @@ _loans = itertools.count()
 
 
 def is_handle(handle: bytes) -> bool:
-    return len(handle) == HANDLE.size and handle.startswith(MAGIC)
+    return len(handle) == protocol.HANDLE.size and handle.startswith(protocol.MAGIC)
 
 
 def borrow(handle: bytes, device: BaseDevice) -> tuple[Mapping, int, int]:
     """The mapping, and the buffer's offset in it and size."""
-    _, lender, key, nbytes = HANDLE.unpack(handle)
+    _, lender, key, nbytes = protocol.HANDLE.unpack(handle)
     try:
         connection = _connections[lender] = _connections.get(lender) or _Connection(lender)
         loan = next(_loans)

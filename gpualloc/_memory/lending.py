@@ -10,17 +10,8 @@ import time
 from array import array
 from contextlib import suppress
 
-from gpualloc._memory.loan_protocol import (
-    ANSWER,
-    ASK,
-    END,
-    HANDLE,
-    LONGEST_MESSAGE,
-    MAGIC,
-    address_of,
-    is_same_user,
-    new_socket,
-)
+from gpualloc._memory import loan_protocol as protocol
+from gpualloc._memory.loan_protocol import is_same_user
 from gpualloc._memory.shared_pages import STALE, Loan, Offer
 from gpualloc._objects.buffer import Buffer
 from gpualloc._objects.queue import Queue
@@ -36,9 +27,9 @@ class _Lender:
         self._keys: dict[tuple[int, int, int], bytes] = {}  # PyTorch knows a storage by its handle, so one has one
         self._tidy_above = _FIRST_TIDY
         self._borrowers: dict[int, tuple[socket.socket, dict[int, Loan]]] = {}
-        self._listener = new_socket()
+        self._listener = protocol.new_socket()
         self._listener.setblocking(False)
-        self._listener.bind(address_of(self.name))
+        self._listener.bind(protocol.address_of(self.name))
         self._listener.listen(socket.SOMAXCONN)
         self._poll = select.epoll()
         self._poll.register(self._listener, select.EPOLLIN)
@@ -53,7 +44,7 @@ class _Lender:
         if key not in self._offers or not self._offers[key].is_live():  # a later pool may repeat a dead one's token
             self._offers[key := os.urandom(16)] = offer
             self._keys[offer.identity] = key
-        return HANDLE.pack(MAGIC, self.name, key, offer.nbytes)
+        return protocol.HANDLE.pack(protocol.MAGIC, self.name, key, offer.nbytes)
 
     def answer_waiting(self) -> None:
         can_accept = True
@@ -94,12 +85,12 @@ class _Lender:
 
     def _hear(self, connection: socket.socket, loans: dict[int, Loan]) -> None:
         with suppress(OSError):
-            message = connection.recv(LONGEST_MESSAGE)
-            if len(message) == END.size:
-                loans.pop(END.unpack(message)[0], None)
+            message = connection.recv(protocol.LONGEST_MESSAGE)
+            if len(message) == protocol.END.size:
+                loans.pop(protocol.END.unpack(message)[0], None)
                 return
-            if len(message) == ASK.size:
-                self._answer(connection, loans, *ASK.unpack(message))
+            if len(message) == protocol.ASK.size:
+                self._answer(connection, loans, *protocol.ASK.unpack(message))
                 return
         self._poll.unregister(connection)
         del self._borrowers[connection.fileno()]
@@ -113,11 +104,12 @@ class _Lender:
                 loans[number] = Loan(self._offers[key])
             start, size, descriptor = loans[number].page_at(offset)
         except Exception as refusal:
-            connection.send((ANSWER.pack(number, 0, 0) + str(refusal).encode())[:LONGEST_MESSAGE], socket.MSG_NOSIGNAL)
+            answer = protocol.ANSWER.pack(number, 0, 0) + str(refusal).encode()
+            connection.send(answer[: protocol.LONGEST_MESSAGE], socket.MSG_NOSIGNAL)
             return
         try:
             rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", [descriptor])
-            connection.sendmsg([ANSWER.pack(number, start, size)], [rights], socket.MSG_NOSIGNAL)
+            connection.sendmsg([protocol.ANSWER.pack(number, start, size)], [rights], socket.MSG_NOSIGNAL)
         finally:
             os.close(descriptor)
 

@@ -15,6 +15,7 @@ from support import KIB, MIB, eventually
 import gpualloc
 from gpualloc import DriverError, Pool, SimulatedDevice, Stack, open_buffer
 from gpualloc._memory import borrowing, lending
+from gpualloc._memory.loan_protocol import HANDLE
 
 SERVANT = """
 import os, sys, time, gpualloc
@@ -169,10 +170,10 @@ def test_a_handle_goes_stale_with_its_buffer_even_if_the_address_is_reused(pool)
 
 def test_only_a_handle_that_was_given_out_is_served(pool):
     buffer = pool.allocate(1000)
-    magic, lender, key, nbytes = borrowing.HANDLE.unpack(buffer.export())
+    magic, lender, key, nbytes = HANDLE.unpack(buffer.export())
     for changed in [(lender, bytes(16), nbytes), (lender, key, 100 * MIB)]:
         with pytest.raises(ValueError, match=r"stale|does not match"):
-            open_buffer(borrowing.HANDLE.pack(magic, *changed))
+            open_buffer(HANDLE.pack(magic, *changed))
     buffer.free()
     assert live_blocks(pool) == 0
 
