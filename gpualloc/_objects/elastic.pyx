@@ -1,14 +1,14 @@
 """Tags, sleeping, waking and spilling, as Python sees them."""
 
 cimport cython
-from libc.stdlib cimport free, malloc
 
 from gpualloc._driver cimport DEVICE_MEMORY
 from gpualloc._objects.status cimport check_status
-from gpualloc.engine.api cimport INVALID_ARGUMENT, INVALID_STREAM, OK, OUT_OF_HOST_MEMORY, OUT_OF_MEMORY, PAGED
+from gpualloc.engine.api cimport INVALID_ARGUMENT, INVALID_STREAM, OK, OUT_OF_MEMORY, PAGED
 from gpualloc.engine.api cimport last_failure, pool_find_tag, pool_next_tag, pool_set_spill, pool_sleep, pool_wake
 from gpualloc.engine.api cimport Choice, Route, route_close, route_of_this_thread, route_open
 
+import struct
 import warnings
 
 from gpualloc._base import methods
@@ -102,15 +102,9 @@ cdef int require_pages(PoolState* pool, str action) except -1:
     return 0
 
 
-cdef Choice choose(PoolState* pool, tuple names) except *:
-    """free() its spaces."""
-    cdef list spaces = [<size_t>find_tag(pool, name) for name in names]
-    cdef Choice choice = Choice(<Space**>malloc((len(spaces) + 1) * sizeof(Space*)), len(spaces))
-    if choice.spaces == NULL:
-        check_status(OUT_OF_HOST_MEMORY)
-    for position in range(choice.count):
-        choice.spaces[position] = <Space*><size_t>spaces[position]
-    return choice
+cdef bytes find_tags(PoolState* pool, tuple names):
+    """An array of their spaces, for a Choice."""
+    return struct.pack(f"{len(names)}P", *[<size_t>find_tag(pool, name) for name in names])
 
 
 cdef int check_journey(int status, str action) except -1:
@@ -136,13 +130,13 @@ cdef object put_to_sleep(PoolState* pool, tuple names, keep):
         raise TypeError(f"keep must be True or False, not {keep!r}")
     require_pages(pool, "sleep")
     methods.settle_loans()
-    cdef Choice choice = choose(pool, names)
+    cdef bytes spaces = find_tags(pool, names)
+    cdef Choice choice = Choice(<Space**><char*>spaces, len(names))
     cdef bint keeps_bytes = keep
     cdef size_t released = 0
     cdef int status
     with nogil:
         status = pool_sleep(pool, choice, keeps_bytes, &released)
-    free(choice.spaces)
     if status == INVALID_ARGUMENT:
         raise RuntimeError(f"memory cannot sleep while another process has it open: {describe_exported(pool)}")
     check_journey(status, "sleep")
@@ -152,16 +146,14 @@ cdef object put_to_sleep(PoolState* pool, tuple names, keep):
 cdef int wake_up(pool, Internals internals, tuple names) except -1:
     cdef PoolState* engine = internals.engine
     require_pages(engine, "wake")
-    cdef Choice choice = choose(engine, names)
+    cdef bytes spaces = find_tags(engine, names)
+    cdef Choice choice = Choice(<Space**><char*>spaces, len(names))
     cdef int status = OUT_OF_MEMORY
     cdef bint is_worth_trying = True
-    try:
-        while is_worth_trying:
-            with nogil:
-                status = pool_wake(engine, choice)
-            is_worth_trying = status == OUT_OF_MEMORY and internals.reclaim(pool, last_failure().nbytes)
-    finally:
-        free(choice.spaces)
+    while is_worth_trying:
+        with nogil:
+            status = pool_wake(engine, choice)
+        is_worth_trying = status == OUT_OF_MEMORY and internals.reclaim(pool, last_failure().nbytes)
     return check_journey(status, "wake")
 
 

@@ -4,7 +4,6 @@
 The csv module is too slow for a long log, even with no checks: docs/trace-formats.md has the figures.
 """
 
-from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from libc.stdint cimport int64_t, uint64_t
 from libc.string cimport strlen
 from posix.strings cimport strncasecmp
@@ -124,6 +123,7 @@ cdef class RowParser:
     cdef Py_ssize_t blank_rows              # in a row
     cdef int64_t last_time, days_passed
     cdef dict streams, stacks               # indices, by handle and by the Site and Stack cells
+    cdef bytearray cell_memory
     cdef Cell* cells                        # the rest is about the current row
     cdef Py_ssize_t cell_count              # up to the last that is not empty
     cdef Py_ssize_t line_count
@@ -143,12 +143,8 @@ cdef class RowParser:
         self.rest = b""
         self.line = header_line + 1
         self.streams, self.stacks = {}, {}
-        self.cells = <Cell*>PyMem_Malloc(width * sizeof(Cell))
-        if self.cells == NULL:
-            raise MemoryError
-
-    def __dealloc__(self):
-        PyMem_Free(self.cells)
+        self.cell_memory = bytearray(width * sizeof(Cell))
+        self.cells = <Cell*><char*>self.cell_memory
 
     def feed(self, bytes piece not None):
         cdef bytes text = self.rest + piece

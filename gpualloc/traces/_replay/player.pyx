@@ -1,7 +1,6 @@
 # cython: auto_pickle=False
 """Runs events through a pool, by the same interface as any other extension."""
 
-from cpython.mem cimport PyMem_Calloc, PyMem_Free
 from libc.stdint cimport uintptr_t
 
 from gpualloc._core cimport (
@@ -19,6 +18,7 @@ cdef class Player:
     """Holds the blocks of one replay until `close`. `handles` has a stream for each of the trace's."""
 
     cdef Pool pool
+    cdef bytearray memory       # the slots, and then the streams
     cdef Slot* slots
     cdef size_t slot_count
     cdef void** streams
@@ -26,10 +26,9 @@ cdef class Player:
 
     def __cinit__(self, Pool pool not None, size_t slot_count, list handles not None):
         self.pool = pool
-        self.slots = <Slot*>PyMem_Calloc(slot_count, sizeof(Slot))
-        self.streams = <void**>PyMem_Calloc(len(handles), sizeof(void*))
-        if self.slots == NULL or self.streams == NULL:
-            raise MemoryError
+        self.memory = bytearray(slot_count * sizeof(Slot) + len(handles) * sizeof(void*))
+        self.slots = <Slot*><char*>self.memory
+        self.streams = <void**>(self.slots + slot_count)
         self.slot_count = slot_count
         try:
             for handle in handles:
@@ -40,10 +39,6 @@ cdef class Player:
         except BaseException:
             self.close()
             raise
-
-    def __dealloc__(self):
-        PyMem_Free(self.slots)
-        PyMem_Free(self.streams)
 
     def play(self, const Event[::1] events):
         """Returns how many of the events ran: all, or those before the first that does not fit."""
