@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from gpualloc._base.neighbours import Neighbour, describe_neighbours
 from gpualloc._base.sizes import format_size
 from gpualloc._base.stacks import Stack, describe_with_site
 from gpualloc._base.stats import BlockInfo, Stats, format_blocks
@@ -31,6 +30,14 @@ class CorruptionError(RuntimeError):
 class OutOfMemoryError(MemoryError):
     """A request did not fit, even after everything that could be reclaimed was."""
 
+    # These only add to the message. Whoever raises the error sets them.
+    _neighbours = ""  # a sentence on who else holds the card
+    _lacks_host = False
+    _lacks_addresses = False
+    _spill = 0, 0  # bytes spilled, and allowed
+    _tags: Sequence[tuple[str, int, int, int]] = ()  # name; live, reserved and host bytes
+    _live_by_stack: Sequence[tuple[str, Stack, int, int]] = ()
+
     def __init__(
         self,
         requested_bytes: int,
@@ -39,12 +46,6 @@ class OutOfMemoryError(MemoryError):
         device_free_bytes: int,
         outside_bytes: int,
         largest_blocks: Sequence[BlockInfo] = (),
-        _lacks_addresses: bool = False,
-        _live_by_stack: Sequence[tuple[str, Stack, int, int]] = (),
-        _tags: Sequence[tuple[str, int, int, int]] = (),  # name; live, reserved and host bytes
-        _spill: tuple[int, int] = (0, 0),  # bytes spilled, and allowed
-        _lacks_host: bool = False,
-        _neighbours: Sequence[Neighbour] = (),
     ) -> None:
         super().__init__(requested_bytes, limit, stats, device_free_bytes, outside_bytes, tuple(largest_blocks))
         self.requested_bytes = requested_bytes
@@ -53,12 +54,6 @@ class OutOfMemoryError(MemoryError):
         self.device_free_bytes = device_free_bytes
         self.outside_bytes = outside_bytes
         self.largest_blocks = tuple(largest_blocks)
-        self._lacks_addresses = _lacks_addresses
-        self._live_by_stack = _live_by_stack
-        self._tags = _tags
-        self._spill = _spill
-        self._lacks_host = _lacks_host
-        self._neighbours = _neighbours
 
     def __str__(self) -> str:
         stats = self.stats
@@ -71,7 +66,7 @@ class OutOfMemoryError(MemoryError):
             f"{format_size(self.outside_bytes)} is held outside this pool."
         )
         if self._neighbours:
-            text += " " + describe_neighbours(self._neighbours, stats.reserved_bytes)
+            text += " " + self._neighbours
         if self._lacks_host:
             text += " The host has too little memory left to pin, within this process's limits."
         if self._spill[1]:

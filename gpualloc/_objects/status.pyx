@@ -13,7 +13,7 @@ from gpualloc.engine.api cimport PoolState, Site, Usage, has_flag, last_failure,
 from gpualloc.engine.api cimport Space, pool_next_tag, pool_take_fault, pool_usage, registry_pin, registry_unpin
 
 from gpualloc._base.errors import CorruptionError, DriverError, OutOfMemoryError
-from gpualloc.devices.neighbours import processes_on
+from gpualloc.devices.neighbours import describe_neighbours
 
 cdef enum:
     LARGEST_LISTED = 5
@@ -65,20 +65,22 @@ cdef object shortage_error(PoolState* pool, Failure failure):
     check_status(status)
     cdef size_t in_use = usage.device_total_bytes - usage.device_free_bytes
     cdef size_t own = usage.counters.reserved_bytes if pool.kind == DEVICE_MEMORY else 0
-    return OutOfMemoryError(
+    error = OutOfMemoryError(
         failure.nbytes,
         None if usage.limit == SIZE_MAX else usage.limit,
         stats_of(&usage),
         usage.device_free_bytes,
         in_use - min(own, in_use),
         [info_of(&largest[position]) for position in range(LARGEST_LISTED) if largest[position].requested],
-        failure.lacks_addresses,
-        live_by_stack(pool) if has_flag(pool, DEBUGGING | WANT_SITES) else [],
-        bytes_by_tag(pool),
-        (usage.spilled_bytes, usage.spill),
-        failure.lacks_host,
-        processes_on(pool.context.ordinal) if pool.kind == DEVICE_MEMORY and is_real(&pool.context) else [],
     )
+    error._lacks_host, error._lacks_addresses = failure.lacks_host, failure.lacks_addresses
+    error._spill = usage.spilled_bytes, usage.spill
+    error._tags = bytes_by_tag(pool)
+    if has_flag(pool, DEBUGGING | WANT_SITES):
+        error._live_by_stack = live_by_stack(pool)
+    if pool.kind == DEVICE_MEMORY and is_real(&pool.context):
+        error._neighbours = describe_neighbours(pool.context.ordinal, own)
+    return error
 
 
 cdef list bytes_by_tag(PoolState* pool):

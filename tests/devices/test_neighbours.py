@@ -32,7 +32,8 @@ def nvml(monkeypatch):
 
 def message():
     stats = Stats(0, 2 * GIB, *[0] * 7)
-    error = OutOfMemoryError(GIB, None, stats, 0, 9 * GIB, _neighbours=neighbours.processes_on(1))
+    error = OutOfMemoryError(GIB, None, stats, 0, 9 * GIB)
+    error._neighbours = neighbours.describe_neighbours(1, stats.reserved_bytes)
     return str(pickle.loads(pickle.dumps(error))).partition("held outside this pool.")[2]
 
 
