@@ -8,21 +8,22 @@ free records an event there: blocking streams finish what they have, and then go
 import threading
 import weakref
 
-from gpualloc import Buffer, DriverError, Pool, SimulatedDevice
+from gpualloc import Buffer, Pool
+from gpualloc._objects.queue import Queue
 
 _unordered: "weakref.WeakSet[Pool]" = weakref.WeakSet()  # pools that have had a free since their last barrier
 _lock = threading.RLock()  # no other thread may use its memory between the `discard` and the barrier
 
 
 def allocate(pool: Pool, nbytes: int) -> Buffer:
-    """Memory that any blocking stream may use. The pool's context is current."""
+    """Memory that any blocking stream may use."""
     buffer = pool.allocate(nbytes)
     with _lock:
         if pool in _unordered:
             _unordered.discard(pool)
             ordered = False
             try:
-                ordered = isinstance(pool.device, SimulatedDevice) or _order_blocking_streams()
+                ordered = _order_blocking_streams(Queue.on(pool.device, None))
             finally:
                 if not ordered:
                     _unordered.add(pool)
@@ -35,19 +36,8 @@ def free(buffer: Buffer) -> None:
     buffer.free()
 
 
-def _order_blocking_streams() -> bool:
-    from cuda.bindings import driver
-
-    def check(call: str, status: int) -> None:
-        if status:
-            raise DriverError(int(status), call)
-
-    legacy = driver.CUstream(driver.CU_STREAM_LEGACY)
-    if driver.cuStreamIsCapturing(legacy)[0] == driver.CUresult.CUDA_ERROR_STREAM_CAPTURE_IMPLICIT:
+def _order_blocking_streams(legacy: Queue) -> bool:
+    if legacy.is_tied_to_capture():
         return False  # a blocking stream is capturing, and any use of the legacy stream would break that
-    status, event = driver.cuEventCreate(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING)
-    check("cuEventCreate", status)
-    (status,) = driver.cuEventRecord(event, legacy)
-    driver.cuEventDestroy(event)
-    check("cuEventRecord", status)
+    legacy.record()
     return True
