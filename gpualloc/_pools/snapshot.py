@@ -49,6 +49,10 @@ def take(pool: Pool) -> Snapshot:
     return Snapshot(pool.device.ordinal, tuple(tuple(blocks) for blocks in pool._blocks() if blocks))
 
 
+def count_idle_blocks(pool: Pool) -> int:
+    return sum(block.state in ("idle", "pending") for block in take(pool).blocks)
+
+
 def _viewer_segment(device: int, blocks: tuple[BlockInfo, ...]) -> dict[str, object]:
     live = [block for block in blocks if block.state == "live"]
     allocated = sum(block.size for block in live)

@@ -86,8 +86,7 @@ def main(args: argparse.Namespace) -> NoReturn:
     if options and (sys.flags.ignore_environment or sys.flags.no_site):
         raise ValueError("Python's -E, -I and -S keep the pool from being installed: call gpualloc.install() instead")
     pools = check_settings(**{name: getattr(args, name) for name in CHECKS})
-    given = _settings.Settings(pools, every_library=True, record=args.record, sites=args.sites)
-    _settings.export(_settings.current().merged(given))
+    _settings.export(_settings.Settings(pools, every_library=True, record=args.record, sites=args.sites))
     sys.stdout.flush()
     sys.stderr.flush()
     os.execv(sys.executable, [sys.executable, *options, *program, *arguments[1:]])

@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import sys
 import warnings
 from functools import partial
 from typing import NamedTuple
@@ -109,7 +110,7 @@ def _hook(names: tuple[str, ...]) -> None:
     failures = []
     for name in names or _LIBRARIES:
         library = _LIBRARIES[name]
-        if _import_hook.is_imported(library.trigger):
+        if sys.modules.get(library.trigger) is not None:
             try:
                 _hook_now(library, named=bool(names))
             except RuntimeError as error:

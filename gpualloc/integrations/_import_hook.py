@@ -21,10 +21,6 @@ class _ThreadState(threading.local):
 _thread = _ThreadState()
 
 
-def is_imported(name: str) -> bool:
-    return sys.modules.get(name) is not None
-
-
 def after_import(name: str, callback: Callable[[], None]) -> None:
     """Calls `callback` once, before the `import` of `name` returns. It replaces an earlier callback for that name."""
     _callbacks[name] = callback

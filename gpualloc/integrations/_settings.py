@@ -32,26 +32,22 @@ class Settings(NamedTuple):
 _current = Settings({})
 
 
-def current() -> Settings:
-    return _current
-
-
 def apply(given: Settings) -> None:
     """Adds to the settings of this process's default pools, and of its future children."""
-    global _current
 
     def start_recording(pool: Pool) -> None:
         # It ends with the process. A warning could be an error under the program's filters, and fail its allocation.
         record(pool, str(given.record), given.sites, tell=lambda message: print(message, file=sys.stderr))
 
     defaults.configure(given.pools, start_recording if given.record else None)
+    export(given)
+
+
+def export(given: Settings) -> None:
+    """Adds to the settings that every Python started from here on installs with, in _startup/sitecustomize.py."""
+    global _current
     _current = _current.merged(given)
-    export(_current)
-
-
-def export(settings: Settings) -> None:
-    """Makes every Python started from here on run _startup/sitecustomize.py, which installs with these settings."""
-    fields = settings._asdict()
+    fields = _current._asdict()
     os.environ[_VARIABLE] = json.dumps(fields.pop("pools") | fields)
     # NCCL would register the buffers of a captured collective by address, and assume that they keep their pages.
     os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")

@@ -8,9 +8,9 @@ import cupy
 from gpualloc import Buffer, OutOfMemoryError, Pool, default_pool, mem_info
 from gpualloc._base.sizes import LARGEST_SIZE
 from gpualloc._pools.defaults import set_cap
+from gpualloc._pools.snapshot import count_idle_blocks
 from gpualloc.integrations._cupy_allocator import Allocator
 from gpualloc.integrations._first_use import LinkedPools, adopt_cap
-from gpualloc.integrations._idle import count_idle_blocks
 
 __all__ = ["install"]
 

@@ -4,8 +4,8 @@ from functools import cache
 from typing import Any
 
 from gpualloc import Buffer, OutOfMemoryError, Pool, default_pool
+from gpualloc._pools.snapshot import count_idle_blocks
 from gpualloc.integrations import _streamless
-from gpualloc.integrations._idle import count_idle_blocks
 
 __all__ = ["DeviceMemoryPool"]
 

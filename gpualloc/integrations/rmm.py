@@ -19,7 +19,8 @@ def install() -> None:
         rmm.mr.set_per_device_resource(ordinal, _resource(ordinal))
 
 
-def _make_resource(ordinal: int) -> Any:
+@cache  # RMM's C++ side does not keep a resource's callbacks alive
+def _resource(ordinal: int) -> Any:
     table = AddressTable(ordinal)
 
     def allocate(nbytes: int, stream: Any) -> int:
@@ -29,6 +30,3 @@ def _make_resource(ordinal: int) -> Any:
         table.free(address, stream.__cuda_stream__()[1])
 
     return rmm.mr.CallbackMemoryResource(allocate, deallocate)
-
-
-_resource = cache(_make_resource)  # RMM's C++ side does not keep a resource's callbacks alive
