@@ -6,6 +6,7 @@ import io
 import os
 import sys
 from collections.abc import Sequence
+from functools import partial
 
 from gpualloc import DriverError, __version__
 from gpualloc._base.sizes import parse_size
@@ -110,7 +111,8 @@ def _add_trace_arguments(parser: argparse.ArgumentParser, simulate_help: str) ->
         help="a recording, an RMM log or a PyTorch memory snapshot; plain, .gz or .xz; - for standard input "
         "(default: a real trace that comes with gpualloc)",
     )
-    parser.add_argument("--simulate", metavar="SIZE", type=_card_size, help=simulate_help)
+    card_size = partial(_run.checked, partial(parse_size, name="the card's memory"))
+    parser.add_argument("--simulate", metavar="SIZE", type=card_size, help=simulate_help)
     parser.add_argument("--snapshot-device", metavar="N", type=int, help="which of a snapshot's devices to read")
     parser.add_argument(
         "--slack", metavar="FRACTION", type=_run._slack, help="how far past its peak to grow before moving pages"
@@ -118,13 +120,6 @@ def _add_trace_arguments(parser: argparse.ArgumentParser, simulate_help: str) ->
     limits = parser.add_mutually_exclusive_group()
     limits.add_argument("--limit", metavar="SIZE", help="the most that the pool may reserve, such as 8GiB or 80%%")
     return limits
-
-
-def _card_size(text: str) -> int:
-    try:
-        return parse_size(text, "the card's memory")
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _epilog(examples: list[tuple[str, str]]) -> str:

@@ -5,6 +5,7 @@ import os
 import re
 import sys
 import sysconfig
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import NoReturn
@@ -21,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ("headroom", "what each pool leaves free on its card, for cuBLAS, cuFFT and NCCL"),
         ("spill", "host memory that each pool may use when its card or limit has no more"),
     ]:
-        parser.add_argument(f"--{name}", metavar="SIZE", type=partial(_size, name), help=meaning)
+        parser.add_argument(f"--{name}", metavar="SIZE", type=partial(checked, CHECKS[name]), help=meaning)
     parser.add_argument(
         "--slack", metavar="FRACTION", type=_slack, help="how far past its peak a pool may grow before it moves pages"
     )
@@ -43,9 +44,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("program", nargs=argparse.REMAINDER, help="what to run, then its own arguments")
 
 
-def _size(name: str, text: str) -> object:
+def checked(check: Callable[[str], object], text: str) -> object:
+    """argparse would replace a ValueError's message with its own."""
     try:
-        return CHECKS[name](text)
+        return check(text)
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
 

@@ -1,33 +1,26 @@
 """Tables and progress bars. Piped output is plain text, with no bar."""
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
 from rich.console import Console
 from rich.progress import Progress as ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-if TYPE_CHECKING:
-    from gpualloc.traces._read.source import Progress
 
-_UNWRAPPED = 1 << 16
-
-
-def print_table(rows: Iterable[tuple[str, str]]) -> None:
+def print_table(rows: Sequence[tuple[str, str]]) -> None:
+    if not sys.stdout.isatty():
+        width = max(len(label) for label, _ in rows)
+        print("\n".join(f"{label:{width}}  {_printable(value)}".rstrip() for label, value in rows))
+        return
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold", no_wrap=True)
     table.add_column(overflow="fold")
     for label, value in rows:
         table.add_row(Text(label), Text(_printable(value)))
-    if sys.stdout.isatty():
-        Console().print(table)
-    else:
-        console = Console(width=_UNWRAPPED)
-        for line in console.render_lines(table, pad=False):
-            print("".join(segment.text for segment in line).rstrip())
+    Console().print(table)
 
 
 def print_line(text: str) -> None:
@@ -40,7 +33,7 @@ def print_remark(text: str) -> None:
 
 
 @contextmanager
-def progress_bar(description: str) -> Iterator["Progress | None"]:
+def progress_bar(description: str) -> Iterator[Callable[[float], None] | None]:
     if not (sys.stdout.isatty() and sys.stderr.isatty()):
         yield None
         return
