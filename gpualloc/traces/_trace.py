@@ -56,7 +56,6 @@ class Trace:
     failed_request: FailedRequest | None
     _stacks: tuple[Stack, ...] = field(repr=False)  # the first is empty
     _site_indices: NDArray[np.intp] = field(repr=False)  # of each stack
-    _failed_stack: int = field(repr=False)
     _outside_bytes: int = field(repr=False)  # the most that the card held outside the pool; 0 if the file does not say
     _history: range = field(repr=False)  # the events, less blocks older than the file and frees after the last request
     _unit: str = field(repr=False)
@@ -80,8 +79,13 @@ class Trace:
         return np.frombuffer(self._file.read(len(wanted) * EVENT.itemsize), EVENT)
 
     def _batches(self, start: int, stop: int) -> Iterator[Events]:
+        """If the file gives no times, an event's number stands for its time."""
         for first in range(start, stop, _BATCH_EVENTS):
-            yield self._stored(first, min(first + _BATCH_EVENTS, stop))
+            events = self._stored(first, min(first + _BATCH_EVENTS, stop))
+            if not self._duration:
+                events = events.copy()
+                events["time"] = np.arange(first, first + len(events))
+            yield events
 
     def _site_of(self, stack: int) -> str:
         return self.sites[int(self._site_indices[stack])]

@@ -20,7 +20,6 @@ cdef struct Event:          # EVENT in _trace.py is the same layout
 cdef class Builder:
     cdef object file
     cdef bytearray batch
-    cdef Py_ssize_t batch_length
     cdef dict slots             # of the live blocks, by address
     cdef list sizes, stacks     # by slot
     cdef list spare_slots

@@ -123,14 +123,12 @@ cdef class Builder:
         return self.emit(EVENT_FREE, slot, nbytes, self.stacks[slot])
 
     cdef int emit(self, uint16_t action, uint32_t slot, uint64_t nbytes, uint32_t stack) except -1:
-        cdef Event* event = <Event*><char*>self.batch + self.batch_length
+        cdef Event* event = <Event*><char*>self.batch + self.length % BATCH_EVENTS
         event[0] = self.row
         event.action, event.slot, event.nbytes, event.stack = action, slot, nbytes, stack
         self.length += 1
-        self.batch_length += 1
-        if self.batch_length == BATCH_EVENTS:
+        if self.length % BATCH_EVENTS == 0:
             self.file.write(self.batch)
-            self.batch_length = 0
         return 0
 
     cdef int settle_failure(self) except -1:
@@ -139,7 +137,7 @@ cdef class Builder:
 
     def finish(self, str name, str unit):
         """The trace. `unit` is what its places are called: "line" or "event"."""
-        self.file.write(self.batch[:self.batch_length * sizeof(Event)])
+        self.file.write(self.batch[:self.length % BATCH_EVENTS * sizeof(Event)])
         notes = []
         for sentence, (line, rows, nbytes) in sorted(self.oddities.items(), key=lambda item: item[1][0]):
             place = f"{unit} {line}" + (f" and {rows - 1:,} more" if rows > 1 else "") + ": " if line else ""
@@ -158,7 +156,6 @@ cdef class Builder:
             failed_request=failure and failure._replace(site=site_indices[failure.site]),
             _stacks=tuple([stack for _, stack in self.stack_indices]),
             _site_indices=np.array(site_indices),
-            _failed_stack=failure.site if failure else 0,
             _outside_bytes=self.outside_bytes,
             _history=range(self.older_length, self.allocating_length),
             _unit=unit,

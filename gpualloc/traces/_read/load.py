@@ -26,7 +26,7 @@ def load(path: str | os.PathLike[str], *, device: int | None = None, progress: P
         builder = Builder(on_failure.enter_context(tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES)))
         try:
             source = Source(file, progress)
-            is_snapshot = source.startswith(_PICKLE_STARTS)
+            is_snapshot = source.head.startswith(_PICKLE_STARTS)
             if is_snapshot:
                 read_snapshot(source, builder, device)
             elif device is None:

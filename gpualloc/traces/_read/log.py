@@ -4,7 +4,6 @@ import codecs
 import csv
 import itertools
 import re
-from collections.abc import Iterator
 
 from gpualloc.traces._errors import TraceError, quote
 from gpualloc.traces._read.events import Builder
@@ -23,8 +22,8 @@ _LINE = re.compile(rb"([^\r\n]*)(?:\r\n|\r|\n|\Z)")
 
 def read_log(source: Source, builder: Builder) -> None:
     pieces = source.pieces(LARGEST_LOG, "a log")
-    if source.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # what PowerShell and Excel call Unicode
-        pieces = _from_utf16(pieces)
+    if source.head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # what PowerShell and Excel call Unicode
+        pieces = (text.encode() for text in codecs.iterdecode(pieces, "utf-16", "replace"))
     head = bytearray()
     for piece in pieces:
         head += piece
@@ -36,10 +35,6 @@ def read_log(source: Source, builder: Builder) -> None:
     last_line = parser.finish()
     if source.cut_short:
         builder.note("the packed file is cut short; what followed is lost", last_line)
-
-
-def _from_utf16(pieces: Iterator[bytes]) -> Iterator[bytes]:
-    return (text.encode() for text in codecs.iterdecode(pieces, "utf-16", "replace"))
 
 
 def _find_header(head: bytes, builder: Builder) -> tuple[RowParser, bytes]:

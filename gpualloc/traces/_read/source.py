@@ -28,18 +28,15 @@ class Source:
         self._size = os.fstat(file.fileno()).st_size if file.seekable() else 0
         self._progress = progress
         self._unpacked = _unpacker(file)
-        self._head = b""
-        while len(self._head) < 4 and (piece := self._read()):
-            self._head += piece
-        if self.cut_short and not self._head:
+        self.head = b""  # enough of the start to tell the format
+        while len(self.head) < 4 and (piece := self._read()):
+            self.head += piece
+        if self.cut_short and not self.head:
             raise TraceError("the packed file is cut short before any of its data")
-
-    def startswith(self, prefix: bytes | tuple[bytes, ...]) -> bool:
-        return self._head.startswith(prefix)
 
     def pieces(self, limit: int, what: str) -> Iterator[bytes]:
         """Everything, once. Refuses a file that unpacks to more than `limit` as soon as that is clear."""
-        piece, total = self._head, 0
+        piece, total = self.head, 0
         while piece:
             total += len(piece)
             done = min(self._file.tell() / self._size, 1.0) if self._size else 1.0

@@ -2,8 +2,8 @@
 
 import itertools
 import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, closing
 from typing import NamedTuple
 
 from gpualloc import Pool
@@ -53,7 +53,11 @@ def replay_parts(
     pool.reset_peaks()
     moved_before = pool.stats().pages_moved
     operations, seconds, failed_line, failed_bytes = 0, 0.0, None, None
-    with playing(trace, pool) as player:
+    with ExitStack() as stack:
+        streams = [stack.enter_context(closing(pool.device.stream())) for _ in trace.streams[1:MOST_STREAMS]]
+        shared = itertools.cycle(stream.__cuda_stream__()[1] for stream in streams)
+        handles = [0, *itertools.islice(shared, len(trace.streams) - 1)]
+        player = stack.enter_context(closing(Player(pool, trace.slots + 1, handles)))  # a spare for a failed request
         for events in parts:
             start = time.perf_counter()
             done = player.play(events)
@@ -71,16 +75,6 @@ def replay_parts(
     return Replay(
         operations, stats.peak_live_bytes, stats.peak_reserved_bytes, moved, seconds, failed_line, failed_bytes
     )
-
-
-@contextmanager
-def playing(trace: Trace, pool: Pool) -> Iterator[Player]:
-    """A player with new streams, and a spare slot for the trace's failed request."""
-    with ExitStack() as stack:
-        streams = [stack.enter_context(closing(pool.device.stream())) for _ in trace.streams[1:MOST_STREAMS]]
-        shared = itertools.cycle(stream.__cuda_stream__()[1] for stream in streams)
-        handles = [0, *itertools.islice(shared, len(trace.streams) - 1)]
-        yield stack.enter_context(closing(Player(pool, trace.slots + 1, handles)))
 
 
 def roomy_card(nbytes: int) -> int:

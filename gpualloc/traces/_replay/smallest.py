@@ -1,12 +1,13 @@
 """Finds the smallest limit under which a trace completes."""
 
+import itertools
 from collections.abc import Callable
 
 import numpy as np
 
 from gpualloc import Device, Pool, SimulatedDevice, mem_info
 from gpualloc.traces._read.source import Progress
-from gpualloc.traces._replay.run import playing, roomy_card
+from gpualloc.traces._replay.run import replay_parts, roomy_card
 from gpualloc.traces._trace import ALLOCATE, EVENT, Events, Trace
 
 STEP = 2 << 20  # memory is reserved in multiples of the driver's granularity
@@ -71,15 +72,13 @@ def least_bytes(trace: Trace) -> int:
 def completes(trace: Trace, pool: Pool, change: Callable[[Events], Events] | None = None) -> bool:
     """With its failed request, if it has one. `change` may rearrange each batch of events."""
     request = trace.failed_request
+    batches = trace._batches(0, request.operations if request else trace.operations)
+    parts = map(change, batches) if change else batches
+    if request:
+        last = np.zeros(1, EVENT)
+        last[["action", "slot", "nbytes", "stream"]] = (ALLOCATE, trace.slots, request.nbytes, request.stream)
+        parts = itertools.chain(parts, [last])
     try:
-        with playing(trace, pool) as player:
-            batches = trace._batches(0, request.operations if request else trace.operations)
-            if any(player.play(events) < len(events) for events in (map(change, batches) if change else batches)):
-                return False
-            if request is None:
-                return True
-            last = np.zeros(1, EVENT)
-            last[["action", "slot", "nbytes", "stream"]] = (ALLOCATE, trace.slots, request.nbytes, request.stream)
-            return player.play(last) == 1
+        return replay_parts(trace, pool, parts, None).fits
     finally:
         pool.trim()

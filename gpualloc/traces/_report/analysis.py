@@ -55,7 +55,7 @@ class Census:
     def live_after(self, operations: int) -> Events:
         """The allocations that are live after that many events. It cannot go back."""
         for events in self._trace._batches(self._done, operations):
-            self._count(_timed(self._trace, events, self._done))
+            self._count(events)
             self._done += len(events)
         live: Events = self._latest[self._latest["action"] == ALLOCATE]
         return live
@@ -129,19 +129,10 @@ def total_by(live: Events, field: str) -> list[tuple[int, int, int]]:
     return sorted(zip(keys.tolist(), counts.tolist(), totals.tolist(), strict=True), key=lambda row: -row[2])
 
 
-def _timed(trace: Trace, events: Events, first: int) -> Events:
-    if not trace._duration:
-        events = events.copy()
-        events["time"] = np.arange(first, first + len(events))
-    return events
-
-
 def _slices(trace: Trace) -> Iterator[Events]:
-    length, done = max(1, (trace._duration or trace.operations) // _SLICES), 0
-    for batch in trace._batches(0, trace.operations):
-        events = _timed(trace, batch, done)
+    length = max(1, (trace._duration or trace.operations) // _SLICES)
+    for events in trace._batches(0, trace.operations):
         yield from np.split(events, np.flatnonzero(np.diff(events["time"] // length)) + 1)
-        done += len(events)
 
 
 def _classes(values: NDArray[np.uint64], base: int, count: int) -> NDArray[np.intp]:

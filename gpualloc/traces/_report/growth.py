@@ -71,11 +71,10 @@ def _measure(trace: Trace) -> list[_Window]:
     bounds = [0, *(history.start + len(history) * index // _WINDOWS for index in range(_WINDOWS + 1))]
     windows = []
     for start, stop in itertools.pairwise(bounds):
-        floor, moment = nbytes.copy(), float(stop)
+        floor, moment = nbytes.copy(), 0.0
         for events in trace._batches(start, stop):
             _advance(events, floor, nbytes, blocks)
-            if trace._duration:
-                moment = int(events["time"][-1]) / 1e6
+            moment = int(events["time"][-1]) / (1e6 if trace._duration else 1)
         windows.append(_Window(moment, floor, nbytes.copy(), blocks.copy()))
     return windows[1:]  # the first only brought in the blocks that are older than the trace
 
