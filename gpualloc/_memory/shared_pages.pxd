@@ -9,7 +9,7 @@ cdef class Offer:
     cdef PoolState* engine
     cdef BlockHandle block
     cdef object weak_share          # a WeakBuffer, or None if the pool lasts and the block's owner sees to its life
-    cdef readonly uintptr_t address
+    cdef uintptr_t address
     cdef readonly size_t nbytes
 
 

@@ -15,6 +15,7 @@ from gpualloc.engine.api cimport atomic_add, atomic_load, is_exiting
 
 @cython.final
 @cython.no_gc_clear
+@cython.internal
 cdef class Event:
     """The end of the work that a stream had queued."""
 
@@ -44,6 +45,7 @@ cdef void let_go(void* holders) noexcept nogil:
 
 
 @cython.final
+@cython.internal
 cdef class GraphEnd:
     """The end of a graph, of its executables and of their launches."""
 
