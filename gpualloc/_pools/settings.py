@@ -1,7 +1,7 @@
 """The settings that `install`, the Dask plugin and `gpualloc run` pass on to the default pools."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, get_args
 
@@ -49,3 +49,8 @@ def check_settings(**settings: object) -> dict[str, Any]:
     if checked.get("spill") and checked.get("backing", "paged") != "paged":
         raise ValueError(f"spill needs the paged backing, not {checked['backing']!r}")
     return {name: value for name, value in checked.items() if value is not None}
+
+
+def settings_among(arguments: Mapping[str, object]) -> dict[str, Any]:
+    """`check_settings`, for a caller that has an argument for every setting, among others."""
+    return check_settings(**{name: arguments[name] for name in CHECKS})

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from gpualloc._pools import recording
-from gpualloc._pools.settings import BACKINGS, CHECKS, check_settings
+from gpualloc._pools.settings import BACKINGS, CHECKS, settings_among
 from gpualloc.integrations import _settings
 
 
@@ -87,7 +87,7 @@ def main(args: argparse.Namespace) -> NoReturn:
     options = _interpreter_options()
     if options and (sys.flags.ignore_environment or sys.flags.no_site):
         raise ValueError("Python's -E, -I and -S keep the pool from being installed: call gpualloc.install() instead")
-    pools = check_settings(**{name: getattr(args, name) for name in CHECKS})
+    pools = settings_among(vars(args))
     _settings.export(_settings.Settings(pools, every_library=True, record=args.record, sites=args.sites))
     sys.stdout.flush()
     sys.stderr.flush()

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from gpualloc._base.sizes import Size
 from gpualloc._base.types import Backing
-from gpualloc._pools.settings import check_settings
+from gpualloc._pools.settings import settings_among
 from gpualloc.integrations import _import_hook, _settings
 
 __all__ = ["install"]
@@ -55,15 +55,7 @@ def install(
     for name in libraries:
         _check_name(name)
         _check_present(name)
-    pools = check_settings(
-        limit=limit,
-        headroom=headroom,
-        slack=slack,
-        spill=spill,
-        release_after=release_after,
-        backing=backing,
-        debug=debug,
-    )
+    pools = settings_among(locals())
     _settings.apply(_settings.Settings(pools, libraries, every_library=not libraries))
     _hook(libraries)
     return list(dict.fromkeys(libraries)) or [name for name in _LIBRARIES if _is_present(name)]

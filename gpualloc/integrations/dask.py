@@ -11,7 +11,7 @@ from gpualloc._base.sizes import Size, parse_size
 from gpualloc._base.stats import Stats
 from gpualloc._base.types import Backing
 from gpualloc._pools import defaults
-from gpualloc._pools.settings import check_settings
+from gpualloc._pools.settings import settings_among
 from gpualloc.integrations import _check_name
 
 __all__ = ["PoolPlugin", "gather_stats"]
@@ -42,15 +42,7 @@ class PoolPlugin(WorkerPlugin):
         if libraries and simulate is not None:
             raise ValueError("a library cannot run on a simulated device: leave out its name, or `simulate`")
         self._libraries = libraries
-        self._settings = check_settings(
-            limit=limit,
-            headroom=headroom,
-            slack=slack,
-            spill=spill,
-            release_after=release_after,
-            backing=backing,
-            debug=debug,
-        )
+        self._settings = settings_among(locals())
         self._simulate = None if simulate is None else parse_size(simulate, "simulate")
         self._device: gpualloc.SimulatedDevice | None = None  # only ever set on a worker
 
