@@ -9,7 +9,7 @@ cdef int check_unsafe_call(Sim* sim) noexcept nogil
 cdef int check_usable(Queue* queue) noexcept nogil
 cdef int check_not_capturing(Queue* queue) noexcept nogil
 cdef bint blocking_stream_captures(Sim* sim) noexcept nogil
-cdef bint break_captures(Sim* sim) noexcept nogil
+cdef bint break_captures(Sim* sim, bint only_blocking=*) noexcept nogil
 cdef Graph* capture_with_id(Sim* sim, uint64_t id) noexcept nogil
 
 cdef int submit(Queue* queue, Operation* operation) noexcept nogil

@@ -37,12 +37,12 @@ from gpualloc.devices.sim.state cimport (
 )
 
 
-cdef bint break_captures(Sim* sim) noexcept nogil:
-    """Whether the context had any."""
+cdef bint break_captures(Sim* sim, bint only_blocking=False) noexcept nogil:
+    """Whether the context had any. `only_blocking` spares those in which no blocking stream takes part."""
     cdef bint found = False
     cdef Graph* graph = sim.card.captures
     while graph != NULL:
-        if graph.sim == sim:
+        if graph.sim == sim and (not only_blocking or has_blocking_branch(graph)):
             graph.broken = found = True
         graph = graph.next_capture
     return found
@@ -71,14 +71,9 @@ cdef bint blocking_stream_captures(Sim* sim) noexcept nogil:
 cdef int check_usable(Queue* queue) noexcept nogil:
     if queue.capture != NULL:
         return DRIVER_CAPTURE_INVALIDATED if queue.capture.broken else DRIVER_OK
-    cdef int code = DRIVER_OK
-    cdef Graph* graph = queue.sim.card.captures if queue == queue.sim.legacy else NULL
-    while graph != NULL:
-        if graph.sim == queue.sim and has_blocking_branch(graph):
-            graph.broken = True
-            code = DRIVER_CAPTURE_IMPLICIT
-        graph = graph.next_capture
-    return code
+    if queue == queue.sim.legacy and break_captures(queue.sim, only_blocking=True):
+        return DRIVER_CAPTURE_IMPLICIT
+    return DRIVER_OK
 
 
 cdef int check_not_capturing(Queue* queue) noexcept nogil:

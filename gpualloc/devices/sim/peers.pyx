@@ -5,7 +5,6 @@ from gpualloc.devices.base cimport pthread_atfork
 from gpualloc.devices.sim.regions cimport span_is_open_to
 from gpualloc.devices.sim.state cimport (
     Sim,
-    Span,
     begin_call,
     end_call,
     lock_card,
@@ -44,7 +43,7 @@ cdef void cards_remove(Card* card) noexcept nogil:
     pthread_mutex_unlock(&mutex)
 
 
-cdef bint is_reachable(Card* user, Span span) noexcept nogil:
+cdef bint span_is_reachable(Card* user, Span span) noexcept nogil:
     cdef bint found = False
     pthread_mutex_lock(&mutex)
     cdef Card* card = cards
@@ -55,14 +54,6 @@ cdef bint is_reachable(Card* user, Span span) noexcept nogil:
         card = card.next_card
     pthread_mutex_unlock(&mutex)
     return found
-
-
-cdef bint operands_are_reachable(const Operation* operation) noexcept nogil:
-    cdef size_t index
-    for index in range(operation.operand_count):
-        if not (operation.operands[index].pageable or is_reachable(operation.sim.card, operation.operands[index].span)):
-            return False
-    return True
 
 
 cdef bint can_reach(const Context* context, const Context* owner) noexcept nogil:

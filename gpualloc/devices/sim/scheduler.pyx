@@ -4,7 +4,7 @@ from cpython.pystate cimport PyThreadState
 from libc.stdint cimport uint64_t
 from libc.string cimport memcpy, memmove, memset
 
-from gpualloc.devices.sim.peers cimport operands_are_reachable
+from gpualloc.devices.sim.peers cimport span_is_reachable
 from gpualloc.devices.sim.queues cimport dispose_of, point_assign, point_reached, queue_finish_head, queues_settle
 from gpualloc.devices.sim.regions cimport span_is_accessible
 from gpualloc.devices.sim.state cimport (
@@ -14,6 +14,7 @@ from gpualloc.devices.sim.state cimport (
     KERNEL,
     Card,
     Operation,
+    Span,
     count_visitors,
     end_call,
     pthread_cond_wait,
@@ -52,10 +53,10 @@ cdef void execute(const Operation* operation) noexcept nogil:
                 memcpy(target + item * operation.itemsize, &operation.value, operation.itemsize)
 
 
-cdef bint operands_are_accessible(Card* card, const Operation* operation) noexcept nogil:
+cdef bint may_use_operands(const Operation* operation, bint (*may_use)(Card*, Span) noexcept nogil) noexcept nogil:
     cdef size_t index
     for index in range(operation.operand_count):
-        if not operation.operands[index].pageable and not span_is_accessible(card, operation.operands[index].span):
+        if not operation.operands[index].pageable and not may_use(operation.sim.card, operation.operands[index].span):
             return False
     return True
 
@@ -63,7 +64,7 @@ cdef bint operands_are_accessible(Card* card, const Operation* operation) noexce
 cdef bint visit_peers(const Operation* operation) noexcept nogil:
     """Runs it if other cards let it use the memory that its own does not have."""
     count_visitors(1)
-    cdef bint can_run = operands_are_reachable(operation)
+    cdef bint can_run = may_use_operands(operation, span_is_reachable)
     if can_run:
         execute(operation)
     count_visitors(-1)
@@ -73,7 +74,7 @@ cdef bint visit_peers(const Operation* operation) noexcept nogil:
 cdef void run_head(Queue* queue) noexcept nogil:
     cdef Card* card = queue.sim.card
     cdef Operation* operation = queue.head.operation
-    cdef bint is_local = operands_are_accessible(card, operation)
+    cdef bint is_local = may_use_operands(operation, span_is_accessible)
     queue.running = True
     pthread_mutex_unlock(&card.mutex)
     cdef bint has_run = is_local or visit_peers(operation)
