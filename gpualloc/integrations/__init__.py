@@ -54,7 +54,12 @@ def install(
     """
     for name in libraries:
         _check_name(name)
-        _check_present(name)
+        if not _is_present(name):
+            raise ModuleNotFoundError(
+                f"gpualloc cannot be installed into {name!r}, which this Python does not have: "
+                f"`pip install {_LIBRARIES[name].package}`, or leave the name out",
+                name=name,
+            )
     pools = settings_among(locals())
     _settings.apply(_settings.Settings(pools, libraries, every_library=not libraries))
     _hook(libraries)
@@ -78,15 +83,6 @@ def _check_name(name: str) -> None:
     if name not in _LIBRARIES:
         advice = _WITHOUT_A_HOOK.get(name.lower(), f"choose from {', '.join(map(repr, _LIBRARIES))}")
         raise ValueError(f"gpualloc cannot be installed into {name!r}: {advice}")
-
-
-def _check_present(name: str) -> None:
-    if not _is_present(name):
-        raise ModuleNotFoundError(
-            f"gpualloc cannot be installed into {name!r}, which this Python does not have: "
-            f"`pip install {_LIBRARIES[name].package}`, or leave the name out",
-            name=name,
-        )
 
 
 def _is_present(name: str) -> bool:

@@ -20,13 +20,7 @@ def allocate(pool: Pool, nbytes: int) -> Buffer:
     buffer = pool.allocate(nbytes)
     with _lock:
         if pool in _unordered:
-            _unordered.discard(pool)
-            ordered = False
-            try:
-                ordered = _order_blocking_streams(Queue.on(pool.device, None))
-            finally:
-                if not ordered:
-                    _unordered.add(pool)
+            _order_blocking_streams(pool)
     return buffer
 
 
@@ -36,8 +30,13 @@ def free(buffer: Buffer) -> None:
     buffer.free()
 
 
-def _order_blocking_streams(legacy: Queue) -> bool:
+def _order_blocking_streams(pool: Pool) -> None:
+    legacy = Queue.on(pool.device, None)
     if legacy.is_tied_to_capture():
-        return False  # a blocking stream is capturing, and any use of the legacy stream would break that
-    legacy.record()
-    return True
+        return  # a blocking stream is capturing, and any use of the legacy stream would break that
+    try:
+        _unordered.discard(pool)
+        legacy.record()
+    except BaseException:
+        _unordered.add(pool)
+        raise
