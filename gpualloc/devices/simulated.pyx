@@ -46,6 +46,7 @@ from gpualloc.devices.sim.streams cimport find_queue
 import gc
 import operator
 import weakref
+from collections import Counter
 
 from gpualloc._base.errors import DriverError
 from gpualloc._base.sizes import format_size, parse_size
@@ -269,8 +270,6 @@ cdef class SimulatedDevice(BaseDevice):
 
     def _counts(self):
         """A Counter, for the whole card: table calls by name, all of them as "calls", and what is live."""
-        from collections import Counter
-
         cdef Card card = self.lock()[0]
         end_call(self.sim, DRIVER_OK)
         counts = Counter()
