@@ -4,7 +4,6 @@ cimport cython
 from cpython.number cimport PyIndex_Check, PyNumber_Index
 from cpython.object cimport PyObject
 from cpython.pycapsule cimport PyCapsule_New
-from libc.errno cimport ENOMEM
 from libc.stdint cimport SIZE_MAX, uintptr_t
 from libc.stdlib cimport free
 
@@ -17,20 +16,16 @@ from gpualloc._objects.sites cimport report_leaks_at_exit
 from gpualloc._objects.status cimport check_status
 from gpualloc.devices.base cimport BaseDevice
 from gpualloc.devices.current cimport resolve_device
-from gpualloc.engine.api cimport FORKED, IN_FORKED_CHILD, LOST_CONTEXT, BlockHandle, PoolState, Recorder, StackState
+from gpualloc.engine.api cimport FORKED, IN_FORKED_CHILD, LOST_CONTEXT, BlockHandle, PoolState, StackState
 from gpualloc.engine.api cimport has_flag, is_forked, pool_allocate, pool_attach_stream, pool_cap_idle, pool_check
 from gpualloc.engine.api cimport pool_detach_stream, pool_free, pool_grant_peer, pool_largest_allocatable
 from gpualloc.engine.api cimport pool_record_stream, pool_reset_peaks, pool_set_slack, pool_shrink_cutoffs
-from gpualloc.engine.api cimport pool_start_debugging, pool_start_recording, pool_stop_recording, recorder_close
-from gpualloc.engine.api cimport recorder_open, stack_allocate, stack_copy, stack_free, stack_reset_peaks, stack_trim
-from gpualloc.engine.api cimport Sample, pool_release_unneeded, pool_sample, unlikely
-
-import os
+from gpualloc.engine.api cimport pool_start_debugging, stack_allocate, stack_copy, stack_free, stack_reset_peaks
+from gpualloc.engine.api cimport Sample, pool_release_unneeded, pool_sample, stack_trim, unlikely
 
 from gpualloc._base import methods
-from gpualloc._base.seconds import parse_release_after
+from gpualloc._base.amounts import parse_release_after, parse_slack
 from gpualloc._base.sizes import format_size, parse_size
-from gpualloc._base.slack import parse_slack
 from gpualloc._objects.array import empty
 from gpualloc._objects.idle_watch import IdleWatch
 from gpualloc._objects.internals import BACKINGS, KINDS
@@ -341,26 +336,6 @@ cdef class Pool:
             pool_start_debugging(engine)
         report_leaks_at_exit()
 
-    def _start_recording(self, int descriptor, bint sites):
-        cdef PoolState* engine = internals_of(self).engine
-        cdef bint has_started
-        if is_forked(engine):
-            os.close(descriptor)
-            check_status(FORKED)
-        cdef Recorder* recorder = recorder_open(descriptor, sites)
-        if recorder == NULL:
-            raise OSError(ENOMEM, os.strerror(ENOMEM))
-        with nogil:
-            has_started = pool_start_recording(engine, recorder, sites)
-        if not has_started:
-            recorder_close(recorder)
-            raise RuntimeError("the pool is already recording")
-
-    def _stop_recording(self):
-        cdef int error = call_without_gil(stop_recording, internals_of(self).engine)
-        if error:
-            raise OSError(error, os.strerror(error))
-
 
 cdef FastCall parse_and_allocate = NULL     # Cython's own
 
@@ -380,11 +355,6 @@ install_call(Pool.allocate, allocate_by_position, &parse_and_allocate)
 cdef int call_without_gil(int (*function)(PoolState*) noexcept nogil, PoolState* engine) noexcept:
     with nogil:
         return function(engine)
-
-
-cdef int stop_recording(PoolState* engine) noexcept nogil:
-    cdef Recorder* recorder = pool_stop_recording(engine)
-    return recorder_close(recorder) if recorder != NULL else 0
 
 
 cdef int bind_stack(Stack stack, Pool pool, address, size_t size, holder) except -1:

@@ -5,9 +5,8 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, get_args
 
-from gpualloc._base.seconds import parse_release_after
+from gpualloc._base.amounts import parse_release_after, parse_slack
 from gpualloc._base.sizes import Size, parse_size
-from gpualloc._base.slack import parse_slack
 from gpualloc._base.types import Backing
 
 BACKINGS: tuple[str, ...] = get_args(Backing)

@@ -23,8 +23,8 @@ cdef struct Recorder
 
 # Takes over `descriptor` and writes the header; NULL if the host is out of memory. Given a context and the pool's
 # count of its reserved bytes, it also notes what else the card holds. Call it, and `recorder_close`, without the GIL.
-cdef Recorder* recorder_open(int descriptor, bint with_sites, const Context* context=*,
-                             const size_t* reserved_bytes=*) noexcept nogil
+cdef Recorder* recorder_open(int descriptor, bint with_sites, const Context* context,
+                             const size_t* reserved_bytes) noexcept nogil
 # `site` may be NULL. A failure is flushed at once, as the process may be about to die of it.
 # Returns `recorder_is_behind`.
 cdef bint recorder_write(Recorder* recorder, Action action, uintptr_t address, size_t nbytes, void* stream,

@@ -178,8 +178,8 @@ cdef void flush(Recorder* recorder) noexcept nogil:
     recorder.length = 0
 
 
-cdef Recorder* recorder_open(int descriptor, bint with_sites, const Context* context=NULL,
-                             const size_t* reserved_bytes=NULL) noexcept nogil:
+cdef Recorder* recorder_open(int descriptor, bint with_sites, const Context* context,
+                             const size_t* reserved_bytes) noexcept nogil:
     cdef struct_stat status
     cdef Recorder* recorder = <Recorder*>calloc(1, sizeof(Recorder))
     cdef Writer* writer = writer_open(descriptor) if recorder != NULL else NULL
