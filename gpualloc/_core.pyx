@@ -7,6 +7,7 @@ from cpython.pycapsule cimport PyCapsule_New
 from libc.stdint cimport SIZE_MAX, uintptr_t
 from libc.stdlib cimport free
 
+from gpualloc._driver cimport DEVICE_MEMORY
 from gpualloc._objects.buffer cimport Buffer, allocate_buffer
 from gpualloc._objects.elastic cimport find_tag, open_tag, put_to_sleep, set_spill, wake_up
 from gpualloc._objects.internals cimport PoolInternals, StackInternals, open_pool, open_stack
@@ -16,7 +17,7 @@ from gpualloc._objects.sites cimport report_leaks_at_exit
 from gpualloc._objects.status cimport check_status
 from gpualloc.devices.base cimport BaseDevice
 from gpualloc.devices.current cimport resolve_device
-from gpualloc.engine.api cimport FORKED, IN_FORKED_CHILD, LOST_CONTEXT, BlockHandle, PoolState, StackState
+from gpualloc.engine.api cimport FORKED, IN_FORKED_CHILD, LOST_CONTEXT, PAGED, BlockHandle, PoolState, StackState
 from gpualloc.engine.api cimport has_flag, is_forked, pool_allocate, pool_attach_stream, pool_cap_idle, pool_check
 from gpualloc.engine.api cimport pool_detach_stream, pool_free, pool_grant_peer, pool_largest_allocatable
 from gpualloc.engine.api cimport pool_record_stream, pool_reset_peaks, pool_set_slack, pool_shrink_cutoffs
@@ -276,6 +277,8 @@ cdef class Pool:
         cdef int status
         if peer.context.driver != engine.context.driver:
             raise ValueError(f"memory of {self.device!r} cannot be reached from {peer!r}")
+        if engine.kind == DEVICE_MEMORY:    # whole allocations are opened between the contexts, and pages by the pool
+            peer._reach(self.device, engine.space.backing != PAGED)
         with nogil:
             status = pool_grant_peer(engine, peer.context.ordinal)
         check_status(status)

@@ -59,7 +59,7 @@ def test_what_an_ordinal_cannot_open_is_opened_between_the_contexts(make_sim, ba
     buffer = Pool(owner, backing=backing).allocate(100)
     assert not reaches(peer, buffer)
     for _ in range(2):
-        peer._reach(owner, backing != "paged")
+        buffer.pool.grant_access(peer)
     assert reaches(peer, buffer)
     assert not reaches(make_sim(ordinal=ordinal), buffer)
 
