@@ -10,7 +10,8 @@ from benchmarks import report
 from benchmarks.report import Json
 from benchmarks.results import Table, Target
 
-PAGE = ("workloads", "long_workloads", "loops", "bulk", "trace_memory", "limits", "trace_time", "pairs", "threads")
+PAGE = ["workloads", "long_workloads", "batches", "loops", "bulk"]
+PAGE += ["trace_memory", "limits", "trace_time", "pairs", "threads"]
 
 
 def _grid(lines: list[list[str]]) -> str:

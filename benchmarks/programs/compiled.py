@@ -27,9 +27,8 @@ def graphed_training() -> Iterator[Any]:
     def losses() -> Iterator[Any]:
         for length in shapes.choices(range(128, 1025, 128), k=150):
             torch.compiler.cudagraph_mark_step_begin()
-            yield (
-                compiled(torch.randn(32, length, 1024, device="cuda", dtype=torch.bfloat16)).float().mul(3).sin().mean()
-            )
+            batch = torch.randn(32, length, 1024, device="cuda", dtype=torch.bfloat16)
+            yield compiled(batch).float().mul(3).sin().mean()
 
     yield from train(model, losses())
 
@@ -44,16 +43,11 @@ def static_generate() -> Iterator[Any]:
     import torch
 
     options = {"do_sample": False, "pad_token_id": 0, "cache_implementation": "static"}
+    options |= {"min_new_tokens": 100, "max_new_tokens": 100}
     for request in range(12):
         length = shapes.randint(100, 1000) if request else 1100  # the first sizes the cache for all
         ids = torch.randint(3, 30000, (16, length), device="cuda")
-        yield (
-            decoder()
-            .generate(ids, attention_mask=torch.ones_like(ids), min_new_tokens=100, max_new_tokens=100, **options)[
-                :, -100:
-            ]
-            .sum()
-        )
+        yield decoder().generate(ids, attention_mask=torch.ones_like(ids), **options)[:, length:].sum()
 
 
 def forget() -> None:
