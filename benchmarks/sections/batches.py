@@ -52,8 +52,8 @@ def measure(workers: Workers, options: Namespace) -> Measured:
 
 def tables(figures: Figures) -> Iterator[Table]:
     note = (
-        f"A loop that only pins batches of random sizes, keeps {PREFETCHED} of them, and copies the oldest to the card. "
-        "Memory is peak pinned / peak live. The first run starts with nothing pinned."
+        f"A loop that only pins batches of random sizes, keeps {PREFETCHED} of them, and copies the oldest to the "
+        "card. Memory is peak pinned / peak live. The first run starts with nothing pinned."
     )
     headings = {"memory": "Memory", "first": "First run, s", "later": "Later run, s"}
     columns = {f"{heading}: {label}": ".2f" for heading in headings.values() for label in WORKERS}
