@@ -23,6 +23,7 @@ def graphed_training() -> Iterator[Any]:
     import torch
 
     model, compiled = encoder()
+    model.zero_grad()  # a run that was cut short has left gradients in the graphs' memory
 
     def losses() -> Iterator[Any]:
         for length in shapes.choices(range(128, 1025, 128), k=150):

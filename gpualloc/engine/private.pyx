@@ -18,7 +18,7 @@ from gpualloc.engine.runtime.slow_path cimport is_forked, slow_path_begin, slow_
 from gpualloc.engine.state cimport ALIGNMENT, EDGE, EXACT, FREE, HEAP_COUNT, STRANDED, Block, Fence, Heap, Lane, Region
 from gpualloc.engine.state cimport SlowPath, Space
 
-cdef size_t PATIENCE = 1000     # over a tenth of a second. It is spent only once, since a graph may outlive its owners
+cdef size_t PATIENCE = 1000     # over a tenth of a second
 
 
 cdef Space* find(PoolState* pool, uint64_t key) noexcept nogil:
@@ -45,6 +45,7 @@ cdef int private_hold(PoolState* pool, uint64_t key) noexcept nogil:
     if space != NULL:
         space.holders += space.owners == 0 and not space.is_draining
         space.owners += 1
+        space.release_number = 0
     lock_release(ticket)
     return OK if space != NULL else OUT_OF_HOST_MEMORY
 
@@ -56,7 +57,8 @@ cdef void private_release(PoolState* pool, uint64_t key) noexcept nogil:
         return
     space.owners -= 1
     if space.owners == 0:
-        space.entries, space.lends, space.patience = 0, False, PATIENCE
+        pool.releases += 1
+        space.entries, space.lends, space.patience, space.release_number = 0, False, PATIENCE, pool.releases
         if not space.is_draining:
             space.is_draining = True
             space.next_draining, pool.draining_spaces = pool.draining_spaces, space

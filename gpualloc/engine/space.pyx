@@ -74,7 +74,7 @@ cdef void space_return_ranges(PoolState* pool, Space* space) noexcept nogil:
             lane = lane.next
 
 
-cdef void space_close(PoolState* pool, Space* space) noexcept nogil:
+cdef void space_vacate(PoolState* pool, Space* space) noexcept nogil:
     """Live blocks may still name its lanes, so those pass to the default space, which retires them in time."""
     cdef Lane* lane
     space_return_ranges(pool, space)
@@ -87,6 +87,11 @@ cdef void space_close(PoolState* pool, Space* space) noexcept nogil:
         lane.space = &pool.space
         lane_wake(lane)
     table_remove(&pool.spaces_by_key, &space.by_key)
+    space.lane_count = space.by_key.key = space.release_number = 0
+
+
+cdef void space_close(PoolState* pool, Space* space) noexcept nogil:
+    space_vacate(pool, space)
     space.previous.next = space.next
     if space.next != NULL:
         space.next.previous = space.previous

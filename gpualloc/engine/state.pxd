@@ -236,13 +236,14 @@ cdef struct Space:                  # memory that shares a fate: the pool's ordi
     Lane* lanes                     # those that are awake, the latest first. A stream's are in the default space
     size_t lane_count
     size_t holders                  # graphs that keep it open, and one more for a private space
-    # These seven are for a private space: see private.pxd.
+    # These eight are for a private space: see private.pxd.
     size_t owners
     size_t entries                  # owners that are sending requests to it now
     bint lends
     bint is_draining                # it has had its last owner, and is in the pool's list of those
     Space* next_draining
     size_t patience                 # naps that may still be spent waiting for its graphs to end, once it has no owner
+    uint64_t release_number         # the pool's `releases` when it lost its last owner; 0 while it has one
     Fence eager_work                # what may use its free ranges outside any graph
     # Idle pages pass between spaces, so the default one keeps these five for them all.
     size_t demand                   # the most bytes ever wanted at once; unlike the peaks, only a trim resets it
@@ -347,6 +348,7 @@ cdef struct PoolState:
     Table captures_by_id
     Table spaces_by_key
     Space* draining_spaces
+    uint64_t releases               # how often a private space has lost its last owner
     Capture* ended_captures         # atomic: the driver's thread adds to it
     StackState* stacks
 

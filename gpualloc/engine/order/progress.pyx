@@ -10,6 +10,7 @@ from gpualloc.engine.order.graphs cimport any_graph_exists, graphs_reap, spaces_
 from gpualloc.engine.runtime.failure cimport driver_status
 from gpualloc.engine.runtime.platform cimport INVALID_STREAM, OK
 from gpualloc.engine.runtime.slow_path cimport slow_path_nap, slow_path_relock, slow_path_unlock
+from gpualloc.engine.space cimport space_vacate
 from gpualloc.engine.state cimport BORROWED, HEAP_COUNT, Block, Cache, Heap, Space
 
 
@@ -93,7 +94,7 @@ cdef int lanes_await(SlowPath* slow) noexcept nogil:
     while status == OK and spend_patience(slow.pool):
         slow_path_nap(slow)
         lanes_poll(slow, NULL)
-    return status
+    return status or vacate_released(slow)
 
 
 cdef bint spend_patience(PoolState* pool) noexcept nogil:
@@ -101,11 +102,35 @@ cdef bint spend_patience(PoolState* pool) noexcept nogil:
     cdef bint is_worth_waiting = False
     cdef Space* space = pool.space.next
     while space != NULL:
-        if space.owners == 0 and space.patience > 0:
+        if space.release_number != 0 and space.patience > 0:
             space.patience -= 1
             is_worth_waiting = True
         space = space.next
     return is_worth_waiting
+
+
+cdef int vacate_released(SlowPath* slow) noexcept nogil:
+    """Some graphs are never destroyed, such as all of PyTorch's once one has been put in debug mode.
+
+    Only the whole context can tell that their last launch is over, and waiting for it breaks a capture that the pool
+    does not know of. So this comes after the patience.
+    """
+    cdef Context* context = &slow.pool.context
+    cdef uint64_t latest = slow.pool.releases
+    cdef Space* space = slow.pool.space.next
+    while space != NULL and space.release_number == 0:
+        space = space.next
+    if space == NULL or lanes_refuse_capture(slow) != OK:
+        return OK
+    slow_path_unlock(slow)
+    cdef int status = driver_status(context.driver.synchronize(context), "cuCtxSynchronize")
+    slow_path_relock(slow)
+    space = slow.pool.space.next if status == OK else NULL
+    while space != NULL:
+        if 0 < space.release_number <= latest:
+            space_vacate(slow.pool, space)
+        space = space.next
+    return status
 
 
 cdef bint lanes_are_capturing(SlowPath* slow) noexcept nogil:

@@ -140,14 +140,47 @@ def test_a_pool_lives_by_its_count(pool, stream):
 
 
 @pytest.mark.parametrize("ends", [True, False], ids=["soon", "never"])
-def test_a_trim_waits_a_while_to_hear_that_a_released_pools_graph_has_ended(pool, stream, ends):
+def test_a_trim_takes_a_released_pools_memory_after_its_last_launch(pool, stream, ends):
+    launches = []
     with recorded_in(space := new_space(), stream) as graph:
-        free(allocate(64 * MIB, stream, space))
+        ptr = allocate(64 * MIB, stream, space)
+        stream.launch(lambda *_: launches.append(1), *ends_of(ptr, 64 * MIB))
+        free(ptr)
+    graph.launch(pool.device.stream())
     hooks.release_space(0, space)
     if ends:
         threading.Timer(0.01, graph.destroy).start()
-    assert (reserved_after_trim(pool) == 0) == ends
+    assert hooks.trim() == DONE
+    assert (pool.stats().reserved_bytes, launches) == (0, [1])
+    pool.check()
     graph.destroy()
+
+
+def test_the_id_of_a_released_pool_whose_graph_never_ends_can_serve_again(pool, stream):
+    with recorded_in(space := new_space(), stream) as leaked:
+        kept = allocate(MIB, stream, space)
+        free(allocate(64 * MIB, stream, space))
+    hooks.release_space(0, space)
+    assert reserved_after_trim(pool) < 64 * MIB
+    assert hooks.hold_space(0, space) == DONE
+    with recorded_in(space, stream) as graph:
+        free(allocate(64 * MIB, stream, space))
+    free(kept)
+    leaked.destroy()
+    assert reserved_after_trim(pool) >= 64 * MIB
+    graph.destroy()
+    hooks.release_space(0, space)
+
+
+def test_taking_a_released_pools_memory_breaks_no_capture(pool, space, stream):
+    with recorded_in(released := new_space(), stream) as leaked:
+        free(allocate(64 * MIB, stream, released))
+    hooks.release_space(0, released)
+    with recorded_in(space, stream) as graph:
+        assert hooks.trim() == DONE
+        assert pool.stats().reserved_bytes >= 64 * MIB
+    assert reserved_after_trim(pool) == 0
+    graph.destroy(), leaked.destroy()
 
 
 def test_calls_about_an_unknown_pool_do_nothing():
