@@ -33,7 +33,7 @@ cdef bint is_known(PoolState* pool, BlockHandle* handle) noexcept nogil
 cdef int pool_record_stream(PoolState* pool, BlockHandle* handle, void* stream) noexcept nogil    # a stack's block too
 # For a held stream that will get no more work: the block's use there ends now. False if the stream may yet get some.
 cdef bint pool_end_use(PoolState* pool, BlockHandle* handle, void* stream) noexcept nogil
-cdef int pool_attach_stream(PoolState* pool, void* stream) noexcept nogil
+cdef int pool_attach_stream(PoolState* pool, void* stream, bint is_always_idle=*) noexcept nogil
 cdef int pool_detach_stream(PoolState* pool, void* stream) noexcept nogil
 
 

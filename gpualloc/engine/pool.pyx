@@ -323,7 +323,7 @@ cdef bint pool_end_use(PoolState* pool, BlockHandle* handle, void* stream) noexc
     return ends
 
 
-cdef int pool_attach_stream(PoolState* pool, void* stream) noexcept nogil:
+cdef int pool_attach_stream(PoolState* pool, void* stream, bint is_always_idle=False) noexcept nogil:
     cdef SlowPath slow
     cdef Lane* lane = NULL
     if is_forked(pool):
@@ -337,6 +337,7 @@ cdef int pool_attach_stream(PoolState* pool, void* stream) noexcept nogil:
         status = INVALID_STREAM
     if status == OK:
         lane_attach(lane, 1)
+        lane.is_always_idle |= is_always_idle
     pool_leave(&slow)
     return status
 

@@ -203,6 +203,7 @@ cdef struct Lane:                   # one stream, or one stream's part in a grap
     Space* space                    # the one that lists it: a graph's, or else the default
     bint is_awake                   # it is in its space's list. A lane with nothing to do sleeps, and costs no time
     bint is_graph                   # its fences cannot be waited for, and finish when its graphs are gone
+    bint is_always_idle             # its stream is held for good, and is never given work
     Lane* next                      # in that list, or among the spare lanes
     Lane* next_made
     uint64_t recorded

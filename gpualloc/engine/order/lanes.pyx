@@ -126,6 +126,10 @@ cdef Lane* lane_in_space(Space* space, Lane* ordinary) noexcept nogil:
     return lane
 
 
+cdef inline bint is_idle(Context* context, Lane* lane) noexcept nogil:
+    return lane.is_always_idle or context.driver.stream_query(context, lane.stream) == DRIVER_OK
+
+
 cdef Lane* lane_seal(SlowPath* slow, Lane* lane, uint64_t* sequence) noexcept nogil:
     """Makes a fence after all the work now queued on a lane whose stream is alive. Returns the fence's lane."""
     cdef Context* context = &slow.pool.context
@@ -144,7 +148,7 @@ cdef Lane* lane_seal(SlowPath* slow, Lane* lane, uint64_t* sequence) noexcept no
         if can_mark and stream_id != lane.stream_id:    # another thread's own stream, which the legacy one follows
             return lane_seal(slow, &slow.pool.legacy, sequence)
     sequence[0] = lane_stamp(lane)
-    if can_mark and not lane.space.reuses_in_order and context.driver.stream_query(context, lane.stream) == DRIVER_OK:
+    if can_mark and not lane.space.reuses_in_order and is_idle(context, lane):
         lane.clock += 1             # an idle stream needs no event, so the host can have the memory again at once
         lane_finish(lane, sequence[0])
     elif can_mark:

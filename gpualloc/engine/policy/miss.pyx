@@ -58,15 +58,11 @@ cdef size_t count_pending(PoolState* pool, Space* space, Lane** busiest) noexcep
     return total
 
 
-cdef inline bint would_pin_more(PoolState* pool, Heap* heap, size_t size, size_t pending) noexcept nogil:
-    return pool.counters.live_bytes + pending + size > pool.counters.reserved_bytes + budget_slack(pool, heap)
-
-
 cdef int find_host_visible(SlowPath* slow, Heap* heap, Lane* lane, size_t size, Block** first) noexcept nogil:
     """The host touches this memory outside any stream, so only what has finished will do.
 
-    Pinning a page takes ten times as long as copying it. So before it pins more, a paged pool waits for pending memory,
-    but only as long as the pinning would take: the copy may be queued behind long kernels.
+    Pinning or moving a page takes ten times as long as copying it. So a paged pool first waits for pending memory, but
+    only as long as the pinning would take: the copy may be queued behind long kernels.
     """
     cdef PoolState* pool = slow.pool
     cdef Requester requester = Requester(NULL, False)
@@ -81,7 +77,7 @@ cdef int find_host_visible(SlowPath* slow, Heap* heap, Lane* lane, size_t size, 
         pending = count_pending(pool, heap.space, &busiest)
         if busiest != NULL and pending > max(2 * pool.space.demand, LEAST_CACHE):
             status = host_await(slow, busiest, busiest.marks[busiest.oldest_mark].sequence)
-        elif busiest != NULL and naps > 0 and would_pin_more(pool, heap, size, pending):
+        elif busiest != NULL and naps > 0:
             naps -= 1
             slow_path_nap(slow)
         else:

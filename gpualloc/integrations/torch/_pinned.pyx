@@ -6,9 +6,9 @@ from cython.operator cimport dereference, predecrement
 from libc.stdint cimport uintptr_t
 from libcpp.map cimport map
 
-from gpualloc._core cimport GA_OK, GA_OUT_OF_MEMORY, Pool, ga_check, ga_pool_attach_stream
-from gpualloc.engine.api cimport BlockHandle, Counters, PoolState, pool_allocate, pool_counters, pool_free
-from gpualloc.engine.api cimport pool_record_stream, pool_reset_peaks, pool_trim
+from gpualloc._core cimport GA_OK, GA_OUT_OF_MEMORY, Pool, ga_check
+from gpualloc.engine.api cimport BlockHandle, Counters, PoolState, pool_allocate, pool_attach_stream, pool_counters
+from gpualloc.engine.api cimport pool_free, pool_record_stream, pool_reset_peaks, pool_trim
 from gpualloc.integrations.torch._failures cimport fail, fail_with_status
 from gpualloc.integrations.torch._ledger cimport Source
 from gpualloc.integrations.torch._statistics cimport count, count_growth, count_reserved, forget_peaks, forget_totals
@@ -50,7 +50,7 @@ cdef Outcome open_pool(int device) noexcept with gil:
             stream = pool.device.stream()
             _kept[:] = pool, stream
             idle_stream = <void*><uintptr_t>stream.__cuda_stream__()[1]
-            ga_check(ga_pool_attach_stream(pool.handle, idle_stream))
+            ga_check(pool_attach_stream(<PoolState*>pool.handle, idle_stream, True))
             store_pointer(&source.handle, pool.handle)
     except BaseException as error:
         return fail(error)

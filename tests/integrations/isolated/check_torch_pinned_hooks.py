@@ -67,6 +67,12 @@ def test_a_block_is_found_from_any_of_its_bytes_and_from_no_other():
     assert hooks.find_pinned(ptr) is None
 
 
+def test_a_block_that_was_never_copied_costs_no_query():
+    before = DEVICES[0]._counts()["stream_query"]
+    hooks.unpin(pin(1000))
+    assert DEVICES[0]._counts()["stream_query"] == before
+
+
 def test_a_free_waits_for_recorded_copies_and_for_no_other_work():
     stream, first = DEVICES[0].stream(), pin(4 * MIB)
     kernels.delay(0, 100)
