@@ -13,7 +13,7 @@ from gpualloc.integrations.torch._ledger cimport Source, lock_ledger, newest_sou
 cdef int lay_out(Ledger* ledger, uint64_t space, vector[Piece]* pieces) noexcept nogil:
     cdef Source* source = newest_source(ledger)
     cdef int status = OK
-    cdef size_t position, end = 0
+    cdef size_t position
     cdef Piece* piece
     while source != NULL and status == OK:
         status = add_pool(ledger, <PoolState*>source.handle, space, pieces)
@@ -21,9 +21,13 @@ cdef int lay_out(Ledger* ledger, uint64_t space, vector[Piece]* pieces) noexcept
     sort(pieces.begin(), pieces.end(), is_lower)
     for position in range(pieces.size()):
         piece = &pieces[0][position]
-        piece.starts_segment = piece.address != end or piece.space != pieces[0][position - 1].space
-        end = piece.address + piece.size
+        piece.starts_segment = position == 0 or not continues(piece, piece - 1)
     return status
+
+
+cdef bint continues(Piece* piece, Piece* before) noexcept nogil:
+    cdef bint adjoins = piece.address == before.address + before.size
+    return adjoins and piece.space == before.space and piece.stream == before.stream
 
 
 cdef cbool is_lower(const Piece& first, const Piece& second) noexcept nogil:
@@ -43,12 +47,13 @@ cdef int add_pool(Ledger* ledger, PoolState* pool, uint64_t space, vector[Piece]
     lock_ledger(ledger)
     for position in range(count):
         record = &records[position]
-        piece = Piece(ledger.device, False, record.address, record.size, record.requested, NULL, record.space_key)
+        piece = Piece(ledger.device, False, record.address, record.size, record.requested, NULL, record.space_key, NULL)
         if record.requested != 0:
             found = ledger.entries.find(record.address)
             if found == ledger.entries.end():
                 continue
             piece.space = dereference(found).second.space
+        piece.stream = record.stream if piece.space != 0 else NULL
         if space == 0 or piece.space == space:
             pieces.push_back(piece)
     unlock_ledger(ledger)

@@ -63,6 +63,7 @@ cdef extern from "integrations/torch/hooks.h" namespace "gpualloc" nogil:
         size_t size, requested
         void* note
         uint64_t space
+        void* stream
 
     struct Placement:
         void* address

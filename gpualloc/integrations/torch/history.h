@@ -143,6 +143,7 @@ inline void add_piece(void* self, const Piece* piece) {
         auto& segment = segments.emplace_back();
         segment.device = static_cast<c10::DeviceIndex>(piece->device);
         segment.address = piece->address;
+        segment.stream = static_cast<cudaStream_t>(piece->stream);
         segment.is_expandable = true;
         segment.owner_private_pool_id = pool_of(piece->space);
     }

@@ -53,6 +53,7 @@ struct Piece {  // of a segment, which is a run of pieces that adjoin
     size_t requested;  // 0 unless it is a live block
     void* note;
     uint64_t space;
+    void* stream;  // only in a private space, where a range serves one stream
 };
 
 struct Placement {  // of a live block

@@ -343,6 +343,16 @@ def test_a_snapshot_gives_each_pool_its_own_segments(space, stream):
     free(before), free(private), free(after)
 
 
+def test_a_private_segment_is_of_one_stream(pool, space, stream):
+    side = pool.device.stream()
+    kept = allocate(4 * MIB, stream, space)
+    free(allocate(4 * MIB, side, space))
+    starts = [piece.stream for piece in snapshot(space).pieces if piece.starts_segment]
+    assert sorted(starts) == sorted(each.__cuda_stream__()[1] for each in (stream, side))
+    assert not any(piece.stream for piece in snapshot().pieces if piece.space == 0)
+    free(kept)
+
+
 def test_a_pool_stays_with_the_default_pool_that_it_began_in(pool, space, stream):
     free(ptr := allocate(MIB, stream, space))
     gpualloc.set_default_pool(gpualloc.Pool(pool.device))

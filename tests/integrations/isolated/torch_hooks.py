@@ -38,6 +38,7 @@ Piece = structure(
     requested=c_size_t,
     note=c_void_p,
     space=c_uint64,
+    stream=c_void_p,
 )
 Placement = structure(address=c_void_p, nbytes=c_size_t, stream=c_void_p)
 AddPlacement = CFUNCTYPE(None, c_void_p, POINTER(Placement))
