@@ -351,3 +351,24 @@ def test_the_first_product_fft_and_svd_work_after_the_card_was_filled(sandbox):
         """,
     )
     assert sandbox.gpualloc_run("script.py").stdout == "64 4096 64\n"
+
+
+@needs_torch
+@pytest.mark.gpu
+def test_graphs_in_debug_mode_give_their_memory_back(sandbox):
+    sandbox.write(
+        "script.py",
+        """
+        import torch
+
+        torch.cuda.CUDAGraph().enable_debug_mode()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            total = torch.ones(1 << 26, device="cuda").sum()
+        graph.replay()
+        del graph
+        torch.cuda.empty_cache()
+        print(total.item() == 1 << 26, torch.cuda.memory_reserved() < 1 << 26)
+        """,
+    )
+    assert sandbox.gpualloc_run("script.py").stdout == "True True\n"
