@@ -3,7 +3,7 @@
 # A graph's space lives as long as its graphs. A private one has owners too, who name it by its key, and may send it
 # requests outside a capture. Replays bypass the pool, so while it has an owner, even its free ranges stay
 # mapped and serve only itself. They are reused on the stream that allocated them, as if graphs and eager work ran there
-# in the order of their requests. Seeing to that is the owners' part, and so is launching no graph after the last leaves.
+# in the order of their requests. Seeing to that is the owners' part, as is launching no graph after the last leaves.
 #
 # Each call takes the lock itself. One that names no private space does nothing.
 

@@ -11,6 +11,6 @@ cdef void space_init(Space* space, PoolState* pool, Backing backing) noexcept no
 cdef Space* space_open(PoolState* pool) noexcept nogil      # one that borrows; NULL without host memory
 cdef Space* space_open_backed(PoolState* pool, const char* name) noexcept nogil     # it lasts as long as the pool
 cdef void space_return_ranges(PoolState* pool, Space* space) noexcept nogil     # once nothing can use them any more
-cdef void space_vacate(PoolState* pool, Space* space) noexcept nogil    # also takes its lanes and key, but it stays open
+cdef void space_vacate(PoolState* pool, Space* space) noexcept nogil    # takes its lanes and key too; it stays open
 cdef void space_close(PoolState* pool, Space* space) noexcept nogil
 cdef void spaces_destroy(PoolState* pool) noexcept nogil    # with the pool, which has no memory left
