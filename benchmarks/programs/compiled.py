@@ -14,7 +14,7 @@ def encoder() -> tuple[Any, Any]:
 
     with torch.device("cuda"):
         layer = torch.nn.TransformerEncoderLayer(1024, 16, 4096, dropout=0, batch_first=True)
-        model = torch.nn.TransformerEncoder(layer, 2, enable_nested_tensor=False).bfloat16()
+        model = torch.nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)
     return model, torch.compile(model, mode="reduce-overhead", dynamic=True)
 
 
@@ -28,8 +28,10 @@ def graphed_training() -> Iterator[Any]:
     def losses() -> Iterator[Any]:
         for length in shapes.choices(range(128, 1025, 128), k=150):
             torch.compiler.cudagraph_mark_step_begin()
-            batch = torch.randn(32, length, 1024, device="cuda", dtype=torch.bfloat16)
-            yield compiled(batch).float().mul(3).sin().mean()
+            batch = torch.randn(32, length, 1024, device="cuda")
+            with torch.autocast("cuda", torch.bfloat16):
+                output = compiled(batch)
+            yield output.float().sub(batch.roll(1, 1)).square().mean()
 
     yield from train(model, losses())
 

@@ -16,15 +16,21 @@ WORKERS = {OURS: TORCH_ON_OURS, TORCH: TORCH}
 CONTENDERS = list(WORKERS.values())
 MIB = 1 << 20
 PREFETCHED = 8  # as by a DataLoader with four workers
-CASES = {f"{most // 8} to {most} MiB": (most * MIB, count) for most, count in [(8, 3000), (64, 600), (512, 100)]}
+CASES = {
+    f"{most // 8} to {most} MiB{', with a step' * has_step}": (most * MIB, count, has_step)
+    for most, count, has_step in [(8, 3000, False), (64, 600, False), (512, 100, False), (64, 400, True)]
+}
 FAILED = dict.fromkeys(["first", "later", "memory"], MISSING)
 
 
-def pin_batches(_: Any, most_bytes: int, count: int) -> dict[str, float]:
+def pin_batches(_: Any, most_bytes: int, count: int, has_step: bool) -> dict[str, float]:
     import torch
 
     source, sizes = torch.ones(most_bytes, dtype=torch.uint8), random.Random(FIRST_SEED)
     target, seconds, peak_live = source.cuda(), [], 0
+    matrix = torch.ones(8192, 8192, dtype=torch.bfloat16, device="cuda")
+    torch.mm(matrix, matrix)
+    torch.cuda.synchronize()
     torch._C._host_emptyCache()
     torch.cuda.reset_peak_host_memory_stats()
     for _ in range(2):
@@ -32,8 +38,12 @@ def pin_batches(_: Any, most_bytes: int, count: int) -> dict[str, float]:
         for _ in range(count):
             batches.append(source[: sizes.randint(most_bytes // 8, most_bytes)].pin_memory())
             peak_live = max(peak_live, sum(batch.nbytes for batch in batches))
+            if has_step:
+                torch.cuda.synchronize()  # as reading the last step's loss does
             if len(batches) == PREFETCHED:
                 target[: len(batches[0])].copy_(batches.popleft(), non_blocking=True)
+            if has_step:
+                torch.mm(torch.mm(torch.mm(matrix, matrix), matrix), matrix)
         torch.cuda.synchronize()
         seconds.append(time.perf_counter() - began)
     pinned = torch.cuda.host_memory_stats()["allocated_bytes.peak"]
@@ -52,8 +62,9 @@ def measure(workers: Workers, options: Namespace) -> Measured:
 
 def tables(figures: Figures) -> Iterator[Table]:
     note = (
-        f"A loop that only pins batches of random sizes, keeps {PREFETCHED} of them, and copies the oldest to the "
-        "card. Memory is peak pinned / peak live. The first run starts with nothing pinned."
+        f"A loop that pins batches of random sizes, keeps {PREFETCHED} of them, and copies the oldest to the "
+        "card. A step is three products of 8192-square matrices, during which the next batch is pinned. "
+        "Memory is peak pinned / peak live. The first run starts with nothing pinned."
     )
     headings = {"memory": "Memory", "first": "First run, s", "later": "Later run, s"}
     columns = {f"{heading}: {label}": ".2f" for heading in headings.values() for label in WORKERS}
