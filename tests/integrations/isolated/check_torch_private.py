@@ -156,6 +156,19 @@ def test_a_trim_takes_a_released_pools_memory_after_its_last_launch(pool, stream
     graph.destroy()
 
 
+@pytest.mark.parametrize("ends", [True, False], ids=["soon", "never"])
+def test_a_trim_waits_for_the_whole_context_only_if_a_released_pools_graph_does_not_end(pool, stream, ends):
+    with recorded_in(space := new_space(), stream) as graph:
+        free(allocate(64 * MIB, stream, space))
+    hooks.release_space(0, space)
+    before = pool.device._counts()["synchronize"]
+    if ends:
+        threading.Timer(0.01, graph.destroy).start()
+    assert hooks.trim() == DONE
+    assert (pool.stats().reserved_bytes, pool.device._counts()["synchronize"] - before) == (0, 0 if ends else 1)
+    graph.destroy()
+
+
 def test_the_id_of_a_released_pool_whose_graph_never_ends_can_serve_again(pool, stream):
     with recorded_in(space := new_space(), stream) as leaked:
         kept = allocate(MIB, stream, space)
