@@ -151,7 +151,7 @@ spilled = pool.allocate(40 << 20)
 del spilled
 tag = pool.tag("b")
 tag.__enter__()
-running = "libasan" not in os.environ.get("LD_PRELOAD", "")  # its malloc can hang the child of a busy parent
+running = True
 
 def take_turns():
     with pool.tag("c"):

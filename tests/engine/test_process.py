@@ -58,8 +58,7 @@ def test_a_forked_child_neither_hangs_nor_touches_the_parents_memory(device):
         for buffer in kept:
             kernels.fill(buffer.stream, buffer, 7)
         device.synchronize()
-        # AddressSanitizer's own malloc can hang a child that was forked while another thread was inside it.
-        running = "libasan" not in os.environ.get("LD_PRELOAD", "")
+        running = True
 
         def hold_the_lock():
             while running:
