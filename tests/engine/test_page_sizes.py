@@ -88,6 +88,16 @@ def test_a_pool_that_is_trimmed_at_every_step_grows_again_in_few_pages(make_sim)
     assert made[1] <= 140 < made[0] / 4
 
 
+def test_long_blocks_share_no_page_with_their_neighbours(make_sim):
+    pool = Pool(make_sim("80GiB"))
+    pool.allocate(78 * GIB).free()
+    pool.trim()
+    buffers = [pool.allocate(202 * MIB) for _ in range(70)]
+    del buffers[::2]
+    pool.trim()
+    assert pool.stats().reserved_bytes == 35 * 202 * MIB
+
+
 def test_pages_shrink_as_the_card_fills(make_sim):
     sim = make_sim("80GiB")
     pool, blocks, made = Pool(sim), [], []

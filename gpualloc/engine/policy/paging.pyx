@@ -14,6 +14,7 @@ from gpualloc.engine.state cimport HEAP_COUNT, HUGE_HEAP, HUGE_LEAST, MIB, SMALL
 
 cdef size_t WORTH_PASSING = 16 * MIB        # fewer idle bytes would only go back and forth between the heaps
 cdef size_t BYTES_WORTH_A_CALL = 2 * MIB    # of two plans, one may map a page more to spare this many new bytes
+cdef size_t PAGES_WORTH_A_CALL = 8          # of a request that pays for one more, so as to share none with the next
 
 
 cdef inline size_t pages_in(size_t nbytes, size_t page_size) noexcept nogil:
@@ -26,13 +27,17 @@ cdef inline size_t page_size_in(PoolState* pool, Heap* heap, size_t size) noexce
 
 
 cdef int carry_out(SlowPath* slow, Lane* lane, Plan* plan, size_t size, size_t most, Block** first) noexcept nogil:
-    """The last new page reaches beyond the request, for later ones, as far as the slack or half a page allows."""
+    """The last new page reaches beyond the request, for later ones, as far as the slack or half a page allows.
+
+    That of a long request ends with it. A page that two blocks share is pinned by either, and on a full card those
+    pages are most of what is lost.
+    """
     cdef PoolState* pool = slow.pool
     cdef Space* space = &pool.space
     cdef size_t page_size = page_size_in(pool, plan.heap, size), least = plan_fresh_bytes(plan)
     cdef size_t ample = max(page_size // 2, budget_slack(pool, plan.heap),
                             surplus(space.former_demand, pool.counters.reserved_bytes))
-    ample = max(least, min(ample, budget_short_of_end(pool)))
+    ample = max(least, min(ample, budget_short_of_end(pool))) if least < PAGES_WORTH_A_CALL * page_size else least
     cdef size_t fresh = min(pages_in(least, page_size) * page_size, ample - ample % pool.context.granularity,
                             plan.hole.size - plan.moved)
     if fresh > most:
