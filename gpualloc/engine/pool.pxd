@@ -13,8 +13,8 @@ from gpualloc.engine.order.lanes cimport asks_if_capturing, lane_find
 from gpualloc.engine.runtime.platform cimport OK, BlockHandle, atomic_load, likely, lock_release, lock_try, unlikely
 from gpualloc.engine.runtime.slow_path cimport has_flag
 from gpualloc.engine.state cimport CAPS_IDLE, CROWDS_CARD, EXACT, HAS_ROUTES, HAS_SPACES, HUGE_HEAP, PAGES_AWAY
-from gpualloc.engine.state cimport SIZE_BITS, WATCH_CONTEXT, WIDE_HITS, Block, Cache, Index, Lane, PoolState, SlowPath
-from gpualloc.engine.state cimport Space
+from gpualloc.engine.state cimport SIZE_BITS, WATCH_CONTEXT, WIDE_HITS, Block, Cache, Heap, Index, Lane, PoolState
+from gpualloc.engine.state cimport SlowPath, Space
 
 # Graphs that are captured with the same `space_key`, if it is not 0, reuse each other's freed blocks. If it is the key
 # of a private space, so do requests outside a capture.
@@ -25,6 +25,7 @@ cdef int pool_free_slowly(PoolState* pool, BlockHandle* handle) noexcept nogil
 cdef bint try_allocate_widely(PoolState* pool, size_t nbytes, void* stream, BlockHandle* out) noexcept nogil
 cdef bint try_free_widely(PoolState* pool, BlockHandle* handle) noexcept nogil
 cdef void pool_leave(SlowPath* slow) noexcept nogil     # ends a slow path that may have woken a lane or recorded a row
+cdef Block* find_for_host(PoolState* pool, Heap* heap, size_t size) noexcept nogil
 cdef Block* take_otherwise(PoolState* pool, Space* space, Lane* lane, size_t size) noexcept nogil
 cdef Block* take_borrowed(SlowPath* slow, Space* lender, Lane* lane, size_t size) noexcept nogil
 cdef bint is_wasteful(PoolState* pool, Cache* cache, Block* block, size_t size) noexcept nogil
@@ -70,9 +71,9 @@ cdef inline int* enter_to_free(PoolState* pool, BlockHandle* handle, int handled
 
 cdef inline Block* find_in_heap(PoolState* pool, Space* space, Cache* cache, int number, size_t size) noexcept nogil:
     cdef Index* ready = &space.heaps[number].ready
-    cdef Block* block = NULL
-    if likely(space.reuses_in_order):
-        block = index_find(&cache.indexes[number], size, pool.cutoffs.quick_look)
+    if unlikely(not space.reuses_in_order):
+        return find_for_host(pool, &space.heaps[number], size)
+    cdef Block* block = index_find(&cache.indexes[number], size, pool.cutoffs.quick_look)
     return tighter(block, index_find(ready, size, pool.cutoffs.quick_look)) if ready.summary != 0 else block
 
 

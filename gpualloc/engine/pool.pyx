@@ -3,6 +3,7 @@ from gpualloc.engine.heap.granules cimport block_is_away
 from gpualloc.engine.heap.index cimport index_remove
 from gpualloc.engine.heap.owners cimport cache_of
 from gpualloc.engine.heap.ranges cimport heap_empty_bins, heap_insert, heap_merge_into
+from gpualloc.engine.heap.ring cimport is_ring, ring_advance, ring_find
 from gpualloc.engine.heap.runs cimport Requester, exact_find
 from gpualloc.engine.heap.store cimport store_contains, store_reserve
 from gpualloc.engine.heap.table cimport table_find
@@ -36,6 +37,16 @@ cdef size_t LONG_RANGE = 16 * MIB
 
 cdef bint could_ever_fit(PoolState* pool, size_t size) noexcept nogil:
     return is_sane_size(size) and size <= min(pool.limit, pool.capacity) + pool.spill
+
+
+cdef Block* find_for_host(PoolState* pool, Heap* heap, size_t size) noexcept nogil:
+    """A ring leaves any other choice to a miss, which first learns whether the range at its head has grown."""
+    if not is_ring(heap):
+        return index_find(&heap.ready, size, pool.cutoffs.quick_look)
+    cdef Block* block = ring_find(heap, size, pool.cutoffs.quick_look)
+    if block != NULL:
+        ring_advance(block, size)
+    return block
 
 
 cdef Block* take_otherwise(PoolState* pool, Space* space, Lane* lane, size_t size) noexcept nogil:

@@ -176,6 +176,7 @@ cdef struct Heap:
     Index holes
     Block* unsorted                 # stranded ranges that nothing uses any more, until `away_sort` has seen them
     Index stranded                  # and what that left of them
+    uintptr_t ring_head             # where the latest block ends, if the heap is a ring: see heap/ring.pxd
 
 
 cdef struct Mark:                   # an event, and the last sequence number that it covers

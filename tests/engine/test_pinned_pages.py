@@ -52,6 +52,79 @@ def test_ragged_batches_pin_little_more_than_their_peak(sim, in_flight):
     assert stats.peak_reserved_bytes <= 1.1 * stats.peak_live_bytes
 
 
+def test_ragged_batches_come_to_move_few_pages(sim):
+    pool, sizes, batches, moved = paged(sim, slack=0.09), random.Random(0), collections.deque(maxlen=7), []
+    stream = sim.stream()
+    for _ in range(2):
+        for _ in range(3000):
+            batches.append(pool.allocate(sizes.randint(8 * MIB, 64 * MIB)))
+            batches[-1].record_stream(stream)
+        moved.append(pool.stats().pages_moved)
+    assert moved[1] - moved[0] < 300  # of some 54,000 that the batches cover
+
+
+def test_a_block_follows_the_one_before_although_a_tighter_range_is_free(sim):
+    pool = paged(sim)
+    pool.allocate(64 * MIB).free()
+    oldest, latest = pool.allocate(4 * MIB), pool.allocate(8 * MIB)
+    oldest.free()
+    assert pool.allocate(4 * MIB).ptr == latest.ptr + latest.nbytes
+
+
+def test_a_block_that_is_freed_at_once_is_reused_without_a_miss(sim, kernels):
+    pool, stream = paged(sim), sim.stream()
+    copied = pool.allocate(2 * MIB, stream)
+    first = pool.allocate(4 * MIB)
+    address = first.ptr
+    read_slowly(kernels, stream, copied)
+    del copied, first
+    polls = sim._counts()["event_query"]
+    assert {pool.allocate(4 * MIB).ptr for _ in range(10)} == {address}
+    assert sim._counts()["event_query"] == polls
+
+
+@pytest.mark.parametrize("gaps", [10, 200])  # past what a hit examines, and past what a miss does
+def test_a_block_gets_idle_memory_however_many_gaps_hide_the_latest(sim, gaps):
+    pool = paged(sim)
+    pool.allocate((4 * gaps + 64) * MIB).free()
+    buffers = [pool.allocate(2 * MIB) for _ in range(2 * gaps)]
+    del buffers[::2]
+    reserved = pool.stats().reserved_bytes
+    buffers += [pool.allocate(2 * MIB) for _ in range(gaps + 32)]
+    assert (pool.stats().reserved_bytes, pool.stats().pages_moved) == (reserved, 0)
+    assert len({buffer.ptr for buffer in buffers}) == len(buffers)
+    pool.check()
+
+
+def test_pages_move_from_the_end_of_the_ring_so_that_it_stays_in_one_piece(sim):
+    pool = paged(sim, slack=0)
+    buffers = [pool.allocate(mebibytes * MIB) for mebibytes in (10, 2, 6, 2, 10)]
+    del buffers[::2]
+    with pool.allocate(14 * MIB):
+        assert (pool.stats().pages_moved, len(pool.snapshot().segments)) == (2, 1)
+
+
+@pytest.mark.parametrize("shrinks_cutoffs", [False, True])
+@pytest.mark.parametrize("seed", range(4))
+def test_every_page_that_no_live_block_touches_can_be_had(sim, seed, shrinks_cutoffs):
+    pool, chance, live, page = paged(sim, limit=256 * MIB), random.Random(seed), [], 2 * MIB
+    if shrinks_cutoffs:
+        pool._shrink_cutoffs()
+    for _ in range(400):
+        touched = {
+            n for buffer in live for n in range(buffer.ptr // page, (buffer.ptr + buffer.nbytes - 1) // page + 1)
+        }
+        room = pool.limit - len(touched) * page
+        if room == 0 or (live and chance.random() < 0.4):
+            live.pop(chance.choice([0, chance.randrange(len(live))])).free()
+        elif chance.random() < 0.2:
+            pool.allocate(room).free()
+        else:
+            live.append(pool.allocate(chance.randint(1, min(room, 24 * MIB))))
+    assert pool.stats().pages_moved > 0
+    pool.check()
+
+
 def test_it_takes_the_hosts_memory_and_none_of_the_cards(make_sim):
     pool = paged(make_sim("2MiB", _host_memory="64MiB"))
     with pool.allocate(60 * MIB), pytest.raises(OutOfMemoryError):

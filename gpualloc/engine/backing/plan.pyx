@@ -6,10 +6,11 @@ from gpualloc.engine.backing.regions cimport regions_add, round_up
 from gpualloc.engine.heap.granules cimport page_at
 from gpualloc.engine.heap.index cimport index_find, index_first, index_following
 from gpualloc.engine.heap.ranges cimport Cursor, cursor_advance, cursor_start
+from gpualloc.engine.heap.ring cimport is_ring
 from gpualloc.engine.heap.runs cimport block_at, range_suits, run_below, run_from
 from gpualloc.engine.runtime.platform cimport OK
 from gpualloc.engine.runtime.slow_path cimport sweep_of
-from gpualloc.engine.state cimport MIB
+from gpualloc.engine.state cimport EDGE, HOLE, MIB
 
 cdef size_t WIDE_GAP = 16 * MIB
 
@@ -85,11 +86,28 @@ cdef bint is_in_request(Plan* plan, Page page) noexcept nogil:
     return page.address < end and start < page.address + page.size
 
 
+cdef inline bint is_unmapped(Block* block) noexcept nogil:
+    return block.state == HOLE or block.state == EDGE
+
+
+cdef bint gives_pages_first(Block* block) noexcept nogil:
+    """The narrow gaps between live blocks come last. While they keep their pages, small blocks go on filling them;
+    otherwise those are cut from long ranges, and each that survives there pins pages at both its ends.
+
+    A ring gives the pages beside its holes first, since taking any other would cut it in two.
+    """
+    if is_ring(block.heap):
+        return is_unmapped(block.before) or is_unmapped(block.after)
+    return block.size >= WIDE_GAP
+
+
 cdef bint add_sources_of(SlowPath* slow, Block* block, Requester requester, size_t largest, Plan* plan) noexcept nogil:
+    cdef bint goes_up = is_ring(block.heap) and is_unmapped(block.before)
+    cdef uintptr_t start = block.address, end = block.address + block.size
     cdef Page page
-    page.address = block.address + block.size
-    while page.address > block.address and plan.moved < plan.needed and range_suits(block, requester):
-        page = page_at(slow.pool, block.heap, page.address - 1)
+    while start < end and plan.moved < plan.needed and range_suits(block, requester):
+        page = page_at(slow.pool, block.heap, start if goes_up else end - 1)
+        start, end = (page.address + page.size, end) if goes_up else (start, page.address)
         if page.size > min(largest, plan.hole.size - plan.moved) or is_in_request(plan, page):
             continue
         if is_idle(slow, page, block, requester) and not add_source(plan, page, block):
@@ -98,20 +116,18 @@ cdef bint add_sources_of(SlowPath* slow, Block* block, Requester requester, size
 
 
 cdef bint plan_sources(SlowPath* slow, Heap* heap, Requester requester, size_t largest, Plan* plan) noexcept nogil:
-    """Finished ranges give their pages first, and shorter ones before longer ones, which more requests fit.
-
-    The narrow gaps between live blocks come last of all. While they keep their pages, small blocks go on filling
-    them; otherwise those are cut from long ranges, and each that survives there pins pages at both its ends.
-    """
+    """In each of two rounds, finished ranges give their pages first, and shorter ones before longer ones, which more
+    requests fit."""
+    cdef size_t shortest = 0 if slow.is_thorough else slow.pool.context.granularity // 2
     cdef Cursor cursor
-    cdef Block* block = cursor_start(&cursor, heap, WIDE_GAP)
+    cdef Block* block = cursor_start(&cursor, heap, shortest if is_ring(heap) else WIDE_GAP)
     while block != NULL and plan.moved < plan.needed:
-        if block.size >= WIDE_GAP and not add_sources_of(slow, block, requester, largest, plan):
+        if gives_pages_first(block) and not add_sources_of(slow, block, requester, largest, plan):
             return False
         block = cursor_advance(&cursor)
-    block = cursor_start(&cursor, heap, 0 if slow.is_thorough else slow.pool.context.granularity // 2)
+    block = cursor_start(&cursor, heap, shortest)
     while block != NULL and plan.moved < plan.needed:
-        if block.size < WIDE_GAP and not add_sources_of(slow, block, requester, largest, plan):
+        if not gives_pages_first(block) and not add_sources_of(slow, block, requester, largest, plan):
             return False
         block = cursor_advance(&cursor)
     return True

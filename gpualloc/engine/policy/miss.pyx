@@ -3,6 +3,7 @@ from gpualloc.engine.backing.regions cimport regions_drop_unused, regions_unmap_
 from gpualloc.engine.backing.slabs cimport slab_size, slabs_grow
 from gpualloc.engine.heap.owners cimport cache_of
 from gpualloc.engine.heap.ranges cimport may_be_huge
+from gpualloc.engine.heap.ring cimport is_ring, ring_advance, ring_find
 from gpualloc.engine.heap.runs cimport Requester, run_find, run_take
 from gpualloc.engine.observe.debug cimport debug_drain
 from gpualloc.engine.order.fences cimport host_await
@@ -12,7 +13,7 @@ from gpualloc.engine.policy.budget cimport budget_allows, budget_note_demand, bu
 from gpualloc.engine.policy.paging cimport paging_assemble, paging_grow
 from gpualloc.engine.policy.trim cimport trim_finished, trim_foresee, trim_heap, trim_other_pools, trim_to
 from gpualloc.engine.runtime.platform cimport OK, OUT_OF_MEMORY
-from gpualloc.engine.runtime.slow_path cimport slow_path_nap
+from gpualloc.engine.runtime.slow_path cimport slow_path_nap, sweep_of
 from gpualloc.engine.state cimport EXACT, HEAP_COUNT, HUGE_HEAP, MIB, PAGED, SLAB, PoolState
 
 cdef size_t LEAST_CACHE = 64 * MIB      # pending host memory and idle slabs are let grow to this, or to the demand
@@ -91,12 +92,17 @@ cdef int find_host_visible(SlowPath* slow, Heap* heap, Lane* lane, size_t size, 
     return grow(slow, heap, lane, size, requester, first)
 
 
+cdef Block* find_run_in(SlowPath* slow, Heap* heap, size_t size, Requester requester) noexcept nogil:
+    cdef Block* first = ring_find(heap, size, sweep_of(slow)) if is_ring(heap) else NULL
+    return first if first != NULL else run_find(slow, heap, size, requester)
+
+
 cdef Block* find_run(SlowPath* slow, Heap* heap, size_t size, Requester requester) noexcept nogil:
     cdef Heap* huge = &heap.space.heaps[<int>HUGE_HEAP]
     cdef Block* first = NULL
     if may_be_huge(heap.space, size) and huge.reserved > 0:
-        first = run_find(slow, huge, size, requester)
-    return first if first != NULL else run_find(slow, heap, size, requester)
+        first = find_run_in(slow, huge, size, requester)
+    return first if first != NULL else find_run_in(slow, heap, size, requester)
 
 
 cdef int find_in_stream_order(SlowPath* slow, Heap* heap, Lane* lane, size_t size, Block** first) noexcept nogil:
@@ -123,7 +129,10 @@ cdef int obtain(SlowPath* slow, Heap* heap, Lane* lane, size_t size, Block** fou
         status = find_in_stream_order(slow, heap, lane, size, found)
     else:
         status = find_host_visible(slow, heap, lane, size, found)
-    return status or run_take(slow, lane, found[0], size)
+    status = status or run_take(slow, lane, found[0], size)
+    if status == OK:
+        ring_advance(found[0], size)
+    return status
 
 
 cdef int obtain_after_trim(SlowPath* slow, Heap* heap, Lane* lane, size_t size, Block** found) noexcept nogil:

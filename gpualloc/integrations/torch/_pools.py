@@ -11,7 +11,7 @@ uncached: dict[int, Pool] = {}  # by device: PyTorch's own while its caching is 
 _peers: set[tuple[int, int]] = set()  # (device, peer): PyTorch asks once, but a device's pool may be replaced
 _fractions: dict[int, float] = {}  # by device
 _is_caching = True
-_PINNED_SLACK = 0.07  # with the pages that live blocks cover in part, it stays within a tenth of the peak
+_PINNED_SLACK = 0.09  # with the pages that live blocks cover in part, it stays within a tenth of the peak
 
 
 def pool_of(device: int) -> Pool:
