@@ -22,6 +22,8 @@ cdef void lane_finish(Lane* lane, uint64_t sequence) noexcept nogil     # notes 
 cdef int stream_await(SlowPath* slow, Lane* waiter, Lane* lane, uint64_t sequence) noexcept nogil
 cdef int host_await(SlowPath* slow, Lane* lane, uint64_t sequence) noexcept nogil
 cdef int stream_await_all(SlowPath* slow, Lane* waiter, Fence* fences) noexcept nogil
+# For all of the context's work, without the lock. It breaks any capture that is under way. Gives the driver's code.
+cdef int host_await_context(SlowPath* slow) noexcept nogil
 
 
 cdef inline bint fence_has_finished(Fence* fence) noexcept nogil:

@@ -156,3 +156,10 @@ cdef int host_await(SlowPath* slow, Lane* lane, uint64_t sequence) noexcept nogi
     if status == OK:
         lane_finish(lane, mark.sequence)
     return status
+
+
+cdef int host_await_context(SlowPath* slow) noexcept nogil:
+    slow_path_unlock(slow)
+    cdef int code = slow.pool.context.driver.synchronize(&slow.pool.context)
+    slow_path_relock(slow)
+    return code

@@ -4,12 +4,13 @@ from gpualloc._driver cimport DRIVER_CAPTURE_IMPLICIT, DRIVER_OK, NOT_CAPTURING,
 from gpualloc.engine.heap.owners cimport cache_numbered, first_heap, next_heap
 from gpualloc.engine.heap.ranges cimport heap_empty_bins, heap_settle, heap_settle_bins, heap_settle_pending
 from gpualloc.engine.order.awake cimport lanes_put_to_sleep
-from gpualloc.engine.order.fences cimport fence_has_finished, host_await, lane_finish, lane_has_caught_up
-from gpualloc.engine.order.fences cimport lane_is_parked, lane_poll, lane_publish, stream_is_outside_capture
+from gpualloc.engine.order.fences cimport fence_has_finished, host_await, host_await_context, lane_finish
+from gpualloc.engine.order.fences cimport lane_has_caught_up, lane_is_parked, lane_poll, lane_publish
+from gpualloc.engine.order.fences cimport stream_is_outside_capture
 from gpualloc.engine.order.graphs cimport any_graph_exists, graphs_reap, spaces_drain
 from gpualloc.engine.runtime.failure cimport driver_status
 from gpualloc.engine.runtime.platform cimport INVALID_STREAM, OK
-from gpualloc.engine.runtime.slow_path cimport slow_path_nap, slow_path_relock, slow_path_unlock
+from gpualloc.engine.runtime.slow_path cimport slow_path_nap
 from gpualloc.engine.space cimport space_vacate
 from gpualloc.engine.state cimport BORROWED, HEAP_COUNT, Block, Cache, Heap, Space
 
@@ -115,16 +116,13 @@ cdef int vacate_released(SlowPath* slow) noexcept nogil:
     Only the whole context can tell that their last launch is over, and waiting for it breaks a capture that the pool
     does not know of. So this comes after the patience.
     """
-    cdef Context* context = &slow.pool.context
     cdef uint64_t latest = slow.pool.releases
     cdef Space* space = slow.pool.space.next
     while space != NULL and space.release_number == 0:
         space = space.next
     if space == NULL or lanes_refuse_capture(slow) != OK:
         return OK
-    slow_path_unlock(slow)
-    cdef int status = driver_status(context.driver.synchronize(context), "cuCtxSynchronize")
-    slow_path_relock(slow)
+    cdef int status = driver_status(host_await_context(slow), "cuCtxSynchronize")
     space = slow.pool.space.next if status == OK else NULL
     while space != NULL:
         if 0 < space.release_number <= latest:
@@ -157,13 +155,9 @@ cdef int lanes_refuse_capture(SlowPath* slow) noexcept nogil:
 
 cdef void unpark(SlowPath* slow, Lane* lane) noexcept nogil:
     """With no stream to record on, only the whole context can be waited for, and that would break a capture."""
-    cdef Context* context = &slow.pool.context
     cdef uint64_t sequence = lane.clock
     if lanes_are_capturing(slow) or any_graph_exists():
         return
     lane.clock += 1
-    slow_path_unlock(slow)
-    cdef int code = context.driver.synchronize(context)
-    slow_path_relock(slow)
-    if code == DRIVER_OK:
+    if host_await_context(slow) == DRIVER_OK:
         lane_finish(lane, sequence)

@@ -10,6 +10,7 @@ from gpualloc.engine.heap.granules cimport Page, page_at, page_is_away
 from gpualloc.engine.heap.owners cimport first_heap, next_heap
 from gpualloc.engine.observe.debug cimport debug_drain
 from gpualloc.engine.observe.survey cimport first_block, following_block
+from gpualloc.engine.order.fences cimport host_await_context
 from gpualloc.engine.order.last_users cimport stacks_give_back, stacks_leave_fast_path
 from gpualloc.engine.order.progress cimport lanes_await, lanes_gather, lanes_refuse_capture
 from gpualloc.engine.policy.budget cimport budget_allows, budget_room
@@ -117,9 +118,7 @@ cdef void forget_guards(PoolState* pool, Choice choice) noexcept nogil:
 
 
 cdef int await_device(SlowPath* slow) noexcept nogil:
-    slow_path_unlock(slow)
-    cdef int code = slow.pool.context.driver.synchronize(&slow.pool.context)
-    slow_path_relock(slow)
+    cdef int code = host_await_context(slow)
     return INVALID_STREAM if code == DRIVER_CAPTURE_UNSUPPORTED else driver_status(code, "cuCtxSynchronize")
 
 
