@@ -1,6 +1,6 @@
 # A paged heap of host memory places each block right after the one before, as a ring buffer does.
 #
-# Pinned blocks mostly carry batches to the card, and so are freed in the order that they came. Placed in that order too,
+# Pinned blocks mostly carry batches to the card, and so are freed in the order that they came. Placed in that order,
 # they leave their free bytes in one piece. The tightest fit would scatter those, and joining them again means moving
 # pages, which on the host takes ten times as long as copying them.
 
