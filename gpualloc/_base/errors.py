@@ -32,6 +32,7 @@ class OutOfMemoryError(MemoryError):
 
     # These only add to the message. Whoever raises the error sets them.
     _neighbours = ""  # a sentence on who else holds the card
+    _is_pinned = False
     _lacks_host = False
     _lacks_addresses = False
     _spill = 0, 0  # bytes spilled, and allowed
@@ -62,9 +63,14 @@ class OutOfMemoryError(MemoryError):
             f"gpualloc is out of memory: asked for {format_size(self.requested_bytes)} "
             f"({self.requested_bytes} bytes) with {format_size(stats.live_bytes)} live, "
             f"{format_size(stats.reserved_bytes)} reserved and {limit}. "
-            f"The device has {format_size(self.device_free_bytes)} free, and "
-            f"{format_size(self.outside_bytes)} is held outside this pool."
         )
+        if self._is_pinned:
+            text += "This pool pins the host's memory, and takes none of the card's."
+        else:
+            text += (
+                f"The device has {format_size(self.device_free_bytes)} free, and "
+                f"{format_size(self.outside_bytes)} is held outside this pool."
+            )
         if self._neighbours:
             text += " " + self._neighbours
         if self._lacks_host:

@@ -3,7 +3,7 @@
 from libc.stdint cimport SIZE_MAX, uintptr_t
 from libc.stdlib cimport free
 
-from gpualloc._driver cimport DEVICE_MEMORY, DRIVER_CONTEXT_DESTROYED
+from gpualloc._driver cimport DEVICE_MEMORY, DRIVER_CONTEXT_DESTROYED, PINNED_MEMORY
 from gpualloc._objects.records cimport info_of, stats_of
 from gpualloc.devices.base cimport check_driver
 from gpualloc.devices.gpu cimport is_real
@@ -74,6 +74,7 @@ cdef object shortage_error(PoolState* pool, Failure failure):
         [info_of(&largest[position]) for position in range(LARGEST_LISTED) if largest[position].requested],
     )
     error._lacks_host, error._lacks_addresses = failure.lacks_host, failure.lacks_addresses
+    error._is_pinned = pool.kind == PINNED_MEMORY
     error._spill = usage.spilled_bytes, usage.spill
     error._tags = bytes_by_tag(pool)
     if has_flag(pool, DEBUGGING | WANT_SITES):

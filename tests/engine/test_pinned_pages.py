@@ -127,8 +127,9 @@ def test_every_page_that_no_live_block_touches_can_be_had(sim, seed, shrinks_cut
 
 def test_it_takes_the_hosts_memory_and_none_of_the_cards(make_sim):
     pool = paged(make_sim("2MiB", _host_memory="64MiB"))
-    with pool.allocate(60 * MIB), pytest.raises(OutOfMemoryError):
+    with pool.allocate(60 * MIB), pytest.raises(OutOfMemoryError, match="pins the host's memory") as caught:
         pool.allocate(6 * MIB)
+    assert "The device has" not in str(caught.value)
     assert pool.allocate(64 * MIB).nbytes == 64 * MIB
     pool.allocate(KIB).free()
     pool.trim()
