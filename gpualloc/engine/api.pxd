@@ -3,6 +3,7 @@
 # Allocating and freeing
 from gpualloc.engine.pool cimport pool_allocate, pool_allocate_in_space, pool_attach_stream, pool_detach_stream
 from gpualloc.engine.pool cimport pool_end_use, pool_free, pool_record_stream, pool_try_allocate, pool_try_free
+from gpualloc.engine.returns cimport pool_collect_returns
 from gpualloc.engine.stack cimport stack_allocate, stack_copy, stack_create, stack_destroy, stack_free
 from gpualloc.engine.stack cimport stack_reset_peaks, stack_trim, stack_try_allocate, stack_try_free
 from gpualloc.engine.state cimport ALIGNMENT, DEBUGGING, EXACT, FAULT_BYTES, IN_FORKED_CHILD, LOST_CONTEXT, PAGED, SLAB
@@ -42,6 +43,6 @@ from gpualloc.engine.runtime.failure cimport last_failure
 from gpualloc.engine.runtime.lifecycle cimport pool_create, pool_release, pools_reap
 from gpualloc.engine.runtime.platform cimport CONTEXT_LOST, CORRUPTED, DRIVER_ERROR, FORKED, INVALID_ARGUMENT
 from gpualloc.engine.runtime.platform cimport INVALID_STREAM, OK, OUT_OF_HOST_MEMORY, OUT_OF_MEMORY, BlockHandle
-from gpualloc.engine.runtime.platform cimport atomic_add, atomic_load, is_exiting, likely, unlikely
+from gpualloc.engine.runtime.platform cimport atomic_add, atomic_load, atomic_store, is_exiting, likely, unlikely
 from gpualloc.engine.runtime.registry cimport registry_hold, registry_next, registry_pin, registry_unpin
 from gpualloc.engine.runtime.slow_path cimport has_flag, is_forked

@@ -8,7 +8,8 @@ from libc.stdint cimport uintptr_t
 from gpualloc._core cimport GA_CORRUPTED, GA_OK, GA_OUT_OF_MEMORY, ga_block, ga_check, ga_pool_attach_stream
 from gpualloc._core cimport ga_pool_free, ga_pool_reclaim, ga_pool_record_stream
 from gpualloc._objects.retry cimport Request, attempt, retry
-from gpualloc.engine.api cimport PoolState, pool_trim, private_borrow, unlikely
+from gpualloc.engine.api cimport PoolState, atomic_load, atomic_store, pool_collect_returns, pool_trim, private_borrow
+from gpualloc.engine.api cimport unlikely
 from gpualloc.integrations.torch._failures cimport fail, fail_to_allocate, fail_with_status, refuse_device
 from gpualloc.integrations.torch._history cimport is_watched, note_allocation, note_free
 from gpualloc.integrations.torch._ledger cimport choose_source, is_device, ledger_of, lock_ledger, newest_ledger
@@ -37,6 +38,8 @@ cdef Outcome allocate(size_t nbytes, int device, Stream stream, uint64_t space, 
     cdef Outcome outcome = choose_source(ledger, space, &entry.source)
     if outcome != DONE:
         return outcome
+    if unlikely(atomic_load(&entry.source.awaits_returns)):
+        collect_returns(entry.source)
     cdef Request request = Request(<PoolState*>entry.source.handle, NULL, space, nbytes, stream.handle, &entry.block, 0)
     cdef int status = attempt(&request)
     if status == GA_OUT_OF_MEMORY and space == 0:
@@ -52,7 +55,12 @@ cdef Outcome allocate(size_t nbytes, int device, Stream stream, uint64_t space, 
     return DONE
 
 
+cdef void collect_returns(Source* source) noexcept nogil:
+    atomic_store(&source.awaits_returns, pool_collect_returns(<PoolState*>source.handle))
+
+
 cdef void admit(Ledger* ledger, Entry* entry, bint is_immortal) noexcept nogil:
+    entry.is_recorded = False
     lock_ledger(ledger)
     ledger.entries[0][<uintptr_t>entry.block.ptr] = entry[0]
     if not entry.source.is_uncached:    # PyTorch's statistics are its cache's
@@ -82,6 +90,8 @@ cdef size_t free(void* ptr, int* device) noexcept nogil:
     # A destructor cannot raise. Any other failure is the device's, and PyTorch meets it at its next call.
     if ga_pool_free(entry.source.handle, <ga_block*>&entry.block) == GA_CORRUPTED:
         report_corruption()
+    if entry.is_recorded:
+        collect_returns(entry.source)
     if entry.source.is_uncached:
         pool_trim(<PoolState*>entry.source.handle, 0, &released)
         count_all_growth(ledger)
@@ -93,6 +103,8 @@ cdef Outcome record_stream(void* ptr, Stream stream) noexcept nogil:
     cdef Ledger* ledger = lock_owner(ptr, &entry)
     if ledger == NULL:              # an empty tensor, or one over another library's memory
         return DONE
+    if stream.handle != entry.stream:
+        ledger.entries[0][<uintptr_t>ptr].is_recorded = True
     unlock_and_attach(ledger, entry.source, stream)
     status = ga_pool_record_stream(entry.source.handle, <ga_block*>&entry.block, stream.handle)
     return DONE if status == GA_OK else fail_with_status(status)

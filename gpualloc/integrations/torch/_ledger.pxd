@@ -18,6 +18,7 @@ cdef struct Source:                 # a pool that PyTorch has drawn on, at hand 
     ga_pool* handle
     bint is_uncached                # each free then goes on to the driver
     Source* older
+    int awaits_returns              # see engine/returns.pxd. Atomic, and a lost update only puts those off
     size_t seen_reserved, seen_moves    # the pool's counters at the last look, under the ledger's lock
 
 cdef struct Entry:
@@ -25,6 +26,7 @@ cdef struct Entry:
     Source* source
     void* stream
     uint64_t space
+    bint is_recorded                # on another stream than its own
 
 cdef struct Ledger:                 # never freed, because PyTorch frees tensors from its static destructors
     int device

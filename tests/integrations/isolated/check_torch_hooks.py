@@ -1,7 +1,9 @@
 """The hooks below PyTorch's allocator class, called as it calls them: from C, without the GIL. Needs no PyTorch."""
 
 import ctypes
+import functools
 import os
+import random
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -340,6 +342,47 @@ def test_reuse_waits_for_a_recorded_stream(pool, immortal):
     main.synchronize()
     assert order == ["read", "overwrite"]
     free(ptr)
+
+
+@pytest.mark.parametrize("count", [1, 12])  # more than one look takes in
+def test_a_recorded_block_is_its_own_streams_again_once_the_other_is_done(pool, count):
+    main, side = pool.device.stream(), pool.device.stream()
+    sent = [allocate(16, main) for _ in range(count)]
+    side.launch(lambda: None)
+    for ptr in sent:
+        assert hooks.record_stream(ptr, as_torchs(side)) == DONE
+        free(ptr)
+    early = [allocate(16, main) for _ in sent]
+    assert not set(early) & set(sent)
+    side.synchronize()
+    side.launch(lambda: None)  # work that came after the free holds nothing up
+    late = [allocate(16, main) for _ in sent]
+    assert set(late) == set(sent)
+    for ptr in early + late:
+        free(ptr)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_no_stream_overwrites_what_a_recorded_one_has_yet_to_read(pool, seed):
+    draw, streams = random.Random(seed), [pool.device.stream() for _ in range(3)]
+    pool.limit, live, found = 48 * MIB, [], []
+    for mark in range(600):
+        own, reader = draw.sample(streams, 2)
+        nbytes = draw.choice([512, 4096, draw.randint(1, 4 * MIB)])
+        ptr = allocate(nbytes, own)
+        own.launch(functools.partial(ctypes.memset, ptr, mark % 256, 1))
+        own.synchronize()
+        reader.launch(lambda ptr=ptr, mark=mark: found.append(ctypes.string_at(ptr, 1)[0] == mark % 256))
+        assert hooks.record_stream(ptr, as_torchs(reader)) == DONE
+        live.append(ptr)
+        if len(live) > 5:
+            free(live.pop(draw.randrange(len(live))))
+        pool.check()
+    for stream in streams:
+        stream.synchronize()
+    assert found == [True] * 600
+    for ptr in live:
+        free(ptr)
 
 
 def test_an_external_stream_may_die_after_its_blocks(pool):

@@ -1,0 +1,49 @@
+from gpualloc.engine.heap.index cimport index_first, index_following, index_remove
+from gpualloc.engine.order.fences cimport fence_has_finished, fences_drop_next, lane_poll, lane_publish
+from gpualloc.engine.pool cimport put_cached
+from gpualloc.engine.runtime.platform cimport FORKED, is_exiting
+from gpualloc.engine.runtime.slow_path cimport slow_path_begin, slow_path_end
+from gpualloc.engine.state cimport FREE, HEAP_COUNT, Block, Fence, Index, SlowPath
+
+
+cdef bint follow_other_users(SlowPath* slow, Block* block) noexcept nogil:
+    """Drops those that have finished. Returns whether an event will tell of one that has not."""
+    cdef Fence* use
+    while block.fence.next != NULL:
+        use = block.fence.next
+        if use.sequence > use.lane.recorded:
+            lane_publish(slow, use.lane)
+        lane_poll(slow, use.lane)
+        if not fence_has_finished(use):
+            return use.sequence <= use.lane.recorded
+        fences_drop_next(slow.pool, &block.fence)
+    return False
+
+
+cdef bint collect_from(SlowPath* slow, Index* pending) noexcept nogil:
+    cdef size_t looks = slow.pool.cutoffs.quick_look
+    cdef Block* block = index_first(pending, 0)
+    cdef Block* following
+    cdef bint is_awaited = False
+    while block != NULL and looks > 0:
+        following = index_following(block)
+        is_awaited |= follow_other_users(slow, block)
+        if block.state == FREE and block.fence.next == NULL and block.fence.lane.cache != NULL:
+            index_remove(block)
+            put_cached(slow.pool, block.fence.lane, block)
+        else:
+            looks -= 1
+        block = following
+    return is_awaited
+
+
+cdef bint pool_collect_returns(PoolState* pool) noexcept nogil:
+    cdef SlowPath slow
+    cdef bint is_awaited = False
+    cdef int number
+    if is_exiting() or slow_path_begin(&slow, pool) == FORKED:
+        return False
+    for number in range(HEAP_COUNT if slow.can_call else 0):
+        is_awaited |= collect_from(&slow, &pool.space.heaps[number].pending)
+    slow_path_end(&slow)
+    return is_awaited
