@@ -60,7 +60,7 @@ def test_ragged_batches_come_to_move_few_pages(sim):
             batches.append(pool.allocate(sizes.randint(8 * MIB, 64 * MIB)))
             batches[-1].record_stream(stream)
         moved.append(pool.stats().pages_moved)
-    assert moved[1] - moved[0] < 300  # of some 54,000 that the batches cover
+    assert moved[1] - moved[0] < 60  # of some 54,000 that the batches cover
 
 
 def test_a_block_follows_the_one_before_although_a_tighter_range_is_free(sim):
@@ -102,6 +102,38 @@ def test_pages_move_from_the_end_of_the_ring_so_that_it_stays_in_one_piece(sim):
     del buffers[::2]
     with pool.allocate(14 * MIB):
         assert (pool.stats().pages_moved, len(pool.snapshot().segments)) == (2, 1)
+
+
+def ring_with_a_gap(pool):
+    """Its pages have gone to the end, for a block that has since been freed."""
+    buffers = [pool.allocate(mebibytes * MIB) for mebibytes in (4, 2, 8, 2)]
+    del buffers[::2]
+    pool.allocate(10 * MIB).free()
+    assert len(pool.snapshot().segments) == 2
+    return buffers
+
+
+@pytest.mark.parametrize("is_limited", [False, True])
+def test_new_pages_close_a_gap_in_the_ring_if_the_slack_and_the_limit_allow(sim, is_limited):
+    pool = paged(sim, slack=0)
+    buffers = ring_with_a_gap(pool)
+    pool.slack, pool.limit, moved = 1, 16 * MIB if is_limited else None, pool.stats().pages_moved
+    buffers.append(pool.allocate(12 * MIB))
+    assert (len(pool.snapshot().segments), pool.stats().pages_moved - moved) == ((2, 1) if is_limited else (1, 0))
+    pool.check()
+
+
+@pytest.mark.parametrize("most", [64 * MIB, 512 * MIB, 2560 * MIB])  # the pages of the last two differ in size
+def test_the_ring_comes_back_to_one_piece(make_sim, most):
+    pool, pieces = paged(make_sim(_host_memory="64GiB"), slack=0.09), []
+    sizes, batches, stream = random.Random(1), collections.deque(maxlen=7), pool.device.stream()
+    for _ in range(20):
+        for _ in range(100):
+            batches.append(pool.allocate(sizes.randint(most // 8, most)))
+            batches[-1].record_stream(stream)
+        pieces.append(len(pool.snapshot().segments))
+    pool.check()
+    assert sum(pieces) / len(pieces) <= 1.2
 
 
 @pytest.mark.parametrize("shrinks_cutoffs", [False, True])

@@ -10,4 +10,5 @@ cdef int pages_carry_out(SlowPath* slow, Lane* lane, Plan* plan, size_t fresh, s
 # Releases ready pages that are larger than `spared`, until the pool has at most `keep` bytes reserved or `looks`
 # ranges have been examined.
 cdef int pages_release(SlowPath* slow, Heap* heap, size_t keep, size_t spared, size_t looks) noexcept nogil
+cdef int release_from(SlowPath* slow, Block* block, size_t keep, size_t spared) noexcept nogil     # leaves them mapped
 cdef size_t whole_page_bytes(PoolState* pool, Block* block) noexcept nogil      # of a free range

@@ -27,6 +27,9 @@ cdef int plan_placement(SlowPath* slow, Heap* heap, size_t size, Requester reque
                         Plan* plan) noexcept nogil
 # Adds idle pages of `heap` that are no larger than `largest`, until there are enough. False without host memory.
 cdef bint plan_sources(SlowPath* slow, Heap* heap, Requester requester, size_t largest, Plan* plan) noexcept nogil
+# Fills the narrowest hole within a ring: with up to `room` new bytes, and idle pages from its end. False as above.
+# If the top page is idle but too large for the hole, `run` is the range that has it.
+cdef bint plan_mending(SlowPath* slow, Heap* heap, size_t room, Plan* plan) noexcept nogil
 
 
 cdef inline size_t plan_fresh_bytes(Plan* plan) noexcept nogil:

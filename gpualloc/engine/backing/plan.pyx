@@ -131,3 +131,37 @@ cdef bint plan_sources(SlowPath* slow, Heap* heap, Requester requester, size_t l
             return False
         block = cursor_advance(&cursor)
     return True
+
+
+cdef Block* narrowest_inner_hole(Heap* heap, size_t looks) noexcept nogil:
+    cdef Block* hole = index_first(&heap.holes, 0)
+    while hole != NULL and looks > 0:
+        if hole.before.state != EDGE and hole.after.state != EDGE:
+            return hole
+        hole = index_following(hole)
+        looks -= 1
+    return NULL
+
+
+cdef bint plan_mending(SlowPath* slow, Heap* heap, size_t room, Plan* plan) noexcept nogil:
+    """The end keeps its pages while the next block is due there. They go from the top, or they would leave a hole."""
+    memset(plan, 0, sizeof(Plan))
+    plan.heap = heap
+    plan.hole = narrowest_inner_hole(heap, sweep_of(slow))
+    if plan.hole == NULL:
+        return True
+    cdef Block* last = heap.regions.edge.before
+    last = last.before if last.state == HOLE else last
+    cdef uintptr_t end = last.address + last.size
+    cdef bint is_spare = last.index == &heap.ready and not last.address <= heap.ring_head <= end
+    cdef Page page
+    while is_spare and end > last.address and plan.moved + room < plan.hole.size:
+        page = page_at(slow.pool, heap, end - 1)
+        if page.address < last.address or plan.moved + page.size > plan.hole.size:
+            plan.run = last if page.address >= last.address and plan.moved == 0 else NULL
+            break
+        if not add_source(plan, page, last):
+            return False
+        end = page.address
+    plan.needed = min(plan.moved + room, plan.hole.size)
+    return True

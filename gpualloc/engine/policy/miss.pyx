@@ -10,14 +10,14 @@ from gpualloc.engine.order.fences cimport host_await
 from gpualloc.engine.order.last_users cimport stacks_give_back
 from gpualloc.engine.order.progress cimport lanes_await, lanes_gather
 from gpualloc.engine.policy.budget cimport budget_allows, budget_note_demand, budget_slack, live_on_card, surplus
-from gpualloc.engine.policy.paging cimport paging_assemble, paging_grow
+from gpualloc.engine.policy.paging cimport paging_assemble, paging_grow, paging_mend
 from gpualloc.engine.policy.trim cimport trim_finished, trim_foresee, trim_heap, trim_other_pools, trim_to
 from gpualloc.engine.runtime.platform cimport OK, OUT_OF_MEMORY
-from gpualloc.engine.runtime.slow_path cimport slow_path_nap, sweep_of
+from gpualloc.engine.runtime.slow_path cimport slow_path_nap, slow_path_pause, sweep_of
 from gpualloc.engine.state cimport EXACT, HEAP_COUNT, HUGE_HEAP, MIB, PAGED, SLAB, PoolState
 
 cdef size_t LEAST_CACHE = 64 * MIB      # pending host memory and idle slabs are let grow to this, or to the demand
-cdef size_t PINNED_IN_A_NAP = MIB // 2  # about what the driver could have pinned meanwhile
+cdef size_t PINNED_IN_A_PAUSE = 65536   # about what the driver could have pinned meanwhile
 
 
 cdef int grow_within_slack(SlowPath* slow, Heap* heap, Lane* lane, size_t size, Requester requester,
@@ -67,20 +67,21 @@ cdef int find_host_visible(SlowPath* slow, Heap* heap, Lane* lane, size_t size, 
     """
     cdef PoolState* pool = slow.pool
     cdef Requester requester = Requester(NULL, False)
-    cdef size_t pending, naps = size // PINNED_IN_A_NAP if pool.space.backing == PAGED else 0
+    cdef size_t pending, pauses = size // PINNED_IN_A_PAUSE if pool.space.backing == PAGED else 0
     cdef Lane* busiest
     cdef int status = OK
     while status == OK:
         lanes_gather(slow, NULL)
+        status = paging_mend(slow, heap, lane) if is_ring(heap) else OK
         first[0] = find_run(slow, heap, size, requester)
-        if first[0] != NULL:
-            return OK
+        if status != OK or first[0] != NULL:
+            return status
         pending = count_pending(pool, heap.space, &busiest)
         if busiest != NULL and pending > max(2 * pool.space.demand, LEAST_CACHE):
             status = host_await(slow, busiest, busiest.marks[busiest.oldest_mark].sequence)
-        elif busiest != NULL and naps > 0:
-            naps -= 1
-            slow_path_nap(slow)
+        elif busiest != NULL and pauses > 0:
+            pauses -= 1
+            slow_path_pause(slow)
         else:
             break
     if status != OK:

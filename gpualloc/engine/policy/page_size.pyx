@@ -55,7 +55,7 @@ cdef size_t page_size_for(PoolState* pool, Heap* heap, size_t size) noexcept nog
     cdef double bound = max(min(pool.limit, pool.available), 1), needed = max(space.demand, space.former_demand)
     cdef double room = max(bound - needed, 0.0), page, regrown
     if pool.kind == PINNED_MEMORY:
-        page = needed / HOST_PAGES_IN_DEMAND
+        page = min(needed / HOST_PAGES_IN_DEMAND, <double>HUGE_LEAST)      # larger ones would start a second ring
     elif heap.number == HUGE_HEAP:
         regrown = min(space.former_demand / HUGE_PAGES_IN_DEMAND, size * REQUESTS_IN_REGROWN_PAGE)
         # New demand may be on its way to fill the card, so its pages shrink sooner, with the square of the room.

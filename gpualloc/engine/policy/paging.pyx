@@ -1,8 +1,9 @@
 from libc.stdint cimport SIZE_MAX
 from libc.stdlib cimport free
 
-from gpualloc.engine.backing.pages cimport pages_carry_out, pages_release
-from gpualloc.engine.backing.plan cimport Plan, plan_fresh_bytes, plan_placement, plan_sources
+from gpualloc.engine.backing.pages cimport pages_carry_out, pages_release, release_from
+from gpualloc.engine.backing.plan cimport Plan, plan_fresh_bytes, plan_mending, plan_placement, plan_sources
+from gpualloc.engine.backing.regions cimport regions_unmap_retired
 from gpualloc.engine.heap.owners cimport first_heap, next_heap
 from gpualloc.engine.heap.ranges cimport may_be_huge
 from gpualloc.engine.order.progress cimport lanes_gather
@@ -119,6 +120,19 @@ cdef int paging_grow(SlowPath* slow, Heap* heap, Lane* lane, size_t size, Reques
     cdef int status = plan_best(slow, heap, size, requester, False, &plan)
     first[0] = plan.run
     return carry_out(slow, lane, &plan, size, most, first) if status == OK and plan.run == NULL else status
+
+
+cdef int paging_mend(SlowPath* slow, Heap* heap, Lane* lane) noexcept nogil:
+    cdef Plan plan
+    cdef Block* first
+    cdef size_t room = min(budget_slack(slow.pool, heap), surplus(slow.pool.limit, slow.pool.counters.reserved_bytes))
+    cdef int status = OK
+    if plan_mending(slow, heap, room - room % slow.pool.context.granularity, &plan) and plan.needed > 0:
+        status = carry_out(slow, lane, &plan, plan.needed, SIZE_MAX, &first)
+    elif plan.run != NULL:          # that makes room for smaller pages at the next miss
+        status = release_from(slow, plan.run, slow.pool.counters.reserved_bytes - 1, 0) or regions_unmap_retired(slow)
+    free(plan.sources)
+    return OK if status == OUT_OF_MEMORY else status
 
 
 cdef size_t excess_of(PoolState* pool, Plan* plan) noexcept nogil:

@@ -1,10 +1,16 @@
 from libc.stdint cimport UINT64_MAX
 from libc.stdio cimport snprintf
+from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 
 from gpualloc._driver cimport Context
 from gpualloc.engine.runtime.failure cimport driver_status, last_failure
 from gpualloc.engine.runtime.platform cimport CONTEXT_LOST, CORRUPTED, FORKED, OK
 from gpualloc.engine.state cimport FAULT_BYTES, LOST_CONTEXT, Lane
+
+cdef extern from "<sched.h>" nogil:
+    int sched_yield()
+
+cdef double PAUSE_SECONDS = 20e-6
 
 
 cdef int slow_path_begin(SlowPath* slow, PoolState* pool) noexcept nogil:
@@ -32,6 +38,20 @@ cdef void slow_path_end(SlowPath* slow) noexcept nogil:
     slow_path_unlock(slow)
     if slow.can_call:
         slow.pool.context.driver.leave(&slow.pool.context, &slow.scope)
+
+
+cdef double seconds_now() noexcept nogil:
+    cdef timespec now
+    clock_gettime(CLOCK_MONOTONIC, &now)
+    return now.tv_sec + 1e-9 * now.tv_nsec
+
+
+cdef void slow_path_pause(SlowPath* slow) noexcept nogil:
+    cdef double end = seconds_now() + PAUSE_SECONDS
+    slow_path_unlock(slow)
+    while seconds_now() < end:
+        sched_yield()
+    slow_path_relock(slow)
 
 
 cdef int invariant_broken(PoolState* pool, const char* what) noexcept nogil:
