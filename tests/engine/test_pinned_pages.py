@@ -1,14 +1,16 @@
 """Pinned pools with the paged backing."""
 
 import collections
+import contextlib
 import ctypes
+import itertools
 import random
 
 import numpy
 import pytest
 from support import KIB, MIB, overlap, read_slowly, span_of
 
-from gpualloc import OutOfMemoryError, Pool
+from gpualloc import DriverError, OutOfMemoryError, Pool
 
 
 def paged(device, **settings):
@@ -108,19 +110,42 @@ def ring_with_a_gap(pool):
     """Its pages have gone to the end, for a block that has since been freed."""
     buffers = [pool.allocate(mebibytes * MIB) for mebibytes in (4, 2, 8, 2)]
     del buffers[::2]
-    pool.allocate(10 * MIB).free()
+    with pool.allocate(10 * MIB):
+        buffers.append(pool.allocate(2 * MIB))  # the next block is due at the gap
     assert len(pool.snapshot().segments) == 2
     return buffers
 
 
-@pytest.mark.parametrize("is_limited", [False, True])
-def test_new_pages_close_a_gap_in_the_ring_if_the_slack_and_the_limit_allow(sim, is_limited):
+@pytest.mark.parametrize(("slack", "limit", "moves"), [(0, None, 3), (1, None, 0), (1, 18 * MIB, 2)])
+def test_a_gap_in_the_ring_gets_new_pages_where_they_are_allowed_and_else_idle_ones(sim, slack, limit, moves):
     pool = paged(sim, slack=0)
     buffers = ring_with_a_gap(pool)
-    pool.slack, pool.limit, moved = 1, 16 * MIB if is_limited else None, pool.stats().pages_moved
-    buffers.append(pool.allocate(12 * MIB))
-    assert (len(pool.snapshot().segments), pool.stats().pages_moved - moved) == ((2, 1) if is_limited else (1, 0))
+    pool.slack, pool.limit, moved = slack, limit, pool.stats().pages_moved
+    assert pool.allocate(4 * MIB).ptr == buffers[-1].ptr + buffers[-1].nbytes
+    assert (len(pool.snapshot().segments), pool.stats().pages_moved - moved) == (1, moves)
     pool.check()
+
+
+@pytest.mark.parametrize("code", [2, 999], ids=["out of memory", "unknown"])
+@pytest.mark.parametrize("slack", [0, 1], ids=["with idle pages", "with new pages"])
+def test_every_driver_call_of_mending_may_fail(make_sim, slack, code):
+    for call in itertools.count(1):
+        sim = make_sim()
+        sim._failure_code, pool = code, paged(sim, slack=0)
+        buffers = ring_with_a_gap(pool)
+        pool.slack = slack
+        sim.fail_call(call)
+        with contextlib.suppress(DriverError, OutOfMemoryError):
+            buffers.append(pool.allocate(4 * MIB))
+        has_failed = sim._failure_fired
+        sim.fail_call(None)
+        pool.check()
+        buffers.clear()
+        pool.trim()
+        assert (pool.stats().reserved_bytes, sim._counts()["mappings"]) == (0, 0)
+        if not has_failed:
+            assert call > 5
+            break
 
 
 @pytest.mark.parametrize("most", [64 * MIB, 512 * MIB, 2560 * MIB])  # the pages of the last two differ in size
