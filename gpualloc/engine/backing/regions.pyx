@@ -2,7 +2,7 @@ from libc.stdint cimport uintptr_t
 from libc.stdlib cimport calloc, free, malloc
 
 from gpualloc._driver cimport DRIVER_OK, Context
-from gpualloc.engine.heap.granules cimport page_at
+from gpualloc.engine.heap.granules cimport granules_create, granules_destroy, page_at
 from gpualloc.engine.heap.index cimport index_remove
 from gpualloc.engine.heap.owners cimport first_heap, next_heap
 from gpualloc.engine.heap.ranges cimport heap_add_region, heap_merge_into, heap_remove_region, heap_reserve_splits
@@ -33,7 +33,7 @@ cdef int regions_add(SlowPath* slow, Heap* heap, size_t size) noexcept nogil:
 cdef int reserve_region(PoolState* pool, Heap* heap, size_t size) noexcept nogil:
     cdef Context* context = &pool.context
     cdef Region* region = <Region*>calloc(1, sizeof(Region))
-    cdef Granule* granules = <Granule*>calloc(size // context.granularity, sizeof(Granule))
+    cdef Granule* granules = granules_create(pool, size)
     cdef int status = OUT_OF_HOST_MEMORY
     if region != NULL and granules != NULL and heap_reserve_splits(pool, 1, 0):
         status = memory_status(                 # waiting for retiring ranges may bring addresses back
@@ -41,7 +41,7 @@ cdef int reserve_region(PoolState* pool, Heap* heap, size_t size) noexcept nogil
         )
     if status != OK:
         free(region)
-        free(granules)
+        granules_destroy(pool, granules, size)
         return status
     region.granules = granules
     region.edge.address = region.base

@@ -2,7 +2,7 @@
 
 from libc.stdint cimport uint64_t, uintptr_t
 
-from gpualloc.engine.state cimport ON_CARD, Block, Heap, Place, PoolState
+from gpualloc.engine.state cimport ON_CARD, Block, Granule, Heap, Place, PoolState
 
 cdef struct Page:                   # one handle of the driver's, which is mapped, moved and released only as a whole
     uint64_t handle                 # without host pages, a sleeping one has the address of a pinned copy here
@@ -13,6 +13,9 @@ cdef struct Page:                   # one handle of the driver's, which is mappe
     bint is_mapped
     bint starts_region              # only from `page_at`
 
+# The table for `size` bytes of addresses, zeroed; NULL without host memory. Only the parts that are used cost anything.
+cdef Granule* granules_create(PoolState* pool, size_t size) noexcept nogil
+cdef void granules_destroy(PoolState* pool, Granule* granules, size_t size) noexcept nogil
 cdef Page page_at(PoolState* pool, Heap* heap, uintptr_t address) noexcept nogil    # one must have been noted there
 cdef void page_note(PoolState* pool, Page page) noexcept nogil
 cdef bint has_page_away(Block* block) noexcept nogil

@@ -1,7 +1,24 @@
 from libc.stdint cimport uint32_t
+from posix.mman cimport MADV_NOHUGEPAGE, MAP_ANONYMOUS, MAP_FAILED, MAP_PRIVATE, PROT_READ, PROT_WRITE
+from posix.mman cimport madvise, mmap, munmap
 
 from gpualloc.engine.runtime.platform cimport lowest_bit
-from gpualloc.engine.state cimport Granule, Region
+from gpualloc.engine.state cimport Region
+
+
+cdef Granule* granules_create(PoolState* pool, size_t size) noexcept nogil:
+    """Not from calloc, which takes milliseconds to clear these megabytes once a program has freed as large a block."""
+    cdef size_t nbytes = size // pool.context.granularity * sizeof(Granule)
+    cdef void* granules = mmap(NULL, nbytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
+    if granules == MAP_FAILED:
+        return NULL
+    madvise(granules, nbytes, MADV_NOHUGEPAGE)
+    return <Granule*>granules
+
+
+cdef void granules_destroy(PoolState* pool, Granule* granules, size_t size) noexcept nogil:
+    if granules != NULL:
+        munmap(granules, size // pool.context.granularity * sizeof(Granule))
 
 
 cdef inline Region* region_at(Heap* heap, uintptr_t address) noexcept nogil:

@@ -1,7 +1,7 @@
 from libc.stdlib cimport free
 
 from gpualloc.engine.heap.bins cimport bins_pop_any
-from gpualloc.engine.heap.granules cimport block_is_away
+from gpualloc.engine.heap.granules cimport block_is_away, granules_destroy
 from gpualloc.engine.heap.index cimport class_of, index_first, index_following
 from gpualloc.engine.heap.owners cimport cache_numbered, cache_of
 from gpualloc.engine.heap.store cimport store_reserve
@@ -165,5 +165,5 @@ cdef void heap_remove_region(PoolState* pool, Region* region) noexcept nogil:
     else:
         region.edge.heap.regions = region.next
     table_remove(&region.edge.heap.space.free_by_size, &region.by_size)
-    free(region.granules)
+    granules_destroy(pool, region.granules, region.size)
     free(region)
