@@ -8,6 +8,7 @@ import random
 
 import numpy
 import pytest
+from kernels import kernels_for
 from support import KIB, MIB, overlap, read_slowly, span_of
 
 from gpualloc import DriverError, OutOfMemoryError, Pool
@@ -73,12 +74,12 @@ def test_a_block_follows_the_one_before_although_a_tighter_range_is_free(sim):
     assert pool.allocate(4 * MIB).ptr == latest.ptr + latest.nbytes
 
 
-def test_a_block_that_is_freed_at_once_is_reused_without_a_miss(sim, kernels):
+def test_a_block_that_is_freed_at_once_is_reused_without_a_miss(sim):
     pool, stream = paged(sim), sim.stream()
     copied = pool.allocate(2 * MIB, stream)
     first = pool.allocate(4 * MIB)
     address = first.ptr
-    read_slowly(kernels, stream, copied)
+    read_slowly(kernels_for(sim), stream, copied)
     del copied, first
     polls = sim._counts()["event_query"]
     assert {pool.allocate(4 * MIB).ptr for _ in range(10)} == {address}
