@@ -48,7 +48,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--traces", nargs="+", metavar="NAME", help="short, long, or names of that folder's")
     add("--workloads", nargs="+", metavar="NAME", help=", ".join(["short", "long", *PROGRAMS]))
     add("--side-by-side", action="store_true", help="run each workload on all allocators at once, untimed")
-    add("--repeats", type=int, default=1, metavar="N", help="of each trace and loop, and a workload's later runs")
+    add("--repeats", type=int, default=1, metavar="N", help="rounds of each trace, loop and workload")
     return parser
 
 

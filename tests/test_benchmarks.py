@@ -7,6 +7,7 @@ import subprocess
 import sys
 from argparse import Namespace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -181,3 +182,22 @@ def test_checksums_may_differ_only_by_the_other_allocators_noise(peer, ours, met
     row = workloads.row_of({name: workloads.Outcome([1], checksum) for name, checksum in checksums.items()}, True)
     (target,) = workloads.checksum_table({"gpt2_ragged": row}).targets
     assert target.met is met
+
+
+def test_workloads_take_turns_at_going_first_and_keep_their_least_times():
+    from benchmarks.sections import workloads
+
+    order, seconds = [], iter([[4, 2], [3, 3], [1, 5], [2, 6]])
+
+    def call_untimed(names, function, *_, **__):
+        if function is not workloads.run_program:
+            return {}
+        order.extend(names)
+        return {names[0]: workloads.Outcome(next(seconds), [1.0])}
+
+    workers = SimpleNamespace(call_untimed=call_untimed, settle=lambda: None)
+    workers.present = lambda names: [name for name in names if name != workloads.EXPANDABLE]
+    options = SimpleNamespace(workloads=["gpt2_ragged"], repeats=2, side_by_side=False)
+    ((_, row),) = workloads.measure(workers, options)
+    assert order == [workloads.TORCH_ON_OURS, workloads.TORCH, workloads.TORCH, workloads.TORCH_ON_OURS]
+    assert [row[f"{who}: {run}"] for who in ("gpualloc", "default") for run in ("first", "later")] == [2, 2, 1, 3]

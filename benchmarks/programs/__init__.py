@@ -95,7 +95,9 @@ def run(name: str, seed: int, most_figures: int = MOST_FIGURES, check: Callable[
         for count, figure in enumerate(itertools.islice(figures, most_figures), 1):
             checksum[count - 1] = figure
             if count % CHECK_EVERY == 0:
+                paused = time.perf_counter()
                 check()
+                began += time.perf_counter() - paused  # only gpualloc has one
         synchronize()  # a program that is cut short frees its weights while other streams may still read them
     seconds = time.perf_counter() - began
     check()

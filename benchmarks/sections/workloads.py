@@ -86,24 +86,33 @@ def allowed_difference(name: str, row: Row) -> float:
     return max(filter(math.isfinite, bounds), default=MISSING)
 
 
+def one_round(workers: Workers, name: str, by_allocator: dict[str, str], is_side_by_side: bool) -> Row:
+    present = workers.present(by_allocator.values())
+    workers.call_untimed(present, warm_up, name, seconds=RUN_SECONDS)
+    workers.call_untimed(present, release)
+    found = {}
+    for together in [present] if is_side_by_side else [[worker] for worker in present]:
+        workers.settle()
+        found |= workers.call_untimed(together, run_program, name, 1 if is_long(name) else 2, seconds=RUN_SECONDS)
+        workers.call_untimed(together, release)
+    outcomes = {allocator: found[worker] or FAILED for allocator, worker in by_allocator.items() if worker in found}
+    row = row_of(outcomes, is_timed=not is_side_by_side)
+    if (difference := row[f"{OURS}: difference"]) > allowed_difference(name, row):
+        workers.report(name, *[f"the results on gpualloc differ from the default's by {difference:.1e}"] * 2)
+    return row
+
+
 def measure(workers: Workers, options: Namespace) -> Measured:
+    """The order changes from round to round, since whoever follows the warm-up meets a busier host."""
     for name in options.workloads:
-        by_allocator = dict(CUPY_WORKERS if programs.uses_cupy(name) else TORCH_WORKERS)
+        by_allocator, rows = dict(CUPY_WORKERS if programs.uses_cupy(name) else TORCH_WORKERS), []
         if is_long(name):
             del by_allocator[TIGHT]  # it would add a minute, and the long traces give its memory
-        present = workers.present(by_allocator.values())
-        workers.call_untimed(present, warm_up, name, seconds=RUN_SECONDS)
-        workers.call_untimed(present, release)
-        found, call = {}, (run_program, name, 1 if is_long(name) else 1 + options.repeats)
-        for together in [present] if options.side_by_side else [[worker] for worker in present]:
-            workers.settle()
-            found |= workers.call_untimed(together, *call, seconds=RUN_SECONDS)
-            workers.call_untimed(together, release)
-        outcomes = {allocator: found[worker] or FAILED for allocator, worker in by_allocator.items() if worker in found}
-        row = row_of(outcomes, is_timed=not options.side_by_side)
-        if (difference := row[f"{OURS}: difference"]) > allowed_difference(name, row):
-            workers.report(name, *[f"the results on gpualloc differ from the default's by {difference:.1e}"] * 2)
-        yield name, row
+        for _ in range(options.repeats):
+            rows.append(one_round(workers, name, by_allocator, options.side_by_side))
+            by_allocator = dict(reversed(by_allocator.items()))
+        times = [key for key in rows[0] if key.endswith(("first", "later"))]
+        yield name, Row(rows[0] | {key: float(np.min([row[key] for row in rows])) for key in times})
 
 
 def memory(row: Row, allocator: str) -> float:
