@@ -1,6 +1,8 @@
 from gpualloc._driver cimport PINNED_MEMORY
 from gpualloc.engine.heap.owners cimport cache_of
-from gpualloc.engine.state cimport HUGE_HEAP, HUGE_LEAST, LARGE_HEAP, MIB, SIZE_BITS, SMALL_LIMIT, Cache, Lane
+from gpualloc.engine.heap.ranges cimport Cursor, cursor_advance, cursor_start
+from gpualloc.engine.state cimport HUGE_HEAP, HUGE_LEAST, LARGE_HEAP, LIVE, MIB, SIZE_BITS, SMALL_LIMIT, Block, Cache
+from gpualloc.engine.state cimport Lane
 
 # A page is at most this part of the room that the pool has never needed, so pages shrink as a limit or the end of the
 # card comes near. docs/guarantees.md promises these sizes.
@@ -69,6 +71,21 @@ cdef size_t page_size_for(PoolState* pool, Heap* heap, size_t size) noexcept nog
     return min(in_granules(pool, page), largest_page_of(pool, heap))
 
 
+cdef inline bint is_turned_away(Block* block) noexcept nogil:
+    return block.state == LIVE and block.size < block.heap.least_block
+
+
+cdef size_t waste_of_former_blocks(Heap* heap) noexcept nogil:
+    """The free bytes beside blocks that the heap no longer takes. Turning more away would not get those back."""
+    cdef Cursor cursor
+    cdef Block* block = cursor_start(&cursor, heap, 0)
+    cdef size_t waste = 0
+    while block != NULL:
+        waste += block.size if is_turned_away(block.before) or is_turned_away(block.after) else 0
+        block = cursor_advance(&cursor)
+    return waste
+
+
 cdef void page_waste_note(PoolState* pool, Heap* heap, size_t used) noexcept nogil:
     cdef Heap* huge = &heap.space.heaps[<int>HUGE_HEAP]
     cdef size_t free_bytes = heap.ready.bytes + heap.pending.bytes
@@ -83,6 +100,8 @@ cdef void page_waste_note(PoolState* pool, Heap* heap, size_t used) noexcept nog
     if heap.number < LARGE_HEAP or free_bytes <= used + tolerated:
         return
     heap.tolerated_waste = (free_bytes - used) // 2 * 3
+    if waste_of_former_blocks(heap) > (free_bytes - used) // 2:
+        return
     heap.least_block = min(heap.least_block * BLOCK_STEP, <size_t>1 << SIZE_BITS)
     huge.least_block = max(huge.least_block, heap.least_block)
 
