@@ -1,8 +1,10 @@
 """Large pages for speed and small ones for survivors, and the promise that holds whichever a block gets."""
 
+import heapq
 import random
 
 import pytest
+from kernels import kernels_for
 from support import GIB, KIB, MIB
 
 from gpualloc import OutOfMemoryError, Pool
@@ -105,7 +107,7 @@ def test_pages_shrink_as_the_card_fills(make_sim):
         before = calls(sim, "page_create")
         blocks += [pool.allocate(128 * MIB) for _ in range(8)]
         made.append(calls(sim, "page_create") - before)
-    assert made[-1] > 3 * made[0]
+    assert made[-1] > 2 * made[0]
 
 
 @pytest.mark.parametrize("pairs", [10_000, 100_000])  # short of the most credit that it can have, and past it
@@ -141,6 +143,56 @@ def test_survivors_between_temporaries_come_to_get_smaller_pages(make_sim, survi
             temporaries.pop(chance.randrange(len(temporaries)))
     stats = pool.stats()
     assert stats.peak_reserved_bytes < 1.25 * stats.peak_live_bytes
+    pool.check()
+
+
+def outlive(pool, seed, largest_survivor, steps):
+    """A quarter of the blocks are small, and live hundreds of times as long as the rest. Returns reserved / live."""
+    chance, live = random.Random(seed), []
+    pool.reset_peaks()
+    for step in range(steps):
+        survives = chance.random() < 0.25
+        nbytes = chance.randint(MIB, largest_survivor) if survives else chance.randint(4 * MIB, 256 * MIB)
+        heapq.heappush(live, (step + chance.expovariate(1 / 4000 if survives else 1 / 10), step, pool.allocate(nbytes)))
+        while live and live[0][0] <= step:
+            heapq.heappop(live)
+    pool.check()
+    return pool.stats().peak_reserved_bytes / pool.stats().peak_live_bytes
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("largest_survivor", [2 * MIB, 8 * MIB])
+@pytest.mark.parametrize("past", ["tiny blocks", "the same job"])
+def test_survivors_stay_tight_and_cheap_whatever_the_pool_did_before(make_sim, past, largest_survivor, seed):
+    pool = Pool(make_sim("80GiB"))
+    if past == "tiny blocks":
+        for _ in range(50_000):
+            pool.allocate(KIB)
+    else:
+        outlive(pool, seed + 10, largest_survivor, 10_000)
+    pool.trim()
+    moved = pool.stats().pages_moved
+    assert outlive(pool, seed, largest_survivor, 20_000) < 1.17
+    assert pool.stats().pages_moved - moved < 6000
+
+
+@pytest.mark.parametrize("is_busy", [False, True])
+def test_small_pages_that_keep_moving_are_replaced_once_their_work_has_finished(make_sim, is_busy):
+    sim = make_sim("80GiB")
+    pool, stream, chance, kernels = Pool(sim, slack=0), sim.stream(), random.Random(0), kernels_for(sim)
+    for _ in range(50_000):
+        pool.allocate(KIB)
+    blocks = [pool.allocate(64 * MIB, stream) for _ in range(16)]
+    for _ in range(300):
+        block = blocks.pop(chance.randrange(len(blocks)))
+        if is_busy:
+            kernels.fill(stream, block.view(0, KIB), 1)
+            kernels.verify(stream, block.view(0, KIB), 1)
+        del block
+        blocks.append(pool.allocate(chance.randint(16 * MIB, 128 * MIB), stream))
+    assert calls(sim, "page_release") == 0 if is_busy else calls(sim, "page_release") > 200
+    stream.synchronize()
+    assert kernels.mismatches() == 0
     pool.check()
 
 

@@ -138,7 +138,7 @@ cdef size_t whole_page_bytes(PoolState* pool, Block* block) noexcept nogil:
     return end - min(start, end)
 
 
-cdef int release_from(SlowPath* slow, Block* block, size_t keep, size_t spared) noexcept nogil:
+cdef int release_from(SlowPath* slow, Block* block, size_t keep, Sizes sizes) noexcept nogil:
     """From the top of a ready range down. A page lives on until it is unmapped, so that may fail and be tried again."""
     cdef PoolState* pool = slow.pool
     cdef Context* context = &pool.context
@@ -148,7 +148,7 @@ cdef int release_from(SlowPath* slow, Block* block, size_t keep, size_t spared) 
     cdef int status
     while page.address > start and pool.counters.reserved_bytes > keep:
         page = page_at(pool, heap, page.address - 1)
-        if page.size <= spared or page.address < start or page.address + page.size > end:
+        if not sizes.above < page.size <= sizes.up_to or page.address < start or page.address + page.size > end:
             continue
         if not heap_reserve_splits(pool, 2, 0):
             return OUT_OF_HOST_MEMORY
@@ -160,13 +160,13 @@ cdef int release_from(SlowPath* slow, Block* block, size_t keep, size_t spared) 
     return OK
 
 
-cdef int pages_release(SlowPath* slow, Heap* heap, size_t keep, size_t spared, size_t looks) noexcept nogil:
-    cdef Block* block = index_first(&heap.ready, class_of(max(spared, slow.pool.context.granularity)))
+cdef int pages_release(SlowPath* slow, Heap* heap, size_t keep, Sizes sizes, size_t looks) noexcept nogil:
+    cdef Block* block = index_first(&heap.ready, class_of(max(sizes.above, slow.pool.context.granularity)))
     cdef Block* following
     cdef int status = OK
     while block != NULL and status == OK and slow.pool.counters.reserved_bytes > keep and looks > 0:
         looks -= 1
         following = index_following(block)
-        status = release_from(slow, block, keep, spared)
+        status = release_from(slow, block, keep, sizes)
         block = following
     return status or regions_unmap_retired(slow)

@@ -5,6 +5,8 @@ from gpualloc.engine.state cimport Heap, PoolState, Space
 
 cdef size_t page_size_for(PoolState* pool, Heap* heap, size_t size) noexcept nogil      # for a request of `size`
 cdef size_t largest_page_of(PoolState* pool, Heap* heap) noexcept nogil     # that it may make, or take from another
+# Pages up to this size are better replaced than moved: 0 unless the pool moves far more than it can afford.
+cdef size_t page_size_outgrown(PoolState* pool, Heap* heap, size_t size) noexcept nogil
 cdef void page_credit_spend(PoolState* pool, Space* space, size_t pages) noexcept nogil
 # For a heap that must grow although a request uses all its idle pages: `used` bytes of its free ones.
 cdef void page_waste_note(PoolState* pool, Heap* heap, size_t used) noexcept nogil

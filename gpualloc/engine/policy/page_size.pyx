@@ -1,15 +1,14 @@
 from gpualloc._driver cimport PINNED_MEMORY
 from gpualloc.engine.heap.owners cimport cache_of
-from gpualloc.engine.heap.ranges cimport Cursor, cursor_advance, cursor_start
-from gpualloc.engine.state cimport HUGE_HEAP, HUGE_LEAST, LARGE_HEAP, LIVE, MIB, SIZE_BITS, SMALL_LIMIT, Block, Cache
-from gpualloc.engine.state cimport Lane
+from gpualloc.engine.state cimport EDGE, FREE, HUGE_HEAP, HUGE_LEAST, LARGE_HEAP, LIVE, MIB, SIZE_BITS, SMALL_LIMIT
+from gpualloc.engine.state cimport Block, Cache, Lane, Region
 
 # A page is at most this part of the room that the pool has never needed, so pages shrink as a limit or the end of the
 # card comes near. docs/guarantees.md promises these sizes.
 cdef double PAGES_IN_ROOM = 1024
 cdef double HUGE_PAGES_IN_ROOM = 128
 # Even with no room left. Smaller pages would add more to the time of filling the card than they could save of it.
-cdef double MOST_PAGES_IN_POOL = 8192
+cdef double MOST_PAGES_IN_POOL = 5500
 # Of one request. A request for half the card has twice as many, because more can fit beside it.
 cdef double PAGES_IN_WHOLE_CARD = 48
 
@@ -23,12 +22,15 @@ cdef double REQUESTS_IN_REGROWN_PAGE = 4    # up to the demand before a trim: ma
 cdef double ALLOCATIONS_PER_PAGE = 35       # so they cost a pair 2 us at most, about what the driver's own pool takes
 cdef double HALVING_CREDIT = 60             # pages are half as large with this much, and a third with twice as much
 cdef double MOST_CREDIT = 1024              # either way, so that a program that changes its ways is soon followed
+cdef double MOST_DEBT = 200                 # beyond it, the small pages that it made earlier are replaced,
+cdef double ROOMY_SHARE = 0.75              # unless it needs more than this of the limit or the card
 
 # Small blocks may share large pages, which spares passing pages between heaps at every step. That lasts until they have
-# pinned this much: then their heap turns away blocks up to 16 times as large, and again if the waste goes on rising.
+# pinned this much: then their heap turns away blocks up to 8 times as large, and again if the waste goes on rising.
 cdef size_t WASTED_PAGES = 12               # of the largest size
 cdef size_t WASTE_IN_HEAP = 16              # or this part of the heap, if that is more
-cdef size_t BLOCK_STEP = 16
+cdef size_t BLOCK_STEP = 8
+cdef size_t LEAVING_PER_WASTED_BYTE = 4
 
 
 cdef inline double page_credit(PoolState* pool, Space* space) noexcept nogil:
@@ -71,19 +73,33 @@ cdef size_t page_size_for(PoolState* pool, Heap* heap, size_t size) noexcept nog
     return min(in_granules(pool, page), largest_page_of(pool, heap))
 
 
+cdef size_t page_size_outgrown(PoolState* pool, Heap* heap, size_t size) noexcept nogil:
+    cdef Space* space = heap.space
+    cdef bint is_dear = space.repeated_moves > 0 and page_credit(pool, space) < -MOST_DEBT
+    cdef bint has_room = max(space.demand, space.former_demand) < ROOMY_SHARE * min(pool.limit, pool.available)
+    return page_size_for(pool, heap, size) // 2 if is_dear and has_room and pool.kind != PINNED_MEMORY else 0
+
+
 cdef inline bint is_turned_away(Block* block) noexcept nogil:
     return block.state == LIVE and block.size < block.heap.least_block
 
 
-cdef size_t waste_of_former_blocks(Heap* heap) noexcept nogil:
-    """The free bytes beside blocks that the heap no longer takes. Turning more away would not get those back."""
-    cdef Cursor cursor
-    cdef Block* block = cursor_start(&cursor, heap, 0)
-    cdef size_t waste = 0
-    while block != NULL:
-        waste += block.size if is_turned_away(block.before) or is_turned_away(block.after) else 0
-        block = cursor_advance(&cursor)
-    return waste
+cdef bint would_waste_less(Heap* heap, size_t least_block, size_t waste) noexcept nogil:
+    """Not if the waste lies beside blocks that the heap has turned away already. Nor if it would lose so many that
+    they waste more as they die out, leaving gaps that nothing may fill."""
+    cdef Region* region = heap.regions
+    cdef Block* block
+    cdef size_t stays_wasted = 0, leaving = 0
+    while region != NULL:
+        block = region.edge.after
+        while block.state != EDGE:
+            if block.state == FREE and (is_turned_away(block.before) or is_turned_away(block.after)):
+                stays_wasted += block.size
+            elif block.state == LIVE and heap.least_block <= block.size < least_block:
+                leaving += block.size
+            block = block.after
+        region = region.next
+    return stays_wasted <= waste // 2 and leaving <= LEAVING_PER_WASTED_BYTE * waste
 
 
 cdef void page_waste_note(PoolState* pool, Heap* heap, size_t used) noexcept nogil:
@@ -100,10 +116,10 @@ cdef void page_waste_note(PoolState* pool, Heap* heap, size_t used) noexcept nog
     if heap.number < LARGE_HEAP or free_bytes <= used + tolerated:
         return
     heap.tolerated_waste = (free_bytes - used) // 2 * 3
-    if waste_of_former_blocks(heap) > (free_bytes - used) // 2:
-        return
-    heap.least_block = min(heap.least_block * BLOCK_STEP, <size_t>1 << SIZE_BITS)
-    huge.least_block = max(huge.least_block, heap.least_block)
+    cdef size_t least_block = min(heap.least_block * BLOCK_STEP, <size_t>1 << SIZE_BITS)
+    if would_waste_less(heap, least_block, free_bytes - used):
+        heap.least_block = least_block
+        huge.least_block = max(huge.least_block, least_block)
 
 
 cdef void page_waste_forget(Heap* heap) noexcept nogil:

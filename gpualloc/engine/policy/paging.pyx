@@ -1,7 +1,7 @@
 from libc.stdint cimport SIZE_MAX
 from libc.stdlib cimport free
 
-from gpualloc.engine.backing.pages cimport pages_carry_out, pages_release, release_from
+from gpualloc.engine.backing.pages cimport Sizes, pages_carry_out, pages_release, release_from
 from gpualloc.engine.backing.plan cimport Plan, plan_fresh_bytes, plan_mending, plan_placement, plan_sources
 from gpualloc.engine.backing.regions cimport regions_unmap_retired
 from gpualloc.engine.heap.owners cimport first_heap, next_heap
@@ -9,8 +9,9 @@ from gpualloc.engine.heap.ranges cimport may_be_huge
 from gpualloc.engine.order.progress cimport lanes_gather
 from gpualloc.engine.policy.budget cimport budget_allows, budget_short_of_end, budget_slack, live_on_card, surplus
 from gpualloc.engine.policy.page_size cimport largest_page_of, page_credit_spend, page_size_for, page_waste_note
+from gpualloc.engine.policy.page_size cimport page_size_outgrown
 from gpualloc.engine.runtime.platform cimport OK, OUT_OF_HOST_MEMORY, OUT_OF_MEMORY
-from gpualloc.engine.runtime.slow_path cimport sweep_of
+from gpualloc.engine.runtime.slow_path cimport slow_path_pause, sweep_of
 from gpualloc.engine.state cimport HEAP_COUNT, HUGE_HEAP, HUGE_LEAST, MIB, SMALL_HEAP, PoolState, Space
 
 cdef size_t WORTH_PASSING = 16 * MIB        # fewer idle bytes would only go back and forth between the heaps
@@ -130,7 +131,8 @@ cdef int paging_mend(SlowPath* slow, Heap* heap, Lane* lane) noexcept nogil:
     if plan_mending(slow, heap, room - room % slow.pool.context.granularity, &plan) and plan.needed > 0:
         status = carry_out(slow, lane, &plan, plan.needed, SIZE_MAX, &first)
     elif plan.run != NULL:          # that makes room for smaller pages at the next miss
-        status = release_from(slow, plan.run, slow.pool.counters.reserved_bytes - 1, 0) or regions_unmap_retired(slow)
+        status = release_from(slow, plan.run, slow.pool.counters.reserved_bytes - 1, Sizes(0, SIZE_MAX))
+        status = status or regions_unmap_retired(slow)
     free(plan.sources)
     return OK if status == OUT_OF_MEMORY else status
 
@@ -183,19 +185,46 @@ cdef int release_coarser_than(SlowPath* slow, Heap* heap, size_t nbytes) noexcep
     cdef int status = OK
     lanes_gather(slow, NULL)        # only finished pages can be released
     while other != NULL and status == OK:
-        status = pages_release(slow, other, keep, spared, sweep_of(slow))
+        status = pages_release(slow, other, keep, Sizes(spared, SIZE_MAX), sweep_of(slow))
         other = next_coarser(next_heap(other), heap)
     return status
+
+
+cdef size_t bytes_to_replace(SlowPath* slow, Plan* plan, size_t outgrown) noexcept nogil:
+    """Of the plan's sources, those pages that are so small that one new page would stand for several."""
+    cdef size_t position, nbytes = 0
+    for position in range(plan.source_count if not slow.is_thorough else 0):
+        if plan.sources[position].page.size <= outgrown and plan.sources[position].page.heap == plan.heap:
+            nbytes += plan.sources[position].page.size
+    if nbytes <= outgrown or budget_allows(slow, plan_fresh_bytes(plan), 0) != OK:  # or the request may yet fail
+        return 0
+    return nbytes
+
+
+cdef int release_outgrown(SlowPath* slow, Heap* heap, size_t nbytes, size_t outgrown) noexcept nogil:
+    """Only finished pages can go, and even an idle stream takes a moment to pass its event."""
+    lanes_gather(slow, NULL)
+    slow_path_pause(slow)
+    lanes_gather(slow, NULL)
+    cdef size_t keep = surplus(slow.pool.counters.reserved_bytes, nbytes)
+    return pages_release(slow, heap, keep, Sizes(0, outgrown), sweep_of(slow))
 
 
 cdef int paging_assemble(SlowPath* slow, Heap* heap, Lane* lane, size_t size, Requester requester,
                          Block** first) noexcept nogil:
     cdef Plan plan
     cdef int status = plan_with_idle_pages(slow, heap, size, requester, &plan)
+    cdef size_t outgrown = page_size_outgrown(slow.pool, &slow.pool.space.heaps[plan.heap.number], size)
+    cdef size_t replaced = bytes_to_replace(slow, &plan, outgrown) if status == OK and not lane.is_graph else 0
+    if replaced > 0:
+        free(plan.sources)          # they will be stale
+        plan.sources = NULL
+        status = release_outgrown(slow, plan.heap, replaced, outgrown)
+        status = status or plan_with_idle_pages(slow, heap, size, requester, &plan)
     if status == OK and plan.run == NULL and plan_fresh_bytes(&plan) > 0:
         page_waste_note(slow.pool, plan.heap, plan.moved + plan.below + plan.above)
     if status == OK and exchanges_pages(slow, &plan, size):
-        free(plan.sources)          # they will be stale
+        free(plan.sources)
         plan.sources = NULL
         status = release_coarser_than(slow, plan.heap, excess_of(slow.pool, &plan))
         status = status or plan_with_idle_pages(slow, heap, size, requester, &plan)

@@ -2,7 +2,7 @@ from libc.stdint cimport SIZE_MAX
 
 from gpualloc._driver cimport DEVICE_MEMORY
 from gpualloc.engine.backing.away cimport away_sort
-from gpualloc.engine.backing.pages cimport pages_release, whole_page_bytes
+from gpualloc.engine.backing.pages cimport Sizes, pages_release, whole_page_bytes
 from gpualloc.engine.backing.regions cimport regions_drop_unused
 from gpualloc.engine.backing.slabs cimport is_whole_slab, slabs_release
 from gpualloc.engine.backing.supply cimport supply_trim
@@ -25,7 +25,7 @@ from gpualloc.engine.state cimport HEAP_COUNT, PAGED, Block, Space
 cdef int trim_heap(SlowPath* slow, Heap* heap, size_t keep) noexcept nogil:
     if heap.space.backing != PAGED:
         return slabs_release(slow, heap, keep)
-    cdef int status = pages_release(slow, heap, keep, 0, SIZE_MAX) or regions_drop_unused(slow, heap)
+    cdef int status = pages_release(slow, heap, keep, Sizes(0, SIZE_MAX), SIZE_MAX) or regions_drop_unused(slow, heap)
     if heap.reserved < heap.tolerated_waste // 2 or heap.reserved == heap.tolerated_waste == 0:
         page_waste_forget(heap)     # the blocks that caused the waste have gone
     return status
