@@ -107,7 +107,7 @@ def test_pages_shrink_as_the_card_fills(make_sim):
         before = calls(sim, "page_create")
         blocks += [pool.allocate(128 * MIB) for _ in range(8)]
         made.append(calls(sim, "page_create") - before)
-    assert made[-1] > 2 * made[0]
+    assert made[-1] > 3 * made[0]
 
 
 @pytest.mark.parametrize("pairs", [10_000, 100_000])  # short of the most credit that it can have, and past it

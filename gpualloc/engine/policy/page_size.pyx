@@ -8,7 +8,7 @@ from gpualloc.engine.state cimport Block, Cache, Lane, Region
 cdef double PAGES_IN_ROOM = 1024
 cdef double HUGE_PAGES_IN_ROOM = 128
 # Even with no room left. Smaller pages would add more to the time of filling the card than they could save of it.
-cdef double MOST_PAGES_IN_POOL = 5500
+cdef double MOST_PAGES_IN_POOL = 8192
 # Of one request. A request for half the card has twice as many, because more can fit beside it.
 cdef double PAGES_IN_WHOLE_CARD = 48
 
