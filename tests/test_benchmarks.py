@@ -7,7 +7,6 @@ import subprocess
 import sys
 from argparse import Namespace
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
@@ -195,9 +194,9 @@ def test_workloads_take_turns_at_going_first_and_keep_their_least_times():
         order.extend(names)
         return {names[0]: workloads.Outcome(next(seconds), [1.0])}
 
-    workers = SimpleNamespace(call_untimed=call_untimed, settle=lambda: None)
+    workers = Namespace(call_untimed=call_untimed, settle=lambda: None)
     workers.present = lambda names: [name for name in names if name != workloads.EXPANDABLE]
-    options = SimpleNamespace(workloads=["gpt2_ragged"], repeats=2, side_by_side=False)
+    options = Namespace(workloads=["gpt2_ragged"], repeats=2, side_by_side=False)
     ((_, row),) = workloads.measure(workers, options)
     assert order == [workloads.TORCH_ON_OURS, workloads.TORCH, workloads.TORCH, workloads.TORCH_ON_OURS]
     assert [row[f"{who}: {run}"] for who in ("gpualloc", "default") for run in ("first", "later")] == [2, 2, 1, 3]
