@@ -97,6 +97,23 @@ def test_every_driver_call_of_a_nursery_may_fail(make_sim):
             break
 
 
+def test_a_failed_call_of_debug_mode_leaves_no_work_on_freed_memory(make_sim):
+    for call in itertools.count(1):
+        sim = make_sim()
+        pool = Pool(sim, debug=True)
+        sim.fail_call(call)
+        with contextlib.suppress(DriverError):
+            pool.allocate(4 * KIB).free()
+        has_failed = sim._failure_fired
+        sim.fail_call(None)
+        pool.trim()
+        sim.synchronize()  # raises if work ran on memory that is gone
+        pool.check()
+        if not has_failed:
+            assert call > 10
+            break
+
+
 def test_a_failed_call_is_named(sim):
     pool = Pool(sim)
     sim.fail_call(1)

@@ -35,12 +35,17 @@ cdef void end_inspection(SlowPath* slow) noexcept nogil:
     slow.pool.inspectors -= 1
 
 
+cdef int finish_work(Context* context, void* stream) noexcept nogil:
+    """Work that stayed queued would write to memory that is no longer its own, so a wait that fails is tried again."""
+    return context.driver.stream_synchronize(context, stream) and context.driver.stream_synchronize(context, stream)
+
+
 cdef bint fill(SlowPath* slow, uintptr_t address, size_t size, uint8_t value, void* stream) noexcept nogil:
     cdef Context* context = &slow.pool.context
     begin_inspection(slow)
     cdef int code = context.driver.fill_async(context, address, value, 1, size, stream)
     if code == DRIVER_OK:
-        code = context.driver.stream_synchronize(context, stream)
+        code = finish_work(context, stream)
     end_inspection(slow)
     return code == DRIVER_OK
 
@@ -57,7 +62,7 @@ cdef Py_ssize_t first_difference(SlowPath* slow, uintptr_t address, size_t size,
         count = min(size - offset, READ_BYTES)
         if context.driver.copy_async(context, <uintptr_t>copy, address + offset, count, stream) != DRIVER_OK:
             break
-        if context.driver.stream_synchronize(context, stream) != DRIVER_OK:
+        if finish_work(context, stream) != DRIVER_OK:
             break
         for position in range(count):
             if copy[position] != value:
