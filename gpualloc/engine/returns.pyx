@@ -1,9 +1,10 @@
 from gpualloc.engine.heap.index cimport index_first, index_following, index_remove
+from gpualloc.engine.heap.ranges cimport heap_release
 from gpualloc.engine.order.fences cimport fence_has_finished, fences_drop_next, lane_poll, lane_publish
 from gpualloc.engine.pool cimport put_cached
 from gpualloc.engine.runtime.platform cimport FORKED, is_exiting
 from gpualloc.engine.runtime.slow_path cimport slow_path_begin, slow_path_end
-from gpualloc.engine.state cimport FREE, HEAP_COUNT, Block, Fence, Index, SlowPath
+from gpualloc.engine.state cimport FREE, HEAP_COUNT, SMALL_HEAP, Block, Fence, Index, SlowPath
 
 
 cdef bint follow_other_users(SlowPath* slow, Block* block) noexcept nogil:
@@ -20,17 +21,25 @@ cdef bint follow_other_users(SlowPath* slow, Block* block) noexcept nogil:
     return False
 
 
+cdef void give_back(PoolState* pool, Block* block) noexcept nogil:
+    index_remove(block)
+    if block.heap.number == SMALL_HEAP:
+        put_cached(pool, block.fence.lane, block)
+    else:                           # in a bin, a short rest would let a small block pin a large page
+        heap_release(pool, block.fence.lane, block)
+
+
 cdef bint collect_from(SlowPath* slow, Index* pending) noexcept nogil:
     cdef size_t looks = slow.pool.cutoffs.quick_look
     cdef Block* block = index_first(pending, 0)
     cdef Block* following
-    cdef bint is_awaited = False
+    cdef bint is_awaited = False, was_shared
     while block != NULL and looks > 0:
         following = index_following(block)
+        was_shared = block.fence.next != NULL       # a range with one user is here because it has been set aside
         is_awaited |= follow_other_users(slow, block)
-        if block.state == FREE and block.fence.next == NULL and block.fence.lane.cache != NULL:
-            index_remove(block)
-            put_cached(slow.pool, block.fence.lane, block)
+        if was_shared and block.state == FREE and block.fence.next == NULL and block.fence.lane.cache != NULL:
+            give_back(slow.pool, block)
         else:
             looks -= 1
         block = following
