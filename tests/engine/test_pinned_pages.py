@@ -127,6 +127,18 @@ def test_a_gap_in_the_ring_gets_new_pages_where_they_are_allowed_and_else_idle_o
     pool.check()
 
 
+def test_a_gap_gets_none_of_the_room_that_a_request_for_a_new_peak_brings(sim):
+    pool = paged(sim, slack=0.09, limit=1024 * MIB)
+    buffers = [pool.allocate(mebibytes * MIB) for mebibytes in (64, 512, 64)]
+    del buffers[1]
+    pool.trim()
+    with pytest.raises(OutOfMemoryError):
+        pool.allocate(1000 * MIB)
+    assert pool.stats().reserved_bytes == 128 * MIB
+    with pool.allocate(600 * MIB):
+        assert pool.stats().pages_moved == 0
+
+
 @pytest.mark.parametrize("code", [2, 999], ids=["out of memory", "unknown"])
 @pytest.mark.parametrize("slack", [0, 1], ids=["with idle pages", "with new pages"])
 def test_every_driver_call_of_mending_may_fail(make_sim, slack, code):

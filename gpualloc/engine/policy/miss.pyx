@@ -17,7 +17,7 @@ from gpualloc.engine.runtime.slow_path cimport slow_path_nap, slow_path_pause, s
 from gpualloc.engine.state cimport EXACT, HEAP_COUNT, HUGE_HEAP, MIB, PAGED, SLAB, PoolState
 
 cdef size_t LEAST_CACHE = 64 * MIB      # pending host memory and idle slabs are let grow to this, or to the demand
-cdef size_t PINNED_IN_A_PAUSE = 65536   # about what the driver could have pinned meanwhile
+cdef double PINNED_IN_A_SECOND = 3e9    # bytes, roughly
 
 
 cdef int grow_within_slack(SlowPath* slow, Heap* heap, Lane* lane, size_t size, Requester requester,
@@ -67,21 +67,21 @@ cdef int find_host_visible(SlowPath* slow, Heap* heap, Lane* lane, size_t size, 
     """
     cdef PoolState* pool = slow.pool
     cdef Requester requester = Requester(NULL, False)
-    cdef size_t pending, pauses = size // PINNED_IN_A_PAUSE if pool.space.backing == PAGED else 0
+    cdef size_t pending
+    cdef double patience = size / PINNED_IN_A_SECOND if pool.space.backing == PAGED else 0
     cdef Lane* busiest
     cdef int status = OK
     while status == OK:
         lanes_gather(slow, NULL)
-        status = paging_mend(slow, heap, lane) if is_ring(heap) else OK
+        status = paging_mend(slow, heap, lane, size) if is_ring(heap) else OK
         first[0] = find_run(slow, heap, size, requester)
         if status != OK or first[0] != NULL:
             return status
         pending = count_pending(pool, heap.space, &busiest)
         if busiest != NULL and pending > max(2 * pool.space.demand, LEAST_CACHE):
             status = host_await(slow, busiest, busiest.marks[busiest.oldest_mark].sequence)
-        elif busiest != NULL and pauses > 0:
-            pauses -= 1
-            slow_path_pause(slow)
+        elif busiest != NULL and patience > 0:
+            patience -= slow_path_pause(slow)
         else:
             break
     if status != OK:

@@ -9,4 +9,4 @@ cdef int paging_grow(SlowPath* slow, Heap* heap, Lane* lane, size_t size, Reques
 cdef int paging_assemble(SlowPath* slow, Heap* heap, Lane* lane, size_t size, Requester requester,
                          Block** first) noexcept nogil  # with idle pages, and new ones for the rest
 # Closes a gap in a ring, as far as the slack and the idle pages at its end allow. Lack of memory is no failure.
-cdef int paging_mend(SlowPath* slow, Heap* heap, Lane* lane) noexcept nogil
+cdef int paging_mend(SlowPath* slow, Heap* heap, Lane* lane, size_t size) noexcept nogil

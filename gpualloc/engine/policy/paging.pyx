@@ -123,11 +123,13 @@ cdef int paging_grow(SlowPath* slow, Heap* heap, Lane* lane, size_t size, Reques
     return carry_out(slow, lane, &plan, size, most, first) if status == OK and plan.run == NULL else status
 
 
-cdef int paging_mend(SlowPath* slow, Heap* heap, Lane* lane) noexcept nogil:
+cdef int paging_mend(SlowPath* slow, Heap* heap, Lane* lane, size_t size) noexcept nogil:
     cdef Plan plan
     cdef Block* first
     cdef size_t room = min(budget_slack(slow.pool, heap), surplus(slow.pool.limit, slow.pool.counters.reserved_bytes))
     cdef int status = OK
+    if live_on_card(slow.pool) + size >= slow.pool.space.demand:    # the room is the request's own, and it may fail
+        room = 0
     if plan_mending(slow, heap, room - room % slow.pool.context.granularity, &plan) and plan.needed > 0:
         status = carry_out(slow, lane, &plan, plan.needed, SIZE_MAX, &first)
     elif plan.run != NULL:          # that makes room for smaller pages at the next miss

@@ -9,7 +9,8 @@ from gpualloc.engine.state cimport IN_FORKED_CHILD, PoolState, SlowPath
 # Unless it gives FORKED, the lock is held afterwards and `slow_path_end` is due, even if the driver cannot be called.
 cdef int slow_path_begin(SlowPath* slow, PoolState* pool) noexcept nogil
 cdef void slow_path_end(SlowPath* slow) noexcept nogil
-cdef void slow_path_pause(SlowPath* slow) noexcept nogil    # 20 us without the lock: a nap takes ten times as long
+# Spins for 20 us without the lock, where a nap takes ten times as long. Gives the seconds that have really passed.
+cdef double slow_path_pause(SlowPath* slow) noexcept nogil
 cdef int invariant_broken(PoolState* pool, const char* what) noexcept nogil     # gives CORRUPTED, with a fault to take
 
 

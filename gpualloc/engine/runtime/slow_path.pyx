@@ -7,9 +7,6 @@ from gpualloc.engine.runtime.failure cimport driver_status, last_failure
 from gpualloc.engine.runtime.platform cimport CONTEXT_LOST, CORRUPTED, FORKED, OK
 from gpualloc.engine.state cimport FAULT_BYTES, LOST_CONTEXT, Lane
 
-cdef extern from "<sched.h>" nogil:
-    int sched_yield()
-
 cdef double PAUSE_SECONDS = 20e-6
 
 
@@ -46,12 +43,13 @@ cdef double seconds_now() noexcept nogil:
     return now.tv_sec + 1e-9 * now.tv_nsec
 
 
-cdef void slow_path_pause(SlowPath* slow) noexcept nogil:
-    cdef double end = seconds_now() + PAUSE_SECONDS
+cdef double slow_path_pause(SlowPath* slow) noexcept nogil:
+    cdef double began = seconds_now()
     slow_path_unlock(slow)
-    while seconds_now() < end:
-        sched_yield()
+    while seconds_now() < began + PAUSE_SECONDS:
+        pass                        # yielding would give away milliseconds on a busy host
     slow_path_relock(slow)
+    return seconds_now() - began
 
 
 cdef int invariant_broken(PoolState* pool, const char* what) noexcept nogil:
