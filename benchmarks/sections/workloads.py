@@ -10,7 +10,7 @@ import numpy as np
 
 from benchmarks import programs
 from benchmarks.contenders import EXPANDABLE, OURS, TORCH, TORCH_ON_OURS
-from benchmarks.results import MISSING, Figures, Measured, Row, Table, mean
+from benchmarks.results import MISSING, Figures, Measured, Row, Table, least_of, mean
 from benchmarks.steps import is_long
 from benchmarks.workers import Workers
 
@@ -111,8 +111,9 @@ def measure(workers: Workers, options: Namespace) -> Measured:
         for _ in range(options.repeats):
             rows.append(one_round(workers, name, by_allocator, options.side_by_side))
             by_allocator = dict(reversed(by_allocator.items()))
-        times = [key for key in rows[0] if key.endswith(("first", "later"))]
-        yield name, Row(rows[0] | {key: float(np.min([row[key] for row in rows])) for key in times})
+        timed = [who for who in by_allocator if f"{who}: first" in rows[0]]
+        times = [(who, {run: row[f"{who}: {run}"] for run in ("first", "later")}) for row in rows for who in timed]
+        yield name, Row(rows[0] | least_of(times))
 
 
 def memory(row: Row, allocator: str) -> float:

@@ -6,9 +6,13 @@ from gpualloc.engine.runtime.platform cimport lowest_bit
 from gpualloc.engine.state cimport Region
 
 
+cdef inline size_t table_bytes(PoolState* pool, size_t size) noexcept nogil:
+    return size // pool.context.granularity * sizeof(Granule)
+
+
 cdef Granule* granules_create(PoolState* pool, size_t size) noexcept nogil:
     """Not from calloc, which takes milliseconds to clear these megabytes once a program has freed as large a block."""
-    cdef size_t nbytes = size // pool.context.granularity * sizeof(Granule)
+    cdef size_t nbytes = table_bytes(pool, size)
     cdef void* granules = mmap(NULL, nbytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
     if granules == MAP_FAILED:
         return NULL
@@ -18,7 +22,7 @@ cdef Granule* granules_create(PoolState* pool, size_t size) noexcept nogil:
 
 cdef void granules_destroy(PoolState* pool, Granule* granules, size_t size) noexcept nogil:
     if granules != NULL:
-        munmap(granules, size // pool.context.granularity * sizeof(Granule))
+        munmap(granules, table_bytes(pool, size))
 
 
 cdef inline Region* region_at(Heap* heap, uintptr_t address) noexcept nogil:

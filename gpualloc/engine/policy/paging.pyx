@@ -212,6 +212,12 @@ cdef int release_outgrown(SlowPath* slow, Heap* heap, size_t nbytes, size_t outg
     return pages_release(slow, heap, keep, Sizes(0, outgrown), sweep_of(slow))
 
 
+cdef int plan_again(SlowPath* slow, Heap* heap, size_t size, Requester requester, Plan* plan) noexcept nogil:
+    """After pages have been released, which leaves the plan's sources stale."""
+    free(plan.sources)
+    return plan_with_idle_pages(slow, heap, size, requester, plan)
+
+
 cdef int paging_assemble(SlowPath* slow, Heap* heap, Lane* lane, size_t size, Requester requester,
                          Block** first) noexcept nogil:
     cdef Plan plan
@@ -219,17 +225,12 @@ cdef int paging_assemble(SlowPath* slow, Heap* heap, Lane* lane, size_t size, Re
     cdef size_t outgrown = page_size_outgrown(slow.pool, &slow.pool.space.heaps[plan.heap.number], size)
     cdef size_t replaced = bytes_to_replace(slow, &plan, outgrown) if status == OK and not lane.is_graph else 0
     if replaced > 0:
-        free(plan.sources)          # they will be stale
-        plan.sources = NULL
-        status = release_outgrown(slow, plan.heap, replaced, outgrown)
-        status = status or plan_with_idle_pages(slow, heap, size, requester, &plan)
+        status = release_outgrown(slow, plan.heap, replaced, outgrown) or plan_again(slow, heap, size, requester, &plan)
     if status == OK and plan.run == NULL and plan_fresh_bytes(&plan) > 0:
         page_waste_note(slow.pool, plan.heap, plan.moved + plan.below + plan.above)
     if status == OK and exchanges_pages(slow, &plan, size):
-        free(plan.sources)
-        plan.sources = NULL
         status = release_coarser_than(slow, plan.heap, excess_of(slow.pool, &plan))
-        status = status or plan_with_idle_pages(slow, heap, size, requester, &plan)
+        status = status or plan_again(slow, heap, size, requester, &plan)
     first[0] = plan.run
     if status == OK and plan.run == NULL:
         status = carry_out(slow, lane, &plan, size, SIZE_MAX, first)
