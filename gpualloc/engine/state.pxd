@@ -247,9 +247,11 @@ cdef struct Space:                  # memory that shares a fate: the pool's ordi
     size_t patience                 # naps that may still be spent waiting for its graphs to end, once it has no owner
     uint64_t release_number         # the pool's `releases` when it lost its last owner; 0 while it has one
     Fence eager_work                # what may use its free ranges outside any graph
-    # Idle pages pass between spaces, so the default one keeps these five for them all.
+    # Idle pages pass between spaces, so the default one keeps these eight for them all.
     size_t demand                   # the most bytes ever wanted at once; unlike the peaks, only a trim resets it
     size_t former_demand            # what it was before the last trim. Each trim halves what older ones left
+    size_t refused_demand           # the most that it has failed to meet since the last trim
+    size_t trimmed_at, trim_interval    # the count of allocations at the last trim, and since the one before
     double page_credit              # pages that its allocations have paid for, less those mapped: see page_size.pyx
     size_t credited_allocations
     size_t repeated_moves           # bytes moved, or passed between the heaps, that new demand does not explain

@@ -90,6 +90,49 @@ def test_a_pool_that_is_trimmed_at_every_step_grows_again_in_few_pages(make_sim)
     assert made[1] <= 140 < made[0] / 4
 
 
+def serve(pool, trims, pairs=7000):
+    """A prompt's large temporaries, then the many small blocks of decoding."""
+    [pool.allocate(64 * MIB) for _ in range(16)]
+    for _ in range(trims):
+        pool.trim()
+    for _ in range(pairs):
+        pool.allocate(KIB)
+
+
+@pytest.mark.parametrize("trims", [1, 6])
+def test_small_blocks_between_trims_do_not_shrink_the_pages_that_follow(make_sim, trims):
+    sim = make_sim("80GiB")
+    pool = Pool(sim)
+    for _ in range(6):
+        before = calls(sim, "page_create")
+        serve(pool, trims)
+    assert calls(sim, "page_create") - before < 45
+
+
+@pytest.mark.parametrize("pairs", [(7000, 7000, 30_000), (300_000,) * 3], ids=["ended", "far apart"])
+def test_pages_shrink_again_where_no_trim_is_near(make_sim, pairs):
+    sim = make_sim("80GiB")
+    pool = Pool(sim)
+    for count in pairs:
+        serve(pool, 1, count)
+    before = calls(sim, "page_create")
+    serve(pool, 0, 0)
+    assert calls(sim, "page_create") - before > 90
+
+
+@pytest.mark.parametrize("trims", [1, 2])
+def test_a_step_that_barely_fits_follows_one_that_failed_early(make_sim, trims):
+    pool = Pool(make_sim("80GiB"))
+    with pytest.raises(OutOfMemoryError):
+        [pool.allocate(nbytes) for nbytes in (50 * GIB, 40 * GIB)]
+    for _ in range(trims):
+        pool.trim()
+    pool.allocate(2 * GIB).free()
+    activations = [pool.allocate(nbytes) for nbytes in [206 * MIB, 410 * MIB] * 3]
+    del activations[::2]
+    assert pool.allocate(80 * GIB - 3 * 410 * MIB - 400 * MIB)
+
+
 def test_long_blocks_share_no_page_with_their_neighbours(make_sim):
     pool = Pool(make_sim("80GiB"))
     pool.allocate(78 * GIB).free()
@@ -100,6 +143,17 @@ def test_long_blocks_share_no_page_with_their_neighbours(make_sim):
     assert pool.stats().reserved_bytes == 35 * 202 * MIB
 
 
+@pytest.mark.parametrize(("card", "page"), [(8 * GIB, 4 * MIB), (80 * GIB, 24 * MIB), (160 * GIB, 24 * MIB)])
+def test_pages_shrink_only_so_far_with_no_room_left(make_sim, card, page):
+    sim = make_sim(card)
+    pool = Pool(sim)
+    pool.allocate(card - GIB // 4).free()
+    pool.trim()
+    before = calls(sim, "page_create")
+    pool.allocate(240 * MIB)
+    assert calls(sim, "page_create") - before == 240 * MIB // page
+
+
 def test_pages_shrink_as_the_card_fills(make_sim):
     sim = make_sim("80GiB")
     pool, blocks, made = Pool(sim), [], []
@@ -107,7 +161,7 @@ def test_pages_shrink_as_the_card_fills(make_sim):
         before = calls(sim, "page_create")
         blocks += [pool.allocate(128 * MIB) for _ in range(8)]
         made.append(calls(sim, "page_create") - before)
-    assert made[-1] > 3 * made[0]
+    assert (made[0], made[-1]) == (GIB // (32 * MIB), GIB // (24 * MIB))
 
 
 @pytest.mark.parametrize("pairs", [10_000, 100_000])  # short of the most credit that it can have, and past it
@@ -194,6 +248,20 @@ def test_small_pages_that_keep_moving_are_replaced_once_their_work_has_finished(
     stream.synchronize()
     assert kernels.mismatches() == 0
     pool.check()
+
+
+@pytest.mark.parametrize(("weights", "are_replaced"), [(50 * GIB, True), (62 * GIB, False)])
+def test_no_page_is_replaced_on_a_card_that_is_nearly_full(make_sim, weights, are_replaced):
+    sim = make_sim("80GiB")
+    pool, chance = Pool(sim, slack=0), random.Random(0)
+    for _ in range(50_000):
+        pool.allocate(KIB)
+    blocks = [pool.allocate(64 * MIB) for _ in range(16)]
+    with pool.allocate(weights):
+        for _ in range(300):
+            del blocks[chance.randrange(len(blocks))]
+            blocks.append(pool.allocate(chance.randint(16 * MIB, 128 * MIB)))
+    assert (calls(sim, "page_release") > 0) == are_replaced
 
 
 def test_small_blocks_get_large_pages_again_once_the_survivors_have_gone(make_sim):

@@ -10,6 +10,7 @@ from gpualloc.engine.order.fences cimport host_await
 from gpualloc.engine.order.last_users cimport stacks_give_back
 from gpualloc.engine.order.progress cimport lanes_await, lanes_gather
 from gpualloc.engine.policy.budget cimport budget_allows, budget_note_demand, budget_slack, live_on_card, surplus
+from gpualloc.engine.policy.page_size cimport page_refusal_note
 from gpualloc.engine.policy.paging cimport paging_assemble, paging_grow, paging_mend
 from gpualloc.engine.policy.trim cimport trim_finished, trim_foresee, trim_heap, trim_other_pools, trim_to
 from gpualloc.engine.runtime.platform cimport OK, OUT_OF_MEMORY
@@ -198,6 +199,7 @@ cdef int miss_refill(SlowPath* slow, Space* space, Lane* lane, size_t size, Bloc
     if status == OUT_OF_MEMORY:
         status = obtain_with_remedies(slow, heap, lane, size, found)
     if status != OK:
+        page_refusal_note(pool)
         pool.space.demand = min(pool.space.demand, max(live_on_card(pool), pool.counters.reserved_bytes))
         for number in range(HEAP_COUNT if space.backing == PAGED else 0):   # addresses are reserved before pages
             regions_drop_unused(slow, &space.heaps[number])

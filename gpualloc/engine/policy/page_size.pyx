@@ -7,8 +7,10 @@ from gpualloc.engine.state cimport Block, Cache, Lane, Region
 # card comes near. docs/guarantees.md promises these sizes.
 cdef double PAGES_IN_ROOM = 1024
 cdef double HUGE_PAGES_IN_ROOM = 128
-# Even with no room left. Smaller pages would add more to the time of filling the card than they could save of it.
-cdef double MOST_PAGES_IN_POOL = 8192
+# Even with no room left, pages shrink only until one of these is reached. Smaller ones would add more to the time of
+# filling the card than they could save of it.
+cdef double MOST_PAGES_IN_POOL = 1600
+cdef double CROWDED_PAGE = 24 * MIB
 # Of one request. A request for half the card has twice as many, because more can fit beside it.
 cdef double PAGES_IN_WHOLE_CARD = 48
 
@@ -24,6 +26,12 @@ cdef double HALVING_CREDIT = 60             # pages are half as large with this 
 cdef double MOST_CREDIT = 1024              # either way, so that a program that changes its ways is soon followed
 cdef double MOST_DEBT = 200                 # beyond it, the small pages that it made earlier are replaced,
 cdef double ROOMY_SHARE = 0.75              # unless it needs more than this of the limit or the card
+
+# Where trims recur, the pages are made anew after each, and have no time to be pinned by survivors. The next trim is
+# expected for a few times as long as the last took to come.
+cdef double ALLOCATIONS_PER_TRIMMED_PAGE = 2000
+cdef double TRIM_INTERVALS_AWAITED = 3
+cdef size_t LEAST_TRIM = 32 * MIB           # a lesser one ends no step: libraries often trim twice running
 
 # Small blocks may share large pages, which spares passing pages between heaps at every step. That lasts until they have
 # pinned this much: then their heap turns away blocks up to 8 times as large, and again if the waste goes on rising.
@@ -43,6 +51,31 @@ cdef void page_credit_spend(PoolState* pool, Space* space, size_t pages) noexcep
     space.credited_allocations = pool.counters.allocations
 
 
+cdef inline double credit_to_use(PoolState* pool, Space* space) noexcept nogil:
+    cdef bint expects_trim = pool.counters.allocations - space.trimmed_at < TRIM_INTERVALS_AWAITED * space.trim_interval
+    cdef double credit = max(page_credit(pool, space), 0.0)
+    return min(credit, space.trim_interval / ALLOCATIONS_PER_TRIMMED_PAGE) if expects_trim else credit
+
+
+cdef inline size_t expected_demand(Space* space) noexcept nogil:
+    return max(space.demand, space.former_demand, space.refused_demand)
+
+
+cdef void page_refusal_note(PoolState* pool) noexcept nogil:
+    """A program that has run out tries again with a little less, and only small pages let that use all the room."""
+    if pool.kind != PINNED_MEMORY:
+        pool.space.refused_demand = max(pool.space.refused_demand, min(pool.space.demand, pool.limit, pool.available))
+
+
+cdef void page_trim_note(PoolState* pool, size_t released) noexcept nogil:
+    cdef Space* space = &pool.space
+    if released >= LEAST_TRIM:
+        space.former_demand //= 2
+        space.trim_interval = pool.counters.allocations - space.trimmed_at
+        space.trimmed_at = pool.counters.allocations
+    space.former_demand, space.refused_demand = expected_demand(space), 0
+
+
 cdef size_t in_granules(PoolState* pool, double size) noexcept nogil:
     return max(<size_t>size // pool.context.granularity, 1) * pool.context.granularity
 
@@ -56,7 +89,7 @@ cdef size_t largest_page_of(PoolState* pool, Heap* heap) noexcept nogil:
 
 cdef size_t page_size_for(PoolState* pool, Heap* heap, size_t size) noexcept nogil:
     cdef Space* space = heap.space
-    cdef double bound = max(min(pool.limit, pool.available), 1), needed = max(space.demand, space.former_demand)
+    cdef double bound = max(min(pool.limit, pool.available), 1), needed = expected_demand(space)
     cdef double room = max(bound - needed, 0.0), page, regrown
     if pool.kind == PINNED_MEMORY:
         page = min(needed / HOST_PAGES_IN_DEMAND, <double>HUGE_LEAST)      # larger ones would start a second ring
@@ -66,9 +99,9 @@ cdef size_t page_size_for(PoolState* pool, Heap* heap, size_t size) noexcept nog
         page = min(min(needed, room * room / bound) / HUGE_PAGES_IN_DEMAND, size / HUGE_PAGES_IN_REQUEST)
         page = min(max(page, regrown), room / HUGE_PAGES_IN_ROOM)
     else:
-        page = max(room / PAGES_IN_ROOM, bound / MOST_PAGES_IN_POOL)
+        page = max(room / PAGES_IN_ROOM, min(bound / MOST_PAGES_IN_POOL, CROWDED_PAGE))
         page = min(page, max(needed / PAGES_IN_DEMAND, <double>size), <double>largest_page_of(pool, heap))
-    page /= 1 + max(page_credit(pool, space), 0.0) / HALVING_CREDIT
+    page /= 1 + credit_to_use(pool, space) / HALVING_CREDIT
     page = max(page, size / PAGES_IN_WHOLE_CARD * min(size / bound, 1.0))
     return min(in_granules(pool, page), largest_page_of(pool, heap))
 
@@ -76,7 +109,7 @@ cdef size_t page_size_for(PoolState* pool, Heap* heap, size_t size) noexcept nog
 cdef size_t page_size_outgrown(PoolState* pool, Heap* heap, size_t size) noexcept nogil:
     cdef Space* space = heap.space
     cdef bint is_dear = space.repeated_moves > 0 and page_credit(pool, space) < -MOST_DEBT
-    cdef bint has_room = max(space.demand, space.former_demand) < ROOMY_SHARE * min(pool.limit, pool.available)
+    cdef bint has_room = expected_demand(space) < ROOMY_SHARE * min(pool.limit, pool.available)
     return page_size_for(pool, heap, size) // 2 if is_dear and has_room and pool.kind != PINNED_MEMORY else 0
 
 

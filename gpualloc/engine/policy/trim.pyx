@@ -12,8 +12,8 @@ from gpualloc.engine.heap.runs cimport Requester, range_suits
 from gpualloc.engine.observe.debug cimport debug_drain
 from gpualloc.engine.order.last_users cimport stacks_give_back
 from gpualloc.engine.order.progress cimport lanes_await, lanes_gather
-from gpualloc.engine.policy.budget cimport live_on_card
-from gpualloc.engine.policy.page_size cimport page_waste_forget
+from gpualloc.engine.policy.budget cimport live_on_card, surplus
+from gpualloc.engine.policy.page_size cimport page_trim_note, page_waste_forget
 from gpualloc.engine.routes cimport space_routed_to
 from gpualloc.engine.runtime.failure cimport driver_status
 from gpualloc.engine.runtime.platform cimport CONTEXT_LOST, FORKED, OK
@@ -66,11 +66,12 @@ cdef Idle trim_foresee(PoolState* pool) noexcept nogil:
 
 cdef int trim_to(SlowPath* slow, size_t keep) noexcept nogil:
     cdef PoolState* pool = slow.pool
+    cdef size_t reserved = pool.counters.reserved_bytes
     debug_drain(slow, 0)           # what it finds is printed, and kept for `check`
     cdef int status = trim_finished(slow, keep)
     if status == OK and (pool.counters.reserved_bytes > keep or (keep == 0 and pool.away_bytes > 0)):
         status = lanes_await(slow) or trim_finished(slow, keep)
-    pool.space.former_demand = max(pool.space.demand, pool.space.former_demand // 2)
+    page_trim_note(pool, surplus(reserved, pool.counters.reserved_bytes))
     pool.space.demand = live_on_card(pool)
     pool.space.repeated_moves = 0
     return status
