@@ -205,7 +205,6 @@ class Torch(CPeer):
             self.torch.empty(1, device="cuda")
             if setup.runs_programs:
                 programs.configure_torch()
-                programs.import_models()
 
     def native_allocator(self) -> Any:
         return native.loops().PeerAllocator(*native.function_addresses(self.library(), "torch_allocate", "torch_free"))

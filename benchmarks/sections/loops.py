@@ -1,5 +1,6 @@
 """Training loops that grow and shrink: `empty_cache()` at each step, a batch search, and a full card."""
 
+import gc
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from benchmarks.contenders import EXPANDABLE, OURS, TORCH, TORCH_ON_OURS
 from benchmarks.programs import elastic
 from benchmarks.results import MISSING, Figures, Measured, Table, least_of
-from benchmarks.sections.workloads import FIRST_SEED, RUN_SECONDS, release
+from benchmarks.sections.workloads import FIRST_SEED, RUN_SECONDS, WARM_UP_SEED, release
 from benchmarks.workers import Workers
 
 WORKERS = {OURS: TORCH_ON_OURS, TORCH: TORCH, EXPANDABLE: EXPANDABLE}
@@ -21,6 +22,13 @@ FAILED = dict.fromkeys(["seconds", "batch", "failures"], MISSING)
 OVERFULL = 1.03  # the ragged steps' batch, over the largest that fits at full length
 
 
+def warm_up(contender: Any) -> None:
+    """Imports only what a script for this model would: a failure costs gpualloc a collection, which walks it all."""
+    elastic.Trainer(WARM_UP_SEED)
+    gc.unfreeze()  # as it is in a script, whichever section came before
+    release(contender)
+
+
 def measure(workers: Workers, options: Namespace) -> Measured:
     def in_turn(count: int, loop: Callable[..., dict[str, float]], *arguments: Any) -> dict[str, float]:
         rounds = []
@@ -30,6 +38,7 @@ def measure(workers: Workers, options: Namespace) -> Measured:
                 workers.call(name, release)  # the next has the whole card
         return least_of(rounds)
 
+    workers.call_untimed(workers.present(CONTENDERS), warm_up, seconds=RUN_SECONDS)
     yield EMPTYING, in_turn(1 + options.repeats, elastic.empty_cache_each_step, FIRST_SEED)  # held to a few percent
     yield SEARCH, (search := in_turn(options.repeats, elastic.batch_search, FIRST_SEED))
     if batches := [value for what, value in search.items() if what.endswith("batch") and value > 0]:

@@ -42,6 +42,7 @@ def release(contender: Any) -> None:
 
 def warm_up(_: Any, name: str) -> None:
     """Loads the program's kernels with its first few steps."""
+    programs.import_models()
     if hasattr(programs.compiled, name):  # or the allocator that is timed first would fill the compiler's cache for all
         programs.run(name, FIRST_SEED)
     programs.compiled.forget()
