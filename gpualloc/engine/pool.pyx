@@ -21,6 +21,7 @@ from gpualloc.engine.order.uses cimport key_for_uses, uses_add, uses_end, uses_s
 from gpualloc.engine.policy.budget cimport surplus
 from gpualloc.engine.policy.idle cimport idle_uncrowd
 from gpualloc.engine.policy.miss cimport heap_for, miss_refill
+from gpualloc.engine.policy.paging cimport paging_recover
 from gpualloc.engine.policy.spill cimport spill_obtain
 from gpualloc.engine.policy.trim cimport trim_finished, trim_to, trim_to_budget
 from gpualloc.engine.routes cimport space_of_request, space_routed_to
@@ -30,7 +31,7 @@ from gpualloc.engine.runtime.platform cimport DRIVER_ERROR, FORKED, INVALID_ARGU
 from gpualloc.engine.runtime.platform cimport OUT_OF_MEMORY, is_exiting
 from gpualloc.engine.runtime.slow_path cimport is_forked, slow_path_begin, slow_path_end
 from gpualloc.engine.state cimport DEBUGGING, FREE, MIB, OVER_LIMIT, RECORDER_BEHIND, SMALL_LIMIT, WANT_SITES
-from gpualloc.engine.state cimport HEAP_COUNT, SpillWarning
+from gpualloc.engine.state cimport HEAP_COUNT, WASTEFUL_PAGES, SpillWarning
 
 cdef size_t LONG_RANGE = 16 * MIB
 
@@ -170,6 +171,8 @@ cdef int pool_obtain(SlowPath* slow, Space* space, Lane* lane, size_t size, Bloc
     lane.pins += 1
     # Without the trim, the cache would go on serving requests from memory that a lowered limit no longer allows.
     cdef int status = trim_to_budget(slow) if has_flag(pool, OVER_LIMIT) else OK
+    if status == OK and has_flag(pool, WASTEFUL_PAGES):
+        status = paging_recover(slow, lane)
     if status == OK:
         found[0] = take_borrowed(slow, space, lane, rounded(pool, size)) if lane.is_graph else NULL
         if found[0] == NULL:

@@ -9,8 +9,8 @@ from gpualloc.engine.order.fences cimport lane_stamp
 from gpualloc.engine.order.lanes cimport lane_find
 from gpualloc.engine.pool cimport enter_to_allocate, enter_to_free
 from gpualloc.engine.runtime.platform cimport OK, BlockHandle, likely, lock_release, unlikely
-from gpualloc.engine.state cimport ALIGNMENT, BURIED, CROWDS_CARD, HAS_ROUTES, SPARE, WIDE_HITS, Block, Lane, LastUser
-from gpualloc.engine.state cimport PoolState, StackState
+from gpualloc.engine.state cimport ALIGNMENT, BURIED, CROWDS_CARD, HAS_ROUTES, SPARE, WASTEFUL_PAGES, WIDE_HITS
+from gpualloc.engine.state cimport Block, Lane, LastUser, PoolState, StackState
 
 # With `base` 0 the region comes from the pool. Otherwise it is the caller's, and `holder` its handle, if it has one.
 cdef int stack_create(PoolState* pool, uintptr_t base, size_t size, BlockHandle* holder,
@@ -48,7 +48,7 @@ cdef inline void stack_pop(StackState* stack) noexcept nogil:
 
 cdef inline bint stack_try_allocate(StackState* stack, size_t nbytes, void* stream, BlockHandle* out) noexcept nogil:
     cdef PoolState* pool = stack.pool
-    cdef int* ticket = enter_to_allocate(pool, nbytes, stream, out, HAS_ROUTES)
+    cdef int* ticket = enter_to_allocate(pool, nbytes, stream, out, HAS_ROUTES | WASTEFUL_PAGES)
     if unlikely(ticket == NULL):
         return False
     cdef Lane* lane = lane_find(pool, stream)
@@ -63,7 +63,7 @@ cdef inline bint stack_try_allocate(StackState* stack, size_t nbytes, void* stre
 
 
 cdef inline bint stack_try_free(StackState* stack, BlockHandle* handle) noexcept nogil:
-    cdef int* ticket = enter_to_free(stack.pool, handle, CROWDS_CARD | WIDE_HITS)
+    cdef int* ticket = enter_to_free(stack.pool, handle, CROWDS_CARD | WASTEFUL_PAGES | WIDE_HITS)
     if unlikely(ticket == NULL):
         return False
     cdef Block* entry = block_of(handle)

@@ -50,6 +50,7 @@ cdef enum PoolFlag:                 # reasons to leave the fast path; bits of Po
     PAGES_AWAY = 1024               # or lie on pages that are not on the card
     WIDE_HITS = 1792                # those three, which cost a hit only a function call
     CROWDS_CARD = 2048              # it has part of the card's end, which idle memory may not keep
+    WASTEFUL_PAGES = 4096           # the last request failed for what large pages wasted: the next may replace them
 
 cdef enum BlockState:
     SPARE                           # a node that describes nothing
@@ -247,11 +248,12 @@ cdef struct Space:                  # memory that shares a fate: the pool's ordi
     size_t patience                 # naps that may still be spent waiting for its graphs to end, once it has no owner
     uint64_t release_number         # the pool's `releases` when it lost its last owner; 0 while it has one
     Fence eager_work                # what may use its free ranges outside any graph
-    # Idle pages pass between spaces, so the default one keeps these eight for them all.
+    # Idle pages pass between spaces, so the default one keeps these nine for them all.
     size_t demand                   # the most bytes ever wanted at once; unlike the peaks, only a trim resets it
-    size_t former_demand            # what it was before the last trim. Each trim halves what older ones left
+    size_t former_demand            # what it was before the last trim. A large trim halves what older ones left
     size_t refused_demand           # the most that it has failed to meet since the last trim
-    size_t trimmed_at, trim_interval    # the count of allocations at the last trim, and since the one before
+    size_t relieved_at              # under WASTEFUL_PAGES: the live bytes at which the failed step has been given up
+    size_t trimmed_at, trim_interval    # the count of allocations at the last large trim, and since the one before
     double page_credit              # pages that its allocations have paid for, less those mapped: see page_size.pyx
     size_t credited_allocations
     size_t repeated_moves           # bytes moved, or passed between the heaps, that new demand does not explain

@@ -1,3 +1,4 @@
+from gpualloc._driver cimport PINNED_MEMORY
 from gpualloc.engine.backing.away cimport away_sort
 from gpualloc.engine.backing.regions cimport regions_drop_unused, regions_unmap_retired
 from gpualloc.engine.backing.slabs cimport slab_size, slabs_grow
@@ -10,8 +11,7 @@ from gpualloc.engine.order.fences cimport host_await
 from gpualloc.engine.order.last_users cimport stacks_give_back
 from gpualloc.engine.order.progress cimport lanes_await, lanes_gather
 from gpualloc.engine.policy.budget cimport budget_allows, budget_note_demand, budget_slack, live_on_card, surplus
-from gpualloc.engine.policy.page_size cimport page_refusal_note
-from gpualloc.engine.policy.paging cimport paging_assemble, paging_grow, paging_mend
+from gpualloc.engine.policy.paging cimport paging_assemble, paging_grow, paging_mend, paging_note_failure
 from gpualloc.engine.policy.trim cimport trim_finished, trim_foresee, trim_heap, trim_other_pools, trim_to
 from gpualloc.engine.runtime.platform cimport OK, OUT_OF_MEMORY
 from gpualloc.engine.runtime.slow_path cimport slow_path_nap, slow_path_pause, sweep_of
@@ -198,8 +198,9 @@ cdef int miss_refill(SlowPath* slow, Space* space, Lane* lane, size_t size, Bloc
     cdef int number, status = obtain(slow, heap, lane, size, found)
     if status == OUT_OF_MEMORY:
         status = obtain_with_remedies(slow, heap, lane, size, found)
+    if status == OUT_OF_MEMORY and pool.space.backing == PAGED and pool.kind != PINNED_MEMORY:
+        paging_note_failure(pool, size)
     if status != OK:
-        page_refusal_note(pool)
         pool.space.demand = min(pool.space.demand, max(live_on_card(pool), pool.counters.reserved_bytes))
         for number in range(HEAP_COUNT if space.backing == PAGED else 0):   # addresses are reserved before pages
             regions_drop_unused(slow, &space.heaps[number])

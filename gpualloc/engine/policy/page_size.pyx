@@ -1,5 +1,6 @@
 from gpualloc._driver cimport PINNED_MEMORY
 from gpualloc.engine.heap.owners cimport cache_of
+from gpualloc.engine.policy.budget cimport live_on_card
 from gpualloc.engine.state cimport EDGE, FREE, HUGE_HEAP, HUGE_LEAST, LARGE_HEAP, LIVE, MIB, SIZE_BITS, SMALL_LIMIT
 from gpualloc.engine.state cimport Block, Cache, Lane, Region
 
@@ -7,8 +8,8 @@ from gpualloc.engine.state cimport Block, Cache, Lane, Region
 # card comes near. docs/guarantees.md promises these sizes.
 cdef double PAGES_IN_ROOM = 1024
 cdef double HUGE_PAGES_IN_ROOM = 128
-# Even with no room left, pages shrink only until one of these is reached. Smaller ones would add more to the time of
-# filling the card than they could save of it.
+# With no room left, a page is this part of the limit or the card, or this size if that is less. Smaller ones would add
+# more to the time of filling the card than they could save of it.
 cdef double MOST_PAGES_IN_POOL = 1600
 cdef double CROWDED_PAGE = 24 * MIB
 # Of one request. A request for half the card has twice as many, because more can fit beside it.
@@ -19,6 +20,7 @@ cdef double HUGE_PAGES_IN_DEMAND = 128
 cdef double HOST_PAGES_IN_DEMAND = 256      # the host charges by the byte, so large pages would save little time
 cdef double HUGE_PAGES_IN_REQUEST = 16
 cdef double REQUESTS_IN_REGROWN_PAGE = 4    # up to the demand before a trim: many programs trim at every step
+cdef double REGROWN_PAGES_IN_LIVE = 32      # but what comes first may be a new model, which stays
 
 # A pool that serves many requests for each page that it maps can afford small pages. Credit is counted in pages.
 cdef double ALLOCATIONS_PER_PAGE = 35       # so they cost a pair 2 us at most, about what the driver's own pool takes
@@ -58,13 +60,15 @@ cdef inline double credit_to_use(PoolState* pool, Space* space) noexcept nogil:
 
 
 cdef inline size_t expected_demand(Space* space) noexcept nogil:
-    return max(space.demand, space.former_demand, space.refused_demand)
+    return max(space.demand, space.former_demand)
 
 
 cdef void page_refusal_note(PoolState* pool) noexcept nogil:
-    """A program that has run out tries again with a little less, and only small pages let that use all the room."""
-    if pool.kind != PINNED_MEMORY:
-        pool.space.refused_demand = max(pool.space.refused_demand, min(pool.space.demand, pool.limit, pool.available))
+    """A search for the largest batch trims, and tries a little less: only small pages let that use all the room.
+
+    Until a trim the pages stay as they are, or one hopeless request would slow a job for good.
+    """
+    pool.space.refused_demand = max(pool.space.refused_demand, min(pool.space.demand, pool.limit, pool.available))
 
 
 cdef void page_trim_note(PoolState* pool, size_t released) noexcept nogil:
@@ -73,7 +77,7 @@ cdef void page_trim_note(PoolState* pool, size_t released) noexcept nogil:
         space.former_demand //= 2
         space.trim_interval = pool.counters.allocations - space.trimmed_at
         space.trimmed_at = pool.counters.allocations
-    space.former_demand, space.refused_demand = expected_demand(space), 0
+    space.former_demand, space.refused_demand = max(expected_demand(space), space.refused_demand), 0
 
 
 cdef size_t in_granules(PoolState* pool, double size) noexcept nogil:
@@ -95,6 +99,7 @@ cdef size_t page_size_for(PoolState* pool, Heap* heap, size_t size) noexcept nog
         page = min(needed / HOST_PAGES_IN_DEMAND, <double>HUGE_LEAST)      # larger ones would start a second ring
     elif heap.number == HUGE_HEAP:
         regrown = min(space.former_demand / HUGE_PAGES_IN_DEMAND, size * REQUESTS_IN_REGROWN_PAGE)
+        regrown = min(regrown, (live_on_card(pool) + size) / REGROWN_PAGES_IN_LIVE)
         # New demand may be on its way to fill the card, so its pages shrink sooner, with the square of the room.
         page = min(min(needed, room * room / bound) / HUGE_PAGES_IN_DEMAND, size / HUGE_PAGES_IN_REQUEST)
         page = min(max(page, regrown), room / HUGE_PAGES_IN_ROOM)

@@ -1,22 +1,24 @@
 from libc.stdint cimport SIZE_MAX
 from libc.stdlib cimport free
 
-from gpualloc.engine.backing.pages cimport Sizes, pages_carry_out, pages_release, release_from
+from gpualloc.engine.backing.pages cimport Sizes, pages_carry_out, pages_release, release_from, whole_page_bytes
 from gpualloc.engine.backing.plan cimport Plan, plan_fresh_bytes, plan_mending, plan_placement, plan_sources
 from gpualloc.engine.backing.regions cimport regions_unmap_retired
 from gpualloc.engine.heap.owners cimport first_heap, next_heap
-from gpualloc.engine.heap.ranges cimport may_be_huge
+from gpualloc.engine.heap.ranges cimport Cursor, cursor_advance, cursor_start, may_be_huge
 from gpualloc.engine.order.progress cimport lanes_gather
 from gpualloc.engine.policy.budget cimport budget_allows, budget_short_of_end, budget_slack, live_on_card, surplus
 from gpualloc.engine.policy.page_size cimport largest_page_of, page_credit_spend, page_size_for, page_waste_note
-from gpualloc.engine.policy.page_size cimport page_size_outgrown
+from gpualloc.engine.policy.page_size cimport page_refusal_note, page_size_outgrown
 from gpualloc.engine.runtime.platform cimport OK, OUT_OF_HOST_MEMORY, OUT_OF_MEMORY
-from gpualloc.engine.runtime.slow_path cimport slow_path_pause, sweep_of
-from gpualloc.engine.state cimport HEAP_COUNT, HUGE_HEAP, HUGE_LEAST, MIB, SMALL_HEAP, PoolState, Space
+from gpualloc.engine.runtime.slow_path cimport set_flag, slow_path_pause, sweep_of
+from gpualloc.engine.state cimport HEAP_COUNT, HUGE_HEAP, HUGE_LEAST, LARGE_HEAP, MIB, SMALL_HEAP, WASTEFUL_PAGES, Space
 
 cdef size_t WORTH_PASSING = 16 * MIB        # fewer idle bytes would only go back and forth between the heaps
 cdef size_t BYTES_WORTH_A_CALL = 2 * MIB    # of two plans, one may map a page more to spare this many new bytes
 cdef size_t PAGES_WORTH_A_CALL = 8          # of a request that pays for one more, so as to share none with the next
+cdef size_t WASTE_IN_FULL_POOL = 64         # large pages that waste this part of the limit or the card are replaced
+cdef int PAUSES_AFTER_FAILURE = 25          # there is one chance to see them finished, and the failure cost far more
 
 
 cdef inline size_t pages_in(size_t nbytes, size_t page_size) noexcept nogil:
@@ -203,11 +205,16 @@ cdef size_t bytes_to_replace(SlowPath* slow, Plan* plan, size_t outgrown) noexce
     return nbytes
 
 
+cdef void gather_from_idle_lanes(SlowPath* slow, int pauses) noexcept nogil:
+    """Only finished pages can be released, and even an idle stream takes a moment to pass its event."""
+    lanes_gather(slow, NULL)
+    for _ in range(pauses):
+        slow_path_pause(slow)
+    lanes_gather(slow, NULL)
+
+
 cdef int release_outgrown(SlowPath* slow, Heap* heap, size_t nbytes, size_t outgrown) noexcept nogil:
-    """Only finished pages can go, and even an idle stream takes a moment to pass its event."""
-    lanes_gather(slow, NULL)
-    slow_path_pause(slow)
-    lanes_gather(slow, NULL)
+    gather_from_idle_lanes(slow, 1)
     cdef size_t keep = surplus(slow.pool.counters.reserved_bytes, nbytes)
     return pages_release(slow, heap, keep, Sizes(0, outgrown), sweep_of(slow))
 
@@ -236,3 +243,35 @@ cdef int paging_assemble(SlowPath* slow, Heap* heap, Lane* lane, size_t size, Re
         status = carry_out(slow, lane, &plan, size, SIZE_MAX, first)
     free(plan.sources)
     return status
+
+
+cdef size_t waste_in_huge_pages(PoolState* pool) noexcept nogil:
+    cdef Heap* heap = first_heap(pool)
+    cdef size_t waste = 0
+    cdef Cursor cursor
+    cdef Block* block
+    while heap != NULL:
+        block = cursor_start(&cursor, heap, 0) if heap.number == HUGE_HEAP else NULL
+        while block != NULL:
+            waste += block.size - whole_page_bytes(pool, block)
+            block = cursor_advance(&cursor)
+        heap = next_heap(heap)
+    return waste
+
+
+cdef void paging_note_failure(PoolState* pool, size_t size) noexcept nogil:
+    cdef size_t bound = min(pool.limit, pool.available)
+    cdef size_t waste = waste_in_huge_pages(pool) if live_on_card(pool) + size <= bound else 0
+    page_refusal_note(pool)
+    pool.space.relieved_at = surplus(live_on_card(pool), waste)
+    set_flag(pool, WASTEFUL_PAGES, waste > bound // WASTE_IN_FULL_POOL)
+
+
+cdef int paging_recover(SlowPath* slow, Lane* lane) noexcept nogil:
+    cdef PoolState* pool = slow.pool
+    set_flag(pool, WASTEFUL_PAGES, False)
+    if lane.is_graph or live_on_card(pool) > pool.space.relieved_at:
+        return OK
+    pool.space.former_demand = max(pool.space.former_demand, pool.space.refused_demand)     # so new pages are small
+    gather_from_idle_lanes(slow, PAUSES_AFTER_FAILURE)
+    return release_coarser_than(slow, &pool.space.heaps[<int>LARGE_HEAP], SIZE_MAX)
