@@ -1,5 +1,6 @@
 """Snapshots, history and trackers below PyTorch's allocator class. Needs no PyTorch."""
 
+import ctypes
 import itertools
 import os
 import random
@@ -8,6 +9,7 @@ import time
 
 import pytest
 from torch_hooks import (
+    DONE,
     MIB,
     DropNote,
     HistorySettings,
@@ -15,6 +17,7 @@ from torch_hooks import (
     Track,
     Witness,
     allocate,
+    as_torchs,
     copied,
     free,
     hooks,
@@ -123,6 +126,39 @@ def test_a_blocks_life(pool):
     }
     assert (events[5].address, events[5].nbytes) == (123, 7 * MIB)
     assert began <= events[0].microseconds <= events[-1].microseconds <= time.time_ns() // 1000
+
+
+def use_on_another_stream(device):
+    ptr, other = allocate(16, device.stream()), device.stream()
+    assert hooks.record_stream(ptr, as_torchs(other)) == DONE
+    other.launch(lambda: None)
+    free(ptr)
+
+
+def use_without_caching(_):
+    hooks.set_caching(False)
+    free(allocate(MIB))
+    hooks.set_caching(True)
+    _pools.uncached.clear()
+
+
+def send_and_receive(_):
+    ptr, handle, length = allocate(8), ctypes.create_string_buffer(256), ctypes.c_size_t()
+    mapping = ctypes.c_void_p()
+    assert hooks.share(ptr, handle, length, ctypes.c_ssize_t()) == DONE
+    assert hooks.open_shared(handle.raw, length, 0, ctypes.c_void_p(), mapping) == DONE
+    hooks.close_shared(mapping)
+    free(ptr)
+
+
+@pytest.mark.parametrize("earlier", [use_on_another_stream, use_without_caching, send_and_receive])
+def test_an_earlier_tensor_keeps_no_page_from_a_trim(pool, earlier):
+    earlier(pool.device)
+    record()
+    free(allocate(48))
+    hooks.trim()
+    taken = snapshot()
+    assert (taken.segments, taken.events[-1].action, notes[taken.events[-1].note]) == ([], SEGMENT_UNMAP, True)
 
 
 def test_a_snapshot_is_marked_in_later_ones():
