@@ -55,8 +55,11 @@ def test_a_step_that_barely_fits_follows_one_that_failed_early(sim, trims):
     assert pool.allocate(80 * GIB - 3 * 410 * MIB - 400 * MIB)
 
 
+@pytest.mark.parametrize("shrinks_cutoffs", [False, True])
 @pytest.mark.parametrize("tag", [None, "trainer"])
-def test_a_step_that_failed_for_its_large_pages_fits_the_next_time(pool, tag):
+def test_a_step_that_failed_for_its_large_pages_fits_the_next_time(pool, tag, shrinks_cutoffs):
+    if shrinks_cutoffs:
+        pool._shrink_cutoffs()
     with pool.tag(tag) if tag else contextlib.nullcontext():
         activations = with_gaps(pool, 30)
         fail(pool, margin=2 * GIB)
