@@ -1,6 +1,7 @@
-"""Compiles every .pyx under gpualloc/, for the cuda-bindings that is installed. Needs no GPU and no CUDA toolkit."""
+"""Compiles the Cython under gpualloc/, for the cuda-bindings that is installed. Needs no GPU and no CUDA toolkit."""
 
 import os
+import re
 import shutil
 import sys
 from importlib import metadata
@@ -62,6 +63,17 @@ def discard_other_cuda_build(major: int) -> None:
     stamp.write_text(str(major))
 
 
+def extension_sources() -> list[Path]:
+    """Every .pyx but those that another includes."""
+    sources = set(Path("gpualloc").rglob("*.pyx"))
+    included = {
+        source.parent / name
+        for source in sources
+        for name in re.findall(r'^include "(.*)"', source.read_text("utf-8"), re.MULTILINE)
+    }
+    return sorted(sources - included)
+
+
 def extension(source: Path, major: int) -> Extension:
     calls_cuda = "cimport cydriver" in source.read_text("utf-8")  # cydriver's declarations compile only as C++
     return Extension(
@@ -106,7 +118,7 @@ def main() -> None:
     major = bindings_major()
     setup(
         install_requires=[f"cuda-bindings>={CUDA_VERSIONS[major][0]},<{major + 1}", "numpy>=1.25", "rich>=13"],
-        ext_modules=[extension(source, major) for source in sorted(Path("gpualloc").rglob("*.pyx"))],
+        ext_modules=[extension(source, major) for source in extension_sources()],
         cmdclass={"build_ext": BuildExtensions},
     )
 

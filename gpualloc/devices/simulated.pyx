@@ -3,45 +3,29 @@
 
 cimport cython
 from cpython.buffer cimport PyBUF_WRITE
+from cpython.exc cimport PyErr_SetFromErrno
 from cpython.memoryview cimport PyMemoryView_FromMemory
-from cpython.pylifecycle cimport Py_IsInitialized
-from libc.stdint cimport uint32_t, uint64_t, uintptr_t
-from libc.stdlib cimport free
+from cpython.pystate cimport PyThreadState
+from libc.stdint cimport SIZE_MAX, UINT32_MAX, UINTPTR_MAX, uint32_t, uint64_t, uintptr_t
+from libc.stdio cimport SEEK_CUR, SEEK_SET, fputs, snprintf, stderr
+from libc.stdlib cimport abort, calloc, free, realloc
+from libc.string cimport memcpy, memmove, memset, strcmp
+from posix.fcntl cimport O_CLOEXEC, O_RDWR, open
+from posix.mman cimport MAP_ANONYMOUS, MAP_FAILED, MAP_FIXED, MAP_NORESERVE, MAP_PRIVATE, MAP_SHARED, MS_ASYNC
+from posix.mman cimport PROT_NONE, PROT_READ, PROT_WRITE, mmap, mprotect, msync, munmap
+from posix.types cimport off_t
+from posix.unistd cimport close, ftruncate, lseek
 
-from gpualloc._driver cimport (
-    DRIVER_CONTEXT_DESTROYED,
-    DRIVER_ILLEGAL_ADDRESS,
-    DRIVER_NOT_INITIALIZED,
-    DRIVER_OK,
-    DRIVER_UNKNOWN,
-    Context,
-)
+from gpualloc._driver cimport CAPTURE_BROKEN, CAPTURING, DEVICE_MEMORY, DRIVER_ALREADY_REGISTERED
+from gpualloc._driver cimport DRIVER_CAPTURE_IMPLICIT, DRIVER_CAPTURE_INVALIDATED, DRIVER_CAPTURE_UNSUPPORTED
+from gpualloc._driver cimport DRIVER_CONTEXT_DESTROYED, DRIVER_ILLEGAL_ADDRESS, DRIVER_INVALID_CONTEXT
+from gpualloc._driver cimport DRIVER_INVALID_HANDLE, DRIVER_INVALID_VALUE, DRIVER_NOT_INITIALIZED, DRIVER_NOT_READY
+from gpualloc._driver cimport DRIVER_NOT_REGISTERED, DRIVER_NOT_SUPPORTED, DRIVER_OK, DRIVER_OUT_OF_MEMORY
+from gpualloc._driver cimport DRIVER_UNKNOWN, HOST_LOCATION, IPC_HANDLE_BYTES, MANAGED_MEMORY, NOT_CAPTURING
+from gpualloc._driver cimport PAGEABLE_MEMORY, PER_THREAD_STREAM, PINNED_MEMORY, CaptureStatus, Context, Destructor
+from gpualloc._driver cimport Driver, MemoryKind, Scope
 from gpualloc.devices.base cimport BaseDevice, NativeStream, Stream, check_driver, checked_handle, create_stream
-from gpualloc.devices.base cimport new_stream
-from gpualloc.devices.sim.cards cimport card_new, context_destroy, context_new
-from gpualloc.devices.sim.graphs cimport capture_begin, capture_end, graph_destroy, graph_launch, submit
-from gpualloc.devices.sim.queues cimport operation_new
-from gpualloc.devices.sim.scheduler cimport end_blocking_call, run_all, run_for_poll
-from gpualloc.devices.sim.state cimport (
-    ALLOCATION,
-    CALL_COUNTERS,
-    DELAY,
-    KERNEL,
-    MAPPING,
-    REGISTRATION,
-    Card,
-    Graph,
-    Operation,
-    Queue,
-    Sim,
-    Span,
-    end_call,
-    lock_card,
-    next_id,
-    sim_of,
-    skip_serials,
-)
-from gpualloc.devices.sim.streams cimport find_queue
+from gpualloc.devices.base cimport fork_count, new_stream, pthread_atfork
 
 import gc
 import operator
@@ -50,6 +34,18 @@ from collections import Counter
 
 from gpualloc._base.errors import DriverError
 from gpualloc._base.sizes import format_size, parse_size
+
+include "sim/state.pyx"
+include "sim/graphs.pyx"
+include "sim/memory.pyx"
+include "sim/peers.pyx"
+include "sim/queues.pyx"
+include "sim/regions.pyx"
+include "sim/scheduler.pyx"
+include "sim/sharing.pyx"
+include "sim/streams.pyx"
+include "sim/transfers.pyx"
+include "sim/cards.pyx"
 
 # Queued work names its kernel by a token, and the device holds the function. So the collector sees a cycle through
 # a kernel that never ran, and the C state can be freed without the GIL.

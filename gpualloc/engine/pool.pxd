@@ -1,21 +1,5 @@
 # Allocating and freeing. A hit is inline, never waits, and so may keep the GIL; anything else is a slow path.
 
-from libc.stdint cimport uint64_t
-
-from gpualloc._driver cimport CaptureStatus
-from gpualloc.engine.heap.bins cimport bins_pop, bins_push
-from gpualloc.engine.heap.index cimport index_find, tighter
-from gpualloc.engine.heap.ranges cimport heap_list_by_size, heap_number_for, heap_release, heap_take, may_be_huge
-from gpualloc.engine.heap.tokens cimport block_hand_out, block_of, handle_clear, is_held_by, is_worn_out
-from gpualloc.engine.observe.counters cimport count_allocation, count_free
-from gpualloc.engine.order.fences cimport lane_stamp
-from gpualloc.engine.order.lanes cimport asks_if_capturing, lane_find
-from gpualloc.engine.runtime.platform cimport OK, BlockHandle, atomic_load, likely, lock_release, lock_try, unlikely
-from gpualloc.engine.runtime.slow_path cimport has_flag
-from gpualloc.engine.state cimport CAPS_IDLE, CROWDS_CARD, EXACT, HAS_ROUTES, HAS_SPACES, HUGE_HEAP, PAGES_AWAY
-from gpualloc.engine.state cimport SIZE_BITS, WATCH_CONTEXT, WIDE_HITS, Block, Cache, Heap, Index, Lane, PoolState
-from gpualloc.engine.state cimport SlowPath, Space
-
 # Graphs that are captured with the same `space_key`, if it is not 0, reuse each other's freed blocks. If it is the key
 # of a private space, so do requests outside a capture.
 cdef int pool_allocate_in_space(PoolState* pool, size_t nbytes, void* stream, uint64_t space_key,
@@ -24,13 +8,9 @@ cdef int pool_free_slowly(PoolState* pool, BlockHandle* handle) noexcept nogil
 # Hits for a pool with WIDE_HITS. They are out of line, so that the usual ones stay as they are without tags.
 cdef bint try_allocate_widely(PoolState* pool, size_t nbytes, void* stream, BlockHandle* out) noexcept nogil
 cdef bint try_free_widely(PoolState* pool, BlockHandle* handle) noexcept nogil
-cdef void pool_leave(SlowPath* slow) noexcept nogil     # ends a slow path that may have woken a lane or recorded a row
 cdef Block* find_for_host(PoolState* pool, Heap* heap, size_t size) noexcept nogil
 cdef Block* take_otherwise(PoolState* pool, Space* space, Lane* lane, size_t size) noexcept nogil
-cdef Block* take_borrowed(SlowPath* slow, Space* lender, Lane* lane, size_t size) noexcept nogil
 cdef bint is_wasteful(PoolState* pool, Cache* cache, Block* block, size_t size) noexcept nogil
-cdef int pool_obtain(SlowPath* slow, Space* space, Lane* lane, size_t size, Block** found) noexcept nogil
-cdef bint is_known(PoolState* pool, BlockHandle* handle) noexcept nogil
 cdef int pool_record_stream(PoolState* pool, BlockHandle* handle, void* stream) noexcept nogil    # a stack's block too
 # For a held stream that will get no more work: the block's use there ends now. False if the stream may yet get some.
 cdef bint pool_end_use(PoolState* pool, BlockHandle* handle, void* stream) noexcept nogil

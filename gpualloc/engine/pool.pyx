@@ -1,38 +1,3 @@
-from gpualloc._driver cimport DRIVER_CAPTURE_INVALIDATED, PER_THREAD_STREAM
-from gpualloc.engine.heap.granules cimport block_is_away
-from gpualloc.engine.heap.index cimport index_remove
-from gpualloc.engine.heap.owners cimport cache_of
-from gpualloc.engine.heap.ranges cimport heap_empty_bins, heap_insert, heap_merge_into
-from gpualloc.engine.heap.ring cimport is_ring, ring_advance, ring_find
-from gpualloc.engine.heap.runs cimport Requester, exact_find
-from gpualloc.engine.heap.store cimport store_contains, store_reserve
-from gpualloc.engine.heap.table cimport table_find
-from gpualloc.engine.heap.tokens cimport block_renew
-from gpualloc.engine.observe.counters cimport count_in_space, record_row
-from gpualloc.engine.observe.debug cimport GUARD_BYTES, debug_guard, debug_quarantine, debug_refuse
-from gpualloc.engine.observe.recorder cimport ACTION_FAILURE
-from gpualloc.engine.observe.recording cimport recording_pause
-from gpualloc.engine.order.awake cimport lane_attach, lane_equip, lane_equip_for
-from gpualloc.engine.order.fences cimport fence_has_finished
-from gpualloc.engine.order.lanes cimport is_legacy, lane_attached_to, lane_in_space, lane_resolve, lane_seal
-from gpualloc.engine.order.lanes cimport may_be_capturing
-from gpualloc.engine.order.progress cimport lanes_are_capturing, lanes_gather, lanes_tidy
-from gpualloc.engine.order.uses cimport key_for_uses, uses_add, uses_end, uses_seal
-from gpualloc.engine.policy.budget cimport surplus
-from gpualloc.engine.policy.idle cimport idle_uncrowd
-from gpualloc.engine.policy.miss cimport heap_for, miss_refill
-from gpualloc.engine.policy.paging cimport paging_recover
-from gpualloc.engine.policy.spill cimport spill_obtain
-from gpualloc.engine.policy.trim cimport trim_finished, trim_to, trim_to_budget
-from gpualloc.engine.routes cimport space_of_request, space_routed_to
-from gpualloc.engine.runtime.failure cimport SPILL_ALLOWED, SPILL_FAILED, SPILL_GOES_ON, SPILL_OFF, SPILL_POSSIBLE
-from gpualloc.engine.runtime.failure cimport Failure, last_failure, note_shortage
-from gpualloc.engine.runtime.platform cimport DRIVER_ERROR, FORKED, INVALID_ARGUMENT, INVALID_STREAM, OUT_OF_HOST_MEMORY
-from gpualloc.engine.runtime.platform cimport OUT_OF_MEMORY, is_exiting
-from gpualloc.engine.runtime.slow_path cimport is_forked, slow_path_begin, slow_path_end
-from gpualloc.engine.state cimport DEBUGGING, FREE, MIB, OVER_LIMIT, RECORDER_BEHIND, SMALL_LIMIT, WANT_SITES
-from gpualloc.engine.state cimport HEAP_COUNT, WASTEFUL_PAGES, SpillWarning
-
 cdef size_t LONG_RANGE = 16 * MIB
 
 
@@ -75,7 +40,7 @@ cdef Block* tightest_in(PoolState* pool, Cache* cache, size_t size) noexcept nog
     return block if block == NULL or pool.space.backing != EXACT or block.size == size else NULL
 
 
-cdef bint has_pending(Space* space) noexcept nogil:
+cdef bint space_has_pending(Space* space) noexcept nogil:
     cdef int number
     for number in range(HEAP_COUNT):
         if space.heaps[number].pending.bytes > 0:
@@ -90,7 +55,7 @@ cdef Block* take_borrowed(SlowPath* slow, Space* lender, Lane* lane, size_t size
     if cache == NULL:
         return NULL
     cdef Block* block = tightest_in(pool, cache, size)
-    if block == NULL and has_pending(lane.space):
+    if block == NULL and space_has_pending(lane.space):
         lanes_gather(slow, lane)
         block = tightest_in(pool, cache, size)
     if block == NULL or not store_reserve(&pool.blocks, 1):
@@ -183,6 +148,7 @@ cdef int pool_obtain(SlowPath* slow, Space* space, Lane* lane, size_t size, Bloc
 
 
 cdef void pool_leave(SlowPath* slow) noexcept nogil:
+    """Ends a slow path that may have woken a lane or recorded a row."""
     lanes_tidy(slow)
     if has_flag(slow.pool, RECORDER_BEHIND):
         recording_pause(slow)

@@ -7,11 +7,6 @@
 #
 # Each call takes the lock itself. One that names no private space does nothing.
 
-from libc.stdint cimport uint64_t, uintptr_t
-
-from gpualloc.engine.runtime.platform cimport BlockHandle
-from gpualloc.engine.state cimport PoolState
-
 cdef int private_hold(PoolState* pool, uint64_t key) noexcept nogil     # adds an owner, and makes the space if need be
 cdef void private_release(PoolState* pool, uint64_t key) noexcept nogil
 cdef size_t private_owners(PoolState* pool, uint64_t key) noexcept nogil

@@ -1,27 +1,7 @@
-from gpualloc.engine.heap.index cimport index_first, index_following, index_remove
-from gpualloc.engine.heap.owners cimport first_heap, next_heap
-from gpualloc.engine.heap.ranges cimport heap_insert, heap_reserve_splits
-from gpualloc.engine.heap.runs cimport run_carve
-from gpualloc.engine.heap.store cimport store_take
-from gpualloc.engine.heap.table cimport table_find
-from gpualloc.engine.heap.tokens cimport block_hand_out, block_of, handle_clear, is_held_by
-from gpualloc.engine.observe.counters cimport count_allocation, count_in_space
-from gpualloc.engine.order.awake cimport lane_equip_for
-from gpualloc.engine.order.fences cimport fence_has_finished, fences_add, fences_count, fences_drop_next
-from gpualloc.engine.order.graphs cimport space_with_key, spaces_drain
-from gpualloc.engine.order.lanes cimport lane_in_space, lane_resolve, may_be_capturing
-from gpualloc.engine.order.uses cimport space_outlast
-from gpualloc.engine.pool cimport is_sane_size, pool_leave, rounded, take_borrowed
-from gpualloc.engine.runtime.platform cimport FORKED, INVALID_ARGUMENT, OK, OUT_OF_HOST_MEMORY, is_exiting
-from gpualloc.engine.runtime.platform cimport lock_acquire, lock_release
-from gpualloc.engine.runtime.slow_path cimport is_forked, slow_path_begin, slow_path_nap
-from gpualloc.engine.state cimport ALIGNMENT, EDGE, EXACT, FREE, HEAP_COUNT, STRANDED, Block, Fence, Heap, Lane, Region
-from gpualloc.engine.state cimport SlowPath, Space
-
 cdef size_t PATIENCE = 1000     # over a tenth of a second
 
 
-cdef Space* find(PoolState* pool, uint64_t key) noexcept nogil:
+cdef Space* private_find(PoolState* pool, uint64_t key) noexcept nogil:
     cdef Space* space = <Space*>table_find(&pool.spaces_by_key, key)
     return space if space != NULL and space.owners > 0 else NULL
 
@@ -31,7 +11,7 @@ cdef Space* find_and_lock(PoolState* pool, uint64_t key, int** ticket) noexcept 
     if is_forked(pool) or is_exiting():
         return NULL
     ticket[0] = lock_acquire(&pool.lock)
-    cdef Space* space = find(pool, key)
+    cdef Space* space = private_find(pool, key)
     if space == NULL:
         lock_release(ticket[0])
     return space
@@ -122,7 +102,7 @@ cdef int private_enter(PoolState* pool, uint64_t key, void* stream) noexcept nog
         return status
     if status == OK and not may_be_capturing(pool, stream):
         status = lane_resolve(&slow, stream, 0, &lane)
-    cdef Space* space = find(pool, key)
+    cdef Space* space = private_find(pool, key)
     if status == OK and space != NULL and lane != NULL:
         status = begin_afresh(&slow, space, lane)
     if status == OK and space != NULL:
@@ -189,13 +169,13 @@ cdef int carve_free_range(PoolState* pool, Space* space, Block* first, uintptr_t
     return OK
 
 
-cdef void hand_out(PoolState* pool, Block* block, Lane* lane, size_t nbytes, BlockHandle* out) noexcept nogil:
+cdef void hand_out_counted(PoolState* pool, Block* block, Lane* lane, size_t nbytes, BlockHandle* out) noexcept nogil:
     block_hand_out(block, lane, nbytes, out)
     count_allocation(pool, block, NULL)
     count_in_space(block.heap.space, block, 1)
 
 
-cdef int claim(SlowPath* slow, Space* space, Lane* lane, uintptr_t address, size_t nbytes, BlockHandle* below,
+cdef int claim_range(SlowPath* slow, Space* space, Lane* lane, uintptr_t address, size_t nbytes, BlockHandle* below,
                BlockHandle* out) noexcept nogil:
     cdef PoolState* pool = slow.pool
     cdef Block* block = block_containing(pool, address, below)
@@ -212,7 +192,7 @@ cdef int claim(SlowPath* slow, Space* space, Lane* lane, uintptr_t address, size
         return OUT_OF_HOST_MEMORY
     cdef int status = carve_free_range(pool, space, block, address, size, &block)
     if status == OK:
-        hand_out(pool, block, lane, nbytes, out)
+        hand_out_counted(pool, block, lane, nbytes, out)
     return status
 
 
@@ -227,7 +207,7 @@ cdef int private_claim(PoolState* pool, uint64_t key, uintptr_t address, size_t 
     while pool.is_in_transit:
         slow_path_nap(&slow)
     status = status or lane_resolve(&slow, stream, key, &lane)
-    status = status or claim(&slow, find(pool, key), lane, address, nbytes, below, out)
+    status = status or claim_range(&slow, private_find(pool, key), lane, address, nbytes, below, out)
     pool_leave(&slow)
     return status
 
@@ -261,6 +241,6 @@ cdef uint64_t private_borrow(PoolState* pool, size_t nbytes, void* stream, Block
     if ordinary != NULL:
         ordinary.pins -= 1
     if block != NULL:
-        hand_out(pool, block, lane, nbytes, out)
+        hand_out_counted(pool, block, lane, nbytes, out)
     pool_leave(&slow)
     return key

@@ -2,7 +2,5 @@
 #
 # Left alone they wait for the next miss, whose events then cover all the work that was queued in between.
 
-from gpualloc.engine.state cimport PoolState
-
 # Due after such a free, and then before each request for as long as it returns True. Skipping it is always safe.
 cdef bint pool_collect_returns(PoolState* pool) noexcept nogil

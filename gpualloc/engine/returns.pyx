@@ -1,12 +1,3 @@
-from gpualloc.engine.heap.index cimport index_first, index_following, index_remove
-from gpualloc.engine.heap.ranges cimport heap_release
-from gpualloc.engine.order.fences cimport fence_has_finished, fences_drop_next, lane_poll, lane_publish
-from gpualloc.engine.pool cimport put_cached
-from gpualloc.engine.runtime.platform cimport FORKED, is_exiting
-from gpualloc.engine.runtime.slow_path cimport slow_path_begin, slow_path_end
-from gpualloc.engine.state cimport FREE, HEAP_COUNT, SMALL_HEAP, Block, Fence, Index, SlowPath
-
-
 cdef bint follow_other_users(SlowPath* slow, Block* block) noexcept nogil:
     """Drops those that have finished. Returns whether an event will tell of one that has not."""
     cdef Fence* use

@@ -1,9 +1,16 @@
-from libc.string cimport strcmp
+cdef inline Space* space_routed_to(PoolState* pool, void* stream) noexcept nogil:
+    cdef Route* route = pool.routes
+    while route != NULL and not route.matches(route.data, stream):
+        route = route.next
+    return route.space if route != NULL else &pool.space
 
-from gpualloc.engine.runtime.platform cimport FORKED, OK, OUT_OF_HOST_MEMORY, lock_acquire, lock_release, this_thread
-from gpualloc.engine.runtime.slow_path cimport is_forked, set_flag
-from gpualloc.engine.space cimport space_open_backed
-from gpualloc.engine.state cimport HAS_ROUTES
+
+cdef inline Space* space_of_request(Lane* lane) noexcept nogil:
+    if not lane.is_graph:
+        return space_routed_to(lane.pool, lane.stream)
+    if lane.space.lender == NULL:
+        lane.space.lender = space_routed_to(lane.pool, lane.stream)
+    return lane.space.lender
 
 
 cdef bint is_this_thread(void* thread, void* stream) noexcept nogil:

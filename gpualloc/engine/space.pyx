@@ -1,19 +1,13 @@
-from libc.stdint cimport UINT64_MAX
-from libc.stdlib cimport calloc, free
-from libc.string cimport strdup
-
-from gpualloc._driver cimport DEVICE_MEMORY
-from gpualloc.engine.heap.owners cimport cache_numbered
-from gpualloc.engine.heap.ranges cimport heap_settle
-from gpualloc.engine.heap.table cimport table_destroy, table_init, table_remove
-from gpualloc.engine.order.awake cimport lane_unequip, lane_wake
-from gpualloc.engine.order.fences cimport lane_finish
-from gpualloc.engine.policy.page_size cimport page_waste_forget
-from gpualloc.engine.runtime.slow_path cimport set_flag
-from gpualloc.engine.state cimport ALIGNMENT, BORROWED, EXACT, HAS_SPACES, HEAP_COUNT, PAGED, SLAB, SMALL_LIMIT, Lane
+# A space is memory that shares a fate. It has heaps, a cache for each lane that uses it, a backing and rules.
+#
+# The default space is part of the pool, and has the backing that the pool was made with. A tag's has that backing
+# too, with addresses and pages of its own. A graph's space has none, or every graph would take at least one page: it
+# borrows ranges of one of those. While it is open, no other request sees them, so they are neither handed out, moved
+# nor released.
 
 
 cdef void space_init(Space* space, PoolState* pool, Backing backing) noexcept nogil:
+    """It starts zeroed."""
     cdef int number
     space.pool = pool
     space.backing = backing
@@ -28,6 +22,7 @@ cdef void space_init(Space* space, PoolState* pool, Backing backing) noexcept no
 
 
 cdef Space* space_open(PoolState* pool) noexcept nogil:
+    """One that borrows; NULL without host memory."""
     cdef Space* space = <Space*>calloc(1, sizeof(Space))
     if space == NULL:
         return NULL
@@ -41,6 +36,7 @@ cdef Space* space_open(PoolState* pool) noexcept nogil:
 
 
 cdef Space* space_open_backed(PoolState* pool, const char* name) noexcept nogil:
+    """It lasts as long as the pool."""
     cdef Space* space = <Space*>calloc(1, sizeof(Space))
     cdef char* own_name = strdup(name)
     if space == NULL or own_name == NULL:
@@ -57,7 +53,8 @@ cdef Space* space_open_backed(PoolState* pool, const char* name) noexcept nogil:
 
 
 cdef void space_return_ranges(PoolState* pool, Space* space) noexcept nogil:
-    """Every lane finishes before any range is listed anew, or a range could be lent to this space again."""
+    """Once nothing can use them any more. Every lane finishes before any range is listed anew, or a range could be lent
+    to this space again."""
     cdef Lane* lane = space.lanes
     cdef size_t position
     cdef int number
@@ -75,7 +72,8 @@ cdef void space_return_ranges(PoolState* pool, Space* space) noexcept nogil:
 
 
 cdef void space_vacate(PoolState* pool, Space* space) noexcept nogil:
-    """Live blocks may still name its lanes, so those pass to the default space, which retires them in time."""
+    """Takes its lanes and key too; it stays open. Live blocks may still name its lanes, so those pass to the default
+    space, which retires them in time."""
     cdef Lane* lane
     space_return_ranges(pool, space)
     while space.lanes != NULL:
@@ -99,6 +97,7 @@ cdef void space_close(PoolState* pool, Space* space) noexcept nogil:
 
 
 cdef void spaces_destroy(PoolState* pool) noexcept nogil:
+    """With the pool, which has no memory left."""
     cdef Space* space
     table_destroy(&pool.space.free_by_size)
     while pool.space.next_backed != NULL:

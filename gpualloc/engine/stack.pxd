@@ -2,16 +2,6 @@
 # A popped entry stays linked above the top, which spares the next push several writes. So the first push to each depth
 # takes the slow path.
 
-from libc.stdint cimport uintptr_t
-
-from gpualloc.engine.heap.tokens cimport block_hand_out, block_of, handle_clear, is_held_by, is_worn_out
-from gpualloc.engine.order.fences cimport lane_stamp
-from gpualloc.engine.order.lanes cimport lane_find
-from gpualloc.engine.pool cimport enter_to_allocate, enter_to_free
-from gpualloc.engine.runtime.platform cimport OK, BlockHandle, likely, lock_release, unlikely
-from gpualloc.engine.state cimport ALIGNMENT, BURIED, CROWDS_CARD, HAS_ROUTES, SPARE, WASTEFUL_PAGES, WIDE_HITS
-from gpualloc.engine.state cimport Block, Lane, LastUser, PoolState, StackState
-
 # With `base` 0 the region comes from the pool. Otherwise it is the caller's, and `holder` its handle, if it has one.
 cdef int stack_create(PoolState* pool, uintptr_t base, size_t size, BlockHandle* holder,
                       StackState** out) noexcept nogil

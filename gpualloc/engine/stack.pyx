@@ -1,27 +1,3 @@
-from libc.stdint cimport uint64_t
-from libc.stdlib cimport calloc, free, malloc
-from libc.string cimport memcpy
-
-from gpualloc.engine.heap.ranges cimport heap_insert
-from gpualloc.engine.heap.store cimport store_give, store_reserve, store_take
-from gpualloc.engine.heap.tokens cimport block_make_live, block_renew
-from gpualloc.engine.observe.counters cimport count_allocation
-from gpualloc.engine.observe.debug cimport debug_refuse
-from gpualloc.engine.order.awake cimport lane_equip
-from gpualloc.engine.order.fences cimport fences_clear, fences_count, host_await, lane_publish
-from gpualloc.engine.order.lanes cimport lane_resolve, lane_seal
-from gpualloc.engine.order.last_users cimport stack_give_back, users_add, users_admit, users_pass_to_region
-from gpualloc.engine.order.last_users cimport stack_is_away, users_reserve, users_tidy
-from gpualloc.engine.order.uses cimport uses_seal
-from gpualloc.engine.pool cimport is_known, is_sane_size, pool_allocate, pool_free, pool_leave, pool_obtain
-from gpualloc.engine.runtime.lifecycle cimport pool_release
-from gpualloc.engine.runtime.platform cimport FORKED, INVALID_ARGUMENT, OUT_OF_HOST_MEMORY, OUT_OF_MEMORY, is_exiting
-from gpualloc.engine.runtime.platform cimport lock_acquire
-from gpualloc.engine.runtime.registry cimport registry_hold
-from gpualloc.engine.runtime.slow_path cimport has_flag, is_forked, slow_path_begin, slow_path_end
-from gpualloc.engine.state cimport DEBUGGING, Fence, SlowPath
-
-
 cdef void follow_holder(SlowPath* slow, StackState* stack) noexcept nogil:
     """Whatever has used the region's block so far is its first last user."""
     cdef Fence* fence = &stack.region.fence

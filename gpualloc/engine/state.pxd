@@ -1,13 +1,6 @@
 # Every struct of the engine. All of it is on the host, and guarded by the pool's lock unless a comment says otherwise.
 # docs/architecture.md has a glossary, and a worked example.
 
-from libc.stdint cimport uint16_t, uint32_t, uint64_t, uint8_t, uintptr_t
-
-from gpualloc._driver cimport Context, MemoryKind, Scope
-from gpualloc.engine.observe.recorder cimport Recorder
-from gpualloc.engine.runtime.platform cimport Lock
-
-
 cdef enum:
     MIB = 1048576
     ALIGNMENT_BITS = 8
@@ -72,7 +65,6 @@ cdef enum Place:                    # where a page is
 
 ctypedef void (*SpillWarning)(size_t spilled, size_t allowed) noexcept nogil    # may take the GIL
 
-
 cdef struct Cutoffs:                # each bounds time or host memory, never what is right; tests shrink them all
     unsigned bin_depth              # blocks in a bin. They do not merge, so only so many are kept
     unsigned generations            # times that a block's node is handed out before it is replaced
@@ -85,12 +77,10 @@ cdef struct Cutoffs:                # each bounds time or host memory, never wha
     int marks                       # events of one lane; at most MARK_COUNT
     size_t transit_bytes            # that are copied while the next pages are mapped, in a sleep or a wake
 
-
 cdef struct Link:                   # an entry of a Table, inside the struct that it lists
     uint64_t key
     Link* next
     Link** referrer                 # the pointer that leads here; NULL while it is in no table
-
 
 cdef struct Table:                  # a hash table that grows. Keys may repeat
     Link** buckets
@@ -98,12 +88,10 @@ cdef struct Table:                  # a hash table that grows. Keys may repeat
     size_t count
     Link* first_buckets[FIRST_BUCKETS]
 
-
 cdef struct Fence:                  # "everything queued on `lane` up to `sequence`"
     Fence* next
     Lane* lane                      # NULL: no fence
     uint64_t sequence               # 0 on a live block: a use, to be stamped when the block is freed
-
 
 cdef struct Block:                  # a range of addresses. Blocks tile their region.
     Block* next                     # in its size class, bin, queue or store
@@ -124,14 +112,12 @@ cdef struct Block:                  # a range of addresses. Blocks tile their re
     const char* site                # the line that allocated it; never freed
     size_t uses_until_tidy          # how many more streams may be recorded before its ended uses are dropped
 
-
 cdef struct Granule:                # the driver's unit of addresses, 2 MiB. A page is mapped at one or more in a row
     uint64_t page                   # the driver's handle
     uint32_t position               # of this granule in that page
     uint32_t count                  # of that page's granules
     Place place
     bint is_mapped
-
 
 cdef struct Region:                 # one address reservation, or one whole allocation
     Block edge                      # comes first, so an edge can be cast to its region
@@ -142,24 +128,20 @@ cdef struct Region:                 # one address reservation, or one whole allo
     size_t size
     Granule* granules               # for the paged backing: what is mapped where
 
-
 cdef struct Index:                  # free ranges by size class: a two-level segregated fit
     uint64_t summary                # a bit for each word that is not 0
     size_t bytes
     uint64_t words[CLASS_WORDS]     # a bit for each class that is not empty
     Block* heads[CLASS_COUNT]
 
-
 cdef struct Bins:                   # small blocks that were just freed, by exact size and unmerged
     uint64_t summary
     uint64_t words[BIN_WORDS]       # a bit for each bin that may hold something
     Block* heads[BIN_COUNT]
 
-
 cdef struct Cache:                  # the free ranges that only one lane may still use, and so can take back at once
     Bins bins
     Index indexes[HEAP_COUNT]
-
 
 cdef struct Heap:
     int number                      # its place in the space's heaps
@@ -179,11 +161,9 @@ cdef struct Heap:
     Index stranded                  # and what that left of them
     uintptr_t ring_head             # where the latest block ends, if the heap is a ring: see heap/ring.pxd
 
-
 cdef struct Mark:                   # an event, and the last sequence number that it covers
     void* event
     uint64_t sequence
-
 
 cdef struct Lane:                   # one stream, or one stream's part in a graph
     # A free is stamped with `clock`, and recording an event advances it: finished <= recorded < clock. Lanes are
@@ -218,7 +198,6 @@ cdef struct Lane:                   # one stream, or one stream's part in a grap
     int mark_count
     Mark marks[MARK_COUNT]          # a ring
 
-
 cdef struct Counters:
     size_t live_bytes
     size_t peak_live_bytes
@@ -228,7 +207,6 @@ cdef struct Counters:
     size_t peak_reserved_bytes
     size_t pages_moved
     size_t host_bytes
-
 
 cdef struct Space:                  # memory that shares a fate: the pool's ordinary memory, a tag's, or some graphs'
     Link by_key                     # comes first, so it can be cast to its space. Graphs with one key share a space
@@ -269,20 +247,17 @@ cdef struct Space:                  # memory that shares a fate: the pool's ordi
     Space* previous
     Heap heaps[HEAP_COUNT]
 
-
 cdef struct Route:                  # sends the requests that it matches to a space: see routes.pxd
     Space* space
     bint (*matches)(void* data, void* stream) noexcept nogil    # called under the lock, on the thread that asks
     void* data
     Route* next
 
-
 cdef struct HostPage:               # one that is not in use
     Link by_size                    # comes first, so it can be cast to its page
     uint64_t handle
     HostPage* next
     HostPage** referrer
-
 
 cdef struct HostSupply:
     Table by_size
@@ -293,13 +268,11 @@ cdef struct HostSupply:
     size_t spilled_bytes            # of those
     size_t most_used
 
-
 cdef struct Capture:                # one captured graph's hold on its space
     Link by_id                      # comes first, so it can be cast to its capture
     PoolState* pool
     Space* space
     Capture* next_ended
-
 
 cdef struct Store:                  # nodes of one size, in chunks that never move
     void* spare
@@ -307,7 +280,6 @@ cdef struct Store:                  # nodes of one size, in chunks that never mo
     size_t node_size
     size_t worn_out                 # nodes that are never used again
     void* chunks
-
 
 cdef struct PoolState:
     int flags                       # atomic: read before the lock is taken
@@ -372,13 +344,11 @@ cdef struct PoolState:
 
     Space space                     # the default one. Inline, for a hit's sake
 
-
 cdef struct LastUser:               # part of a stack's region, and the work that may still touch it
     size_t start
     size_t end
     Lane* lane
     uint64_t sequence
-
 
 cdef struct StackState:
     PoolState* pool
@@ -398,7 +368,6 @@ cdef struct StackState:
     size_t retry_below              # the region did not fit: ask again once the pool has fewer live bytes
     StackState* next
     Block floor                     # not an entry; the lowest one lies on it
-
 
 cdef struct SlowPath:               # one stay on a slow path: the lock is held, and the pool's context is current
     PoolState* pool

@@ -1,42 +1,4 @@
-"""The lives of simulated cards and their contexts, and the table that joins all the calls."""
-
-from cpython.exc cimport PyErr_SetFromErrno
-from libc.stdint cimport UINTPTR_MAX, uint32_t
-from libc.stdlib cimport free
-from posix.unistd cimport close, ftruncate
-
-from gpualloc._driver cimport DRIVER_OK, Driver, Scope
-from gpualloc.devices.base cimport fork_count
-from gpualloc.devices.sim.graphs cimport break_captures
-from gpualloc.devices.sim.memory cimport add_memory_calls
-from gpualloc.devices.sim.peers cimport add_peer_calls, cards_add, cards_remove
-from gpualloc.devices.sim.queues cimport dispose_of, queue_drop, queue_new, queues_settle
-from gpualloc.devices.sim.regions cimport page_drop, region_overlapping, region_remove, regions_remove_owned
-from gpualloc.devices.sim.sharing cimport add_sharing_calls
-from gpualloc.devices.sim.state cimport (
-    ANYWHERE,
-    CALL_COUNTERS,
-    FILE_BYTES,
-    GRANULARITY,
-    Page,
-    Region,
-    ThreadState,
-    begin_call,
-    count_call,
-    end_call,
-    lock_card,
-    next_id,
-    next_serial,
-    pthread_cond_destroy,
-    pthread_cond_init,
-    pthread_mutex_destroy,
-    pthread_mutex_init,
-    sim_of,
-    this_thread,
-    zeroed,
-)
-from gpualloc.devices.sim.streams cimport add_stream_calls, destroy_streams_and_events
-from gpualloc.devices.sim.transfers cimport add_transfer_calls
+# The lives of simulated cards and their contexts, and the table that joins all the calls.
 
 cdef extern from "<sys/mman.h>" nogil:
     enum:
@@ -108,6 +70,7 @@ cdef void card_free(Card* card) noexcept nogil:
 
 
 cdef Context context_new(Card* card) noexcept nogil:
+    """The card lives from the first `retain` to the last `release`."""
     cdef Sim* sim = <Sim*>zeroed(sizeof(Sim))
     sim.card = card
     sim.serial = next_serial()
@@ -125,6 +88,7 @@ cdef Context context_new(Card* card) noexcept nogil:
 
 
 cdef void context_destroy(Sim* sim) noexcept nogil:
+    """With the mutex held."""
     sim.alive = False
     break_captures(sim)
     queues_settle(sim.card)  # drops the work that has not started

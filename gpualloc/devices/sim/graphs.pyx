@@ -1,40 +1,5 @@
-"""Stream capture in global mode: what it records, what breaks it, and how its graph is launched."""
-
-from libc.stdlib cimport free
-
-from gpualloc._driver cimport (
-    DRIVER_CAPTURE_IMPLICIT,
-    DRIVER_CAPTURE_INVALIDATED,
-    DRIVER_CAPTURE_UNSUPPORTED,
-    DRIVER_INVALID_VALUE,
-    DRIVER_OK,
-)
-from gpualloc.devices.sim.queues cimport (
-    operation_drop,
-    operation_new,
-    point_assign,
-    queue_append,
-    queue_drop,
-    queue_end,
-    queue_new,
-    queue_order_with_legacy,
-    queue_wait_for,
-    queues_settle,
-)
-from gpualloc.devices.sim.state cimport (
-    DRIVER_CAPTURE_ISOLATION,
-    DRIVER_CAPTURE_MERGE,
-    DRIVER_CAPTURE_UNJOINED,
-    DRIVER_ILLEGAL_STATE,
-    KEEPSAKE,
-    Branch,
-    Node,
-    Point,
-    next_id,
-    this_thread,
-    with_room,
-    zeroed,
-)
+# Stream capture in global mode: what it records, what breaks it, and how its graph is launched.
+# Called with the mutex held.
 
 
 cdef bint break_captures(Sim* sim, bint only_blocking=False) noexcept nogil:

@@ -1,76 +1,4 @@
-"""The simulated table's calls on allocations, pages and host registrations."""
-
-from libc.stdint cimport uint32_t, uint64_t, uintptr_t
-from libc.string cimport memcpy, memset
-from posix.mman cimport (
-    MAP_ANONYMOUS,
-    MAP_FAILED,
-    MAP_FIXED,
-    MAP_NORESERVE,
-    MAP_PRIVATE,
-    MAP_SHARED,
-    PROT_NONE,
-    PROT_READ,
-    PROT_WRITE,
-    mmap,
-    mprotect,
-    munmap,
-)
-
-from gpualloc._driver cimport (
-    DEVICE_MEMORY,
-    DRIVER_ALREADY_REGISTERED,
-    DRIVER_INVALID_VALUE,
-    DRIVER_NOT_REGISTERED,
-    DRIVER_NOT_SUPPORTED,
-    DRIVER_OK,
-    DRIVER_OUT_OF_MEMORY,
-    HOST_LOCATION,
-    IPC_HANDLE_BYTES,
-    PAGEABLE_MEMORY,
-    PINNED_MEMORY,
-    Context,
-    Driver,
-    MemoryKind,
-)
-from gpualloc.devices.sim.graphs cimport check_unsafe_call
-from gpualloc.devices.sim.regions cimport (
-    charged_bytes,
-    host_has,
-    page_drop,
-    page_file,
-    page_place,
-    region_add,
-    region_at,
-    region_overlapping,
-    region_remove,
-)
-from gpualloc.devices.sim.scheduler cimport end_blocking_call, run_all
-from gpualloc.devices.sim.state cimport (
-    ALLOCATION,
-    DRIVER_INVALID_DEVICE,
-    GRANULARITY,
-    INFALLIBLE,
-    MAPPING,
-    OUTLIVES_CONTEXT,
-    REGISTRATION,
-    RESERVATION,
-    Card,
-    Page,
-    Region,
-    RegionKind,
-    Sim,
-    Span,
-    begin_call,
-    end_call,
-    handle_add,
-    handle_find,
-    lock_card,
-    numbers_add,
-    sim_of,
-    slots_remove,
-    zeroed,
-)
+# The simulated table's calls on allocations, pages and host registrations.
 
 cdef int SPARSE = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE
 
@@ -118,7 +46,7 @@ cdef int allocate(const Context* context, MemoryKind kind, size_t nbytes, uintpt
     return end_call(sim, DRIVER_OK)
 
 
-cdef int free(const Context* context, MemoryKind kind, uintptr_t address) noexcept nogil:
+cdef int free_allocation(const Context* context, MemoryKind kind, uintptr_t address) noexcept nogil:
     cdef Sim* sim = sim_of(context)
     cdef int code = begin_unsafe_call(sim, "free")
     if code != DRIVER_OK:
@@ -351,7 +279,7 @@ cdef int host_unregister(const Context* context, uintptr_t address) noexcept nog
 cdef void add_memory_calls(Driver* driver) noexcept nogil:
     driver.memory_info = memory_info
     driver.allocate = allocate
-    driver.free = free
+    driver.free = free_allocation
     driver.ipc_handle = ipc_handle
     driver.pointer_kind = pointer_kind
     driver.address_reserve = address_reserve

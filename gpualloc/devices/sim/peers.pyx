@@ -1,22 +1,7 @@
-"""The list of simulated cards, and which of them may use each other's memory."""
+# The list of simulated cards, and which of them may use each other's memory.
+# Work on one simulated card that touches another's memory. Call these with no card's mutex held.
 
-from gpualloc._driver cimport DRIVER_OK, Context
-from gpualloc.devices.base cimport pthread_atfork
-from gpualloc.devices.sim.regions cimport span_is_open_to
-from gpualloc.devices.sim.state cimport (
-    Sim,
-    begin_call,
-    end_call,
-    lock_card,
-    numbers_add,
-    pthread_mutex_init,
-    pthread_mutex_lock,
-    pthread_mutex_t,
-    pthread_mutex_unlock,
-    sim_of,
-)
-
-cdef pthread_mutex_t mutex          # taken before any card's
+cdef pthread_mutex_t cards_mutex    # taken before any card's
 cdef Card* cards
 
 
@@ -24,35 +9,36 @@ cdef void start_afresh() noexcept nogil:
     """Also in a forked child, which cannot use its parent's cards."""
     global cards
     cards = NULL
-    pthread_mutex_init(&mutex, NULL)
+    pthread_mutex_init(&cards_mutex, NULL)
 
 
 cdef void cards_add(Card* card) noexcept nogil:
     global cards
-    pthread_mutex_lock(&mutex)
+    pthread_mutex_lock(&cards_mutex)
     card.next_card, cards = cards, card
-    pthread_mutex_unlock(&mutex)
+    pthread_mutex_unlock(&cards_mutex)
 
 
 cdef void cards_remove(Card* card) noexcept nogil:
-    pthread_mutex_lock(&mutex)
+    pthread_mutex_lock(&cards_mutex)
     cdef Card** link = &cards
     while link[0] != card:
         link = &link[0].next_card
     link[0] = card.next_card
-    pthread_mutex_unlock(&mutex)
+    pthread_mutex_unlock(&cards_mutex)
 
 
 cdef bint span_is_reachable(Card* user, Span span) noexcept nogil:
+    """On whichever card it lies."""
     cdef bint found = False
-    pthread_mutex_lock(&mutex)
+    pthread_mutex_lock(&cards_mutex)
     cdef Card* card = cards
     while card != NULL and not found:
         pthread_mutex_lock(&card.mutex)
         found = span_is_open_to(card, span, user)
         pthread_mutex_unlock(&card.mutex)
         card = card.next_card
-    pthread_mutex_unlock(&mutex)
+    pthread_mutex_unlock(&cards_mutex)
     return found
 
 

@@ -1,8 +1,12 @@
-"""Streams as queues of work, and the order between them. Nothing here runs any work."""
+# Streams as queues of work, and the order between them. Nothing here runs any work.
 
-from libc.stdlib cimport free
 
-from gpualloc.devices.sim.state cimport KEEPSAKE, KERNEL, Operand, UserObject, Work, pthread_cond_broadcast, zeroed
+cdef inline Point queue_end(Queue* queue) noexcept nogil:
+    return Point(queue, queue.submitted)
+
+
+cdef inline bint point_reached(Point point) noexcept nogil:
+    return point.queue == NULL or point.queue.finished >= point.count
 
 
 cdef Operation* operation_new(Sim* sim, OperationKind kind, size_t operand_count) noexcept nogil:

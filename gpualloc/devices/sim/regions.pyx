@@ -1,44 +1,4 @@
-"""Which addresses the simulated card knows, and what happens to the host's memory when it forgets them."""
-
-from libc.stdint cimport uintptr_t
-from libc.stdlib cimport abort, free
-from posix.mman cimport (
-    MAP_ANONYMOUS,
-    MAP_FIXED,
-    MAP_NORESERVE,
-    MAP_PRIVATE,
-    MS_ASYNC,
-    PROT_NONE,
-    PROT_READ,
-    PROT_WRITE,
-    mmap,
-    msync,
-    munmap,
-)
-from posix.types cimport off_t
-from posix.unistd cimport close
-
-from gpualloc._driver cimport DEVICE_MEMORY, PINNED_MEMORY, MemoryKind
-from gpualloc.devices.sim.state cimport (
-    ALLOCATION,
-    FILE_BYTES,
-    GRANULARITY,
-    MAPPING,
-    REGISTRATION,
-    RESERVATION,
-    Card,
-    Operation,
-    Page,
-    Queue,
-    Region,
-    RegionKind,
-    Sim,
-    Span,
-    count_visitors,
-    numbers_have,
-    round_up,
-    zeroed,
-)
+# Which addresses the simulated card knows, and what happens to the host's memory when it forgets them.
 
 ctypedef int (*Compare)(const void*, const void*) noexcept nogil
 
@@ -58,6 +18,14 @@ cdef extern from "<unistd.h>" nogil:
 
 cdef enum:
     SMALL_ALLOCATION_UNIT = 512
+
+
+cdef inline Region* region_at(void** tree, uintptr_t address) noexcept nogil:
+    return region_overlapping(tree, address, address + 1)
+
+
+cdef inline bint span_is_accessible(Card* card, Span span) noexcept nogil:
+    return span_is_open_to(card, span, card)
 
 
 cdef int compare_spans(const void* left, const void* right) noexcept nogil:
@@ -152,7 +120,8 @@ cdef void regions_remove_owned(Sim* sim, uintptr_t start, uintptr_t end) noexcep
 
 
 cdef bint page_place(Card* card, Page* page) noexcept nogil:
-    """As late as it can be, since a page may be far larger than anything that can be mapped."""
+    """Gives it an offset; False if the file is full. As late as it can be, since a page may be far larger than anything
+    that can be mapped."""
     if page.offset == 0 and page.nbytes <= FILE_BYTES - card.file_used:
         page.offset = card.file_used
         card.file_used += page.nbytes  # offsets are never used again: the file is sparse, and has exbibytes of them

@@ -1,28 +1,5 @@
-"""Runs queued work as late as possible: on a thread that waits for it, in a seeded order that only waits constrain."""
-
-from cpython.pystate cimport PyThreadState
-from libc.stdint cimport uint64_t
-from libc.string cimport memcpy, memmove, memset
-
-from gpualloc.devices.sim.peers cimport span_is_reachable
-from gpualloc.devices.sim.queues cimport dispose_of, point_assign, point_reached, queue_finish_head, queues_settle
-from gpualloc.devices.sim.regions cimport span_is_accessible
-from gpualloc.devices.sim.state cimport (
-    COPY,
-    DELAY,
-    FILL,
-    KERNEL,
-    Card,
-    Operation,
-    Span,
-    count_visitors,
-    end_call,
-    pthread_cond_wait,
-    pthread_mutex_lock,
-    pthread_mutex_unlock,
-    random_below,
-    this_thread,
-)
+# Runs queued work as late as possible: on a thread that waits for it, in a seeded order that only waits constrain.
+# All of these are called with the mutex held, let go of it meanwhile, and may take the GIL.
 
 cdef extern from "Python.h" nogil:
     bint Py_IsInitialized()
@@ -177,6 +154,7 @@ cdef void run_for_poll(Queue* queue) noexcept nogil:
 
 
 cdef int end_blocking_call(Sim* sim, int code) noexcept nogil:
+    """`end_call`, then what had to wait for the unlock."""
     cdef Operation* garbage = sim.card.garbage
     sim.card.garbage = NULL
     end_call(sim, code)

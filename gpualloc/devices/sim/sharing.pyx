@@ -1,13 +1,4 @@
-"""Simulated pages between processes. A page's descriptor is the card's file, opened anew and set to that page."""
-
-from libc.stdint cimport uint64_t
-from libc.stdio cimport SEEK_CUR, SEEK_SET, snprintf
-from posix.fcntl cimport O_CLOEXEC, O_RDWR, open
-from posix.unistd cimport lseek
-
-from gpualloc._driver cimport DRIVER_INVALID_VALUE, DRIVER_OK, DRIVER_OUT_OF_MEMORY, Context
-from gpualloc.devices.sim.regions cimport page_file, page_place
-from gpualloc.devices.sim.state cimport Page, Sim, begin_call, end_call, handle_add, handle_find, sim_of, zeroed
+# Simulated pages between processes. A page's descriptor is the card's file, opened anew and set to that page.
 
 
 cdef int reopen(int file) noexcept nogil:

@@ -1,12 +1,228 @@
-"""Handles, per-thread state, and the checks that every simulated call starts with."""
+# Handles, per-thread state, and the checks that every simulated call starts with.
+# The simulation's state, and how a table call begins and ends. The card's mutex guards everything here.
 
-from libc.stdint cimport UINT32_MAX, uint32_t, uint64_t, uintptr_t
-from libc.stdio cimport fputs, stderr
-from libc.stdlib cimport abort, calloc, realloc
-from libc.string cimport strcmp
+cdef extern from "<pthread.h>" nogil:
+    ctypedef struct pthread_mutex_t:
+        pass
+    ctypedef struct pthread_cond_t:
+        pass
+    int pthread_mutex_init(pthread_mutex_t*, void*)
+    int pthread_mutex_destroy(pthread_mutex_t*)
+    int pthread_mutex_lock(pthread_mutex_t*)
+    int pthread_mutex_unlock(pthread_mutex_t*)
+    int pthread_cond_init(pthread_cond_t*, void*)
+    int pthread_cond_destroy(pthread_cond_t*)
+    int pthread_cond_wait(pthread_cond_t*, pthread_mutex_t*)
+    int pthread_cond_broadcast(pthread_cond_t*)
 
-from gpualloc._driver cimport DRIVER_CONTEXT_DESTROYED, DRIVER_INVALID_CONTEXT, DRIVER_NOT_INITIALIZED, DRIVER_OK
-from gpualloc.devices.base cimport fork_count
+cdef enum:  # CUresult values that no caller of the table tells apart
+    DRIVER_INVALID_DEVICE = 101
+    DRIVER_ILLEGAL_STATE = 401
+    DRIVER_CAPTURE_MERGE = 903
+    DRIVER_CAPTURE_UNJOINED = 904
+    DRIVER_CAPTURE_ISOLATION = 905
+    DRIVER_CAPTURED_EVENT = 907
+
+cdef enum:
+    GRANULARITY = 2 * 1024 * 1024
+    CALL_COUNTERS = 127             # a hash table of the calls' names; cards.pyx checks that they fit
+
+cdef extern from *:
+    """
+    #define SIM_FILE_BYTES (1ULL << 62)
+    """
+    const uint64_t FILE_BYTES "SIM_FILE_BYTES"
+
+cdef enum:  # what `begin_call` demands
+    ANYWHERE = 1                    # needs no `enter`
+    OUTLIVES_CONTEXT = 2            # works, without `enter`, once the context is destroyed
+    INFALLIBLE = 4                  # `fail_call` passes it by: its callers are destructors, which cannot retry
+
+cdef struct Slot:
+    void* item                      # NULL while free
+    uint32_t generation
+    uint32_t next_free
+
+cdef struct Slots:                  # objects behind handles; the slot freed last is the next one used
+    Slot* slots
+    uint32_t used, live
+    uint32_t first_free             # meaningful while live < used
+
+cdef struct Span:
+    uintptr_t start, end
+
+cdef struct Numbers:                # a small set
+    int* items
+    size_t count
+
+cdef struct Page:
+    uint64_t offset                 # in the card's file; 0 until it is first mapped
+    size_t nbytes
+    size_t refs                     # its handle and its mappings
+    bint is_on_host                 # it counts as pinned memory
+    bint is_shared                  # exported or imported: its bytes stay for as long as the file does
+    int foreign_file                # 1 more than an imported one's descriptor; 0 for the card's own
+
+cdef enum RegionKind:
+    RESERVATION
+    MAPPING
+    ALLOCATION
+    REGISTRATION
+
+cdef struct Region:
+    Span span                       # first, so that a Region is its own search key
+    RegionKind kind
+    MemoryKind memory
+    Sim* owner                      # of an allocation or a registration
+    Page* page                      # of a mapping
+    bint readable, writable
+    Numbers peers                   # of a mapping: the ordinals of the other cards that may use it
+
+cdef enum OperationKind:
+    COPY                            # operands: destination, source
+    FILL
+    KERNEL
+    DELAY                           # runs only when a wait needs it and nothing else can run
+    KEEPSAKE                        # does nothing; a graph and its launches hold one for their user objects
+
+cdef struct Operand:
+    Span span
+    bint pageable                   # memory that the card does not know, and so cannot check
+
+cdef struct UserObject:
+    Destructor destructor
+    void* data
+    UserObject* next
+
+cdef struct Operation:              # shared between a graph and its launches
+    OperationKind kind
+    size_t refs
+    Sim* sim
+    uint64_t value                  # a fill's pattern, or a kernel's token
+    size_t itemsize
+    void* staging                   # the copy's own snapshot of a pageable source
+    UserObject* user_objects
+    Operation* next_garbage
+    size_t operand_count
+    Operand* operands
+
+cdef struct Point:                  # reached once `queue` has finished `count` items; holds a reference to it
+    Queue* queue                    # NULL: reached from the start
+    uint64_t count
+
+cdef struct Work:
+    Operation* operation            # NULL for a wait
+    Point awaited
+    uint64_t ticket                 # the order of submission on the whole card
+    unsigned polls                  # that a delay has sat through
+    Work* next
+
+cdef struct Queue:                  # a stream; it outlives its handle while it has work, or a Point names it
+    Sim* sim
+    size_t refs
+    uint64_t id
+    bint blocking
+    bint running                    # a thread is running `head`, outside the mutex
+    Work* head
+    Work* tail
+    uint64_t submitted, finished
+    uint64_t joined_by_legacy       # how much of this queue the legacy stream already waits for
+    uint64_t legacy_joined          # and the reverse
+    Graph* capture
+    size_t branch                   # of `capture`
+    Queue* next_busy
+    Queue* next_per_thread
+
+cdef struct Node:                   # an operation of a graph, or one branch's wait for another
+    Operation* operation
+    size_t branch, position         # positions count from 1
+    size_t awaited_branch, awaited_position
+
+cdef struct Branch:                 # one stream's part in a capture; the first is the origin's
+    Queue* queue                    # held until the capture ends
+    size_t length
+    size_t joined                   # how much of it the origin's end depends on
+
+cdef struct Graph:
+    Sim* sim
+    uint64_t id
+    bint broken
+    Node* nodes
+    Branch* branches
+    size_t node_count, branch_count
+    Operation* keepsake
+    Point last_launch
+    Graph* next_capture
+
+cdef struct Event:
+    Sim* sim
+    bint recorded
+    Point point
+    uint64_t capture_id             # not 0 if it was last recorded in a capture, at this branch and position
+    size_t branch, position
+
+cdef struct Sim:                    # a context; freed with its card
+    Card* card
+    int serial
+    bint alive
+    bint faulted                    # work touched memory that was not there
+    Queue* legacy
+    Queue* per_thread
+    Sim* next
+
+cdef struct CallCounter:
+    const char* name
+    uint64_t count
+
+# How kernels reach Python. Called without the mutex; both take the GIL.
+ctypedef void (*RunKernel)(const Operation*) noexcept nogil
+ctypedef void (*ForgetKernel)(const Operation*) noexcept nogil
+
+cdef struct Card:
+    pthread_mutex_t mutex
+    pthread_cond_t progress         # signalled when work finishes
+    size_t refs
+    int serial, ordinal
+    unsigned forks
+    Sim* contexts
+    Numbers peers                   # the serials of the cards that may use its whole allocations
+    Card* next_card                 # guarded by the mutex of peers.pyx
+
+    int file                        # the sparse memfd that pages are cut from
+    uint64_t file_used
+    size_t total_bytes, used_bytes
+    size_t hidden_free_bytes        # left out of the free bytes that it reports
+    size_t host_bytes, pinned_bytes
+    size_t granularity
+    bint has_host_pages
+    void* regions                   # a search tree of everything but mappings
+    void* mappings
+    Slots page_handles, streams, events
+
+    uint64_t random
+    uint64_t tickets, steps
+    Queue* busy
+    Graph* captures
+    Operation* garbage              # to be disposed of outside the mutex
+    RunKernel run_kernel
+    ForgetKernel forget_kernel
+
+    uint64_t calls_until_failure    # 0 when none is armed
+    int failure_code
+    bint failure_fired
+    bint mapping_failures_last      # once a call that maps has failed, it goes on failing
+    const char* failing_call
+
+    CallCounter calls[CALL_COUNTERS]
+    uint64_t host_waits, dead_handles
+    size_t pages, reserved_bytes
+    size_t region_counts[4]         # by RegionKind
+
+cdef struct ThreadState:
+    int context                     # the serial of the one entered, or 0
+    bint relaxed
+    int serial                      # 0 until it needs one
+    int kernels_running
 
 cdef extern from * nogil:
     """
@@ -21,6 +237,19 @@ cdef extern from * nogil:
     uint64_t sim_increment(...)
     int __ATOMIC_SEQ_CST
     int __atomic_add_fetch(int* counter, int amount, int order)
+
+
+cdef inline Sim* sim_of(const Context* context) noexcept nogil:
+    return <Sim*>context.handle
+
+
+cdef inline int end_call(Sim* sim, int code) noexcept nogil:
+    pthread_mutex_unlock(&sim.card.mutex)
+    return code
+
+
+cdef inline size_t round_up(size_t nbytes, size_t unit) noexcept nogil:
+    return (nbytes + unit - 1) // unit * unit
 
 
 cdef ThreadState* this_thread() noexcept nogil:
@@ -41,6 +270,7 @@ cdef uint64_t next_id() noexcept nogil:
 
 
 cdef int count_visitors(int change) noexcept nogil:
+    """Of all cards, the operations that are running on another's memory."""
     return __atomic_add_fetch(&sim_visitors, change, __ATOMIC_SEQ_CST)
 
 
@@ -122,6 +352,7 @@ cdef void* handle_find(Card* card, Slots* slots, uint64_t handle) noexcept nogil
 
 
 cdef bint lock_card(Card* card) noexcept nogil:
+    """False, and not locked, in a forked child."""
     if card.forks != fork_count():  # the mutex may be held for ever, and the pages are still the parent's
         return False
     pthread_mutex_lock(&card.mutex)
@@ -137,6 +368,7 @@ cdef void count_call(Card* card, const char* name) noexcept nogil:
 
 
 cdef int begin_call(Sim* sim, const char* name, int rules) noexcept nogil:
+    """Holds the mutex if it returns DRIVER_OK."""
     cdef Card* card = sim.card
     if not lock_card(card):
         return DRIVER_NOT_INITIALIZED

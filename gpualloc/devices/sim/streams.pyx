@@ -1,70 +1,4 @@
-"""The simulated table's calls on streams, events and captures."""
-
-from libc.stdint cimport uint32_t, uint64_t, uintptr_t
-from libc.stdlib cimport free
-
-from gpualloc._driver cimport (
-    CAPTURE_BROKEN,
-    CAPTURING,
-    DRIVER_CAPTURE_IMPLICIT,
-    DRIVER_CAPTURE_UNSUPPORTED,
-    DRIVER_CONTEXT_DESTROYED,
-    DRIVER_ILLEGAL_ADDRESS,
-    DRIVER_INVALID_CONTEXT,
-    DRIVER_INVALID_HANDLE,
-    DRIVER_INVALID_VALUE,
-    DRIVER_NOT_READY,
-    DRIVER_OK,
-    NOT_CAPTURING,
-    PER_THREAD_STREAM,
-    CaptureStatus,
-    Context,
-    Destructor,
-)
-from gpualloc.devices.sim.graphs cimport (
-    blocking_stream_captures,
-    break_captures,
-    capture_wait,
-    capture_with_id,
-    check_not_capturing,
-    check_unsafe_call,
-    check_usable,
-)
-from gpualloc.devices.sim.queues cimport (
-    point_assign,
-    point_reached,
-    queue_drop,
-    queue_end,
-    queue_new,
-    queue_order_with_legacy,
-    queue_wait_for,
-)
-from gpualloc.devices.sim.scheduler cimport end_blocking_call, run_all, run_until
-from gpualloc.devices.sim.state cimport (
-    ANYWHERE,
-    DRIVER_CAPTURED_EVENT,
-    DRIVER_ILLEGAL_STATE,
-    INFALLIBLE,
-    Card,
-    Event,
-    Graph,
-    Point,
-    ThreadState,
-    UserObject,
-    begin_call,
-    count_call,
-    end_call,
-    handle_add,
-    handle_find,
-    lock_card,
-    next_id,
-    next_serial,
-    sim_of,
-    slots_add,
-    slots_remove,
-    this_thread,
-    zeroed,
-)
+# The simulated table's calls on streams, events and captures.
 
 # A stream's handle is: a tag that no host address has, the low bits of its card's serial, its slot, and four zero bits.
 # It has no generation, because the driver too gives a destroyed stream's handle to the next one.
@@ -126,6 +60,7 @@ cdef int find_queue(Sim* sim, void* stream, Queue** queue) noexcept nogil:
 
 
 cdef int begin_stream_call(Sim* sim, const char* name, int rules, void* stream, Queue** queue) noexcept nogil:
+    """`begin_call`, which also finds the stream's queue."""
     if <uintptr_t>stream <= PER_THREAD_STREAM:  # these mean nothing without a current context
         rules &= ~ANYWHERE
     cdef int code = begin_call(sim, name, rules)

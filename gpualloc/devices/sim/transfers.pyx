@@ -1,31 +1,4 @@
-"""The simulated table's copies, fills, prefetches and advice."""
-
-from libc.stdint cimport SIZE_MAX, uint64_t, uintptr_t
-from libc.string cimport memcpy
-
-from gpualloc._driver cimport DRIVER_INVALID_VALUE, DRIVER_OK, HOST_LOCATION, MANAGED_MEMORY, Context
-from gpualloc.devices.sim.graphs cimport check_usable, submit
-from gpualloc.devices.sim.queues cimport operation_new, queue_end
-from gpualloc.devices.sim.regions cimport host_has, region_at, span_is_accessible
-from gpualloc.devices.sim.scheduler cimport end_blocking_call, run_until
-from gpualloc.devices.sim.state cimport (
-    COPY,
-    DRIVER_INVALID_DEVICE,
-    FILL,
-    RESERVATION,
-    Card,
-    Operand,
-    Operation,
-    Queue,
-    Region,
-    Sim,
-    Span,
-    begin_call,
-    end_call,
-    sim_of,
-    zeroed,
-)
-from gpualloc.devices.sim.streams cimport begin_stream_call
+# The simulated table's copies, fills, prefetches and advice.
 
 cdef enum:
     STAGING_BYTES = 1024 * 1024     # a pageable source up to this size is copied aside, and the call does not wait

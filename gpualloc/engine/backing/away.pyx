@@ -1,16 +1,8 @@
-from libc.stdint cimport uintptr_t
-
-from gpualloc.engine.backing.mapping cimport pages_vacate
-from gpualloc.engine.backing.regions cimport regions_list_hole
-from gpualloc.engine.backing.supply cimport supply_take_back
-from gpualloc.engine.heap.granules cimport page_at, page_is_away, page_note
-from gpualloc.engine.heap.index cimport index_remove
-from gpualloc.engine.heap.owners cimport first_heap, next_heap
-from gpualloc.engine.heap.ranges cimport heap_insert, heap_merge_into, heap_reserve_splits
-from gpualloc.engine.heap.runs cimport run_carve
-from gpualloc.engine.runtime.platform cimport OK, OUT_OF_HOST_MEMORY
-from gpualloc.engine.runtime.slow_path cimport set_flag
-from gpualloc.engine.state cimport DROPPED, EDGE, ON_CARD, PAGES_AWAY, STRANDED, Block, Region
+# Pages that are away from the card: asleep, spilled or dropped.
+#
+# A free range that touches such a page is *stranded*. No ordinary request sees it, so the card's pages are always
+# preferred, and nobody is handed addresses with nothing behind them. Once its fences have finished it is sorted: whole
+# pages that are away are given up, parts on the card become free again, and the rest waits for its neighbours.
 
 
 cdef void count_page(PoolState* pool, Page page, int sign) noexcept nogil:
@@ -26,6 +18,7 @@ cdef void count_page(PoolState* pool, Page page, int sign) noexcept nogil:
 
 
 cdef void away_enter(PoolState* pool, Page page) noexcept nogil:
+    """These make a page from the supply back its addresses, or stop doing so, in the pool's records."""
     count_page(pool, page, 1)
     page_note(pool, page)
     set_flag(pool, PAGES_AWAY, pool.away_bytes > 0)
@@ -36,7 +29,8 @@ cdef void away_uncount(PoolState* pool, Page page) noexcept nogil:
 
 
 cdef void away_relist(PoolState* pool, Heap* heap, BlockState state) noexcept nogil:
-    """All are unlisted before any is listed, since listing merges the blocks that the walk stands on."""
+    """After pages changed places. All are unlisted before any is listed, since listing merges the blocks that the walk
+    stands on."""
     cdef Region* region = heap.regions
     cdef Block* unlisted = NULL
     cdef Block* block
@@ -84,6 +78,7 @@ cdef int sort_range(SlowPath* slow, Block* block) noexcept nogil:
 
 
 cdef int away_sort(SlowPath* slow) noexcept nogil:
+    """What fails stays queued."""
     cdef PoolState* pool = slow.pool
     cdef Heap* heap = first_heap(pool) if pool.flags & PAGES_AWAY and not pool.is_in_transit else NULL
     cdef Block* block

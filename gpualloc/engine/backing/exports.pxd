@@ -3,11 +3,6 @@
 # Only a sleep or a wake takes a page from under a live block. A page that is away cannot be exported, and a space
 # cannot sleep between `export_begin` and `export_end`: so an exported page stays where it is.
 
-from libc.stdint cimport uintptr_t
-
-from gpualloc.engine.runtime.platform cimport BlockHandle
-from gpualloc.engine.state cimport PoolState, Space
-
 cdef struct ExportedPage:
     uintptr_t address
     size_t size

@@ -1,11 +1,3 @@
-from gpualloc.engine.heap.granules cimport Page, block_is_away, page_at
-from gpualloc.engine.heap.tokens cimport block_of, is_held_by
-from gpualloc.engine.runtime.failure cimport driver_status
-from gpualloc.engine.runtime.platform cimport FORKED, INVALID_ARGUMENT, OK, is_exiting, lock_acquire, lock_release
-from gpualloc.engine.runtime.slow_path cimport is_forked, slow_path_begin, slow_path_end
-from gpualloc.engine.state cimport EDGE, Block, SlowPath
-
-
 cdef bint export_is_live(PoolState* pool, BlockHandle* handle) noexcept nogil:
     if is_forked(pool):
         return False

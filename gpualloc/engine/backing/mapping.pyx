@@ -1,9 +1,8 @@
-from gpualloc._driver cimport DRIVER_OK, HOST_LOCATION, PINNED_MEMORY, Context
-from gpualloc.engine.runtime.failure cimport driver_status, memory_status
-from gpualloc.engine.runtime.platform cimport OK
+# Mapping and unmapping pages. These touch no record of the pool's, so they need no lock.
 
 
 cdef int grant_access(PoolState* pool, uintptr_t address, size_t size) noexcept nogil:
+    """To the device and its peers."""
     cdef Context* context = &pool.context
     cdef size_t position
     cdef int code = context.driver.set_access(context, address, size, context.ordinal)
@@ -19,6 +18,8 @@ cdef inline size_t span_of(Page* pages, size_t count) noexcept nogil:
 
 
 cdef int pages_install(PoolState* pool, Page* pages, size_t count) noexcept nogil:
+    """For pages that adjoin in one region, and are all mapped or all unmapped: the driver does these with fewer calls.
+    Each does nothing if they are so already, and keeps `is_mapped` true to the facts."""
     cdef Context* context = &pool.context
     cdef size_t mapped = 0
     cdef Page* page
@@ -48,4 +49,5 @@ cdef int pages_vacate(PoolState* pool, Page* pages, size_t count) noexcept nogil
 
 
 cdef int pages_withdraw(PoolState* pool, Page* pages, size_t count) noexcept nogil:
+    """For one who cannot try again later."""
     return pages_vacate(pool, pages, count) and pages_vacate(pool, pages, count)

@@ -1,22 +1,8 @@
-from libc.stdint cimport SIZE_MAX, uint64_t, uintptr_t
-from libc.stdlib cimport qsort
+# The paged backing's memory: mapping new pages, moving idle ones to where they are needed, and giving them back.
 
-from gpualloc._driver cimport PINNED_MEMORY, Context
-from gpualloc.engine.backing.mapping cimport grant_access
-from gpualloc.engine.backing.plan cimport Source
-from gpualloc.engine.backing.regions cimport regions_retire, regions_unmap_retired
-from gpualloc.engine.heap.granules cimport Page, card_page, page_at, page_note
-from gpualloc.engine.heap.index cimport class_of, index_first, index_following
-from gpualloc.engine.heap.owners cimport cache_of
-from gpualloc.engine.heap.ranges cimport heap_merge_into, heap_reserve_splits
-from gpualloc.engine.heap.runs cimport Requester, block_at, run_await, run_carve, run_carving_fences, run_from
-from gpualloc.engine.order.fences cimport lane_mark, lane_poll
-from gpualloc.engine.order.progress cimport lane_settle_retiring
-from gpualloc.engine.policy.budget cimport budget_pass, budget_release, budget_reserve
-from gpualloc.engine.runtime.failure cimport driver_status, memory_status
-from gpualloc.engine.runtime.platform cimport OK, OUT_OF_HOST_MEMORY
-from gpualloc.engine.runtime.slow_path cimport invariant_broken
-from gpualloc.engine.state cimport FREE, Index
+cdef struct Sizes:
+    size_t above
+    size_t up_to
 
 
 cdef int map_pages(SlowPath* slow, Plan* plan, uintptr_t start, size_t fresh, size_t page_size) noexcept nogil:
@@ -98,6 +84,8 @@ cdef void retire_sources(PoolState* pool, Plan* plan, Lane* lane, uint64_t seque
 
 cdef int pages_carry_out(SlowPath* slow, Lane* lane, Plan* plan, size_t fresh, size_t page_size,
                          Block** first) noexcept nogil:
+    """Maps the plan's sources, and `fresh` bytes of new pages of at most `page_size`. Sets `first` to the start of the
+    run that holds the request. A failure changes nothing."""
     cdef PoolState* pool = slow.pool
     cdef Heap* heap = plan.heap
     cdef size_t size = plan.moved + fresh
@@ -129,6 +117,7 @@ cdef int pages_carry_out(SlowPath* slow, Lane* lane, Plan* plan, size_t fresh, s
 
 
 cdef size_t whole_page_bytes(PoolState* pool, Block* block) noexcept nogil:
+    """Of a free range."""
     cdef uintptr_t start = block.address, end = block.address + block.size
     cdef Page lowest = page_at(pool, block.heap, start), highest = page_at(pool, block.heap, end - 1)
     if lowest.address < start:
@@ -139,7 +128,8 @@ cdef size_t whole_page_bytes(PoolState* pool, Block* block) noexcept nogil:
 
 
 cdef int release_from(SlowPath* slow, Block* block, size_t keep, Sizes sizes) noexcept nogil:
-    """From the top of a ready range down. A page lives on until it is unmapped, so that may fail and be tried again."""
+    """Leaves them mapped. From the top of a ready range down. A page lives on until it is unmapped, so that may fail
+    and be tried again."""
     cdef PoolState* pool = slow.pool
     cdef Context* context = &pool.context
     cdef Heap* heap = block.heap
@@ -161,6 +151,8 @@ cdef int release_from(SlowPath* slow, Block* block, size_t keep, Sizes sizes) no
 
 
 cdef int pages_release(SlowPath* slow, Heap* heap, size_t keep, Sizes sizes, size_t looks) noexcept nogil:
+    """Releases ready pages of those sizes, until the pool has at most `keep` bytes reserved or `looks` ranges have been
+    examined."""
     cdef Block* block = index_first(&heap.ready, class_of(max(sizes.above, slow.pool.context.granularity)))
     cdef Block* following
     cdef int status = OK

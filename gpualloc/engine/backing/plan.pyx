@@ -1,18 +1,30 @@
-from libc.stdint cimport uintptr_t
-from libc.stdlib cimport realloc
-from libc.string cimport memset
+# Where a request that fits no free range gets its pages, and which idle pages move there.
+# Planning may reserve addresses, but maps and moves nothing.
 
-from gpualloc.engine.backing.regions cimport regions_add, round_up
-from gpualloc.engine.heap.granules cimport page_at
-from gpualloc.engine.heap.index cimport index_find, index_first, index_following
-from gpualloc.engine.heap.ranges cimport Cursor, cursor_advance, cursor_start
-from gpualloc.engine.heap.ring cimport is_ring
-from gpualloc.engine.heap.runs cimport block_at, range_suits, run_below, run_from
-from gpualloc.engine.runtime.platform cimport OK
-from gpualloc.engine.runtime.slow_path cimport sweep_of
-from gpualloc.engine.state cimport EDGE, HOLE, MIB
+cdef struct Source:                 # an idle page
+    Page page
+    Block* first                    # the free range that has its first byte
+
+cdef struct Plan:
+    Heap* heap
+    Block* hole                     # NULL: the request fits a run that was found on the way, and nothing is mapped
+    bint at_top                     # which end of the hole is mapped
+    size_t needed                   # the bytes that must be mapped there; more may be, as far as the hole reaches
+    size_t margin                   # by which the hole must be longer than that
+    size_t below                    # free bytes just beneath the hole that the request uses too
+    size_t above                    # and just over it
+    Block* run                      # if there is no hole
+    Source* sources                 # the caller frees them
+    size_t source_count
+    size_t source_capacity
+    size_t moved                    # the bytes of the sources
 
 cdef size_t WIDE_GAP = 16 * MIB
+
+
+cdef inline size_t plan_fresh_bytes(Plan* plan) noexcept nogil:
+    """What the sources leave for new pages to fill."""
+    return plan.needed - min(plan.needed, plan.moved)
 
 
 cdef void consider_hole(SlowPath* slow, Plan* plan, Block* hole, size_t size, Requester requester) noexcept nogil:
@@ -76,7 +88,7 @@ cdef bint add_source(Plan* plan, Page page, Block* first) noexcept nogil:
     return True
 
 
-cdef bint is_idle(SlowPath* slow, Page page, Block* first, Requester requester) noexcept nogil:
+cdef bint page_is_idle(SlowPath* slow, Page page, Block* first, Requester requester) noexcept nogil:
     cdef size_t reach = page.address + page.size - first.address
     return page.address >= first.address and run_from(first, requester, reach, sweep_of(slow)) >= reach
 
@@ -110,13 +122,14 @@ cdef bint add_sources_of(SlowPath* slow, Block* block, Requester requester, size
         start, end = (page.address + page.size, end) if goes_up else (start, page.address)
         if page.size > min(largest, plan.hole.size - plan.moved) or is_in_request(plan, page):
             continue
-        if is_idle(slow, page, block, requester) and not add_source(plan, page, block):
+        if page_is_idle(slow, page, block, requester) and not add_source(plan, page, block):
             return False
     return True
 
 
 cdef bint plan_sources(SlowPath* slow, Heap* heap, Requester requester, size_t largest, Plan* plan) noexcept nogil:
-    """In each of two rounds, finished ranges give their pages first, and shorter ones before longer ones, which more
+    """Adds idle pages of `heap` that are no larger than `largest`, until there are enough. False without host memory.
+    In each of two rounds, finished ranges give their pages first, and shorter ones before longer ones, which more
     requests fit."""
     cdef size_t shortest = 0 if slow.is_thorough else slow.pool.context.granularity // 2
     cdef Cursor cursor
@@ -144,7 +157,9 @@ cdef Block* narrowest_inner_hole(Heap* heap, size_t looks) noexcept nogil:
 
 
 cdef bint plan_mending(SlowPath* slow, Heap* heap, size_t room, Plan* plan) noexcept nogil:
-    """The end keeps its pages while the next block is due there. They go from the top, or they would leave a hole."""
+    """Fills the narrowest hole within a ring: with up to `room` new bytes, and idle pages from its end. False as above.
+    If the top page is idle but too large for the hole, `run` is the range that has it. The end keeps its pages while
+    the next block is due there. They go from the top, or they would leave a hole."""
     memset(plan, 0, sizeof(Plan))
     plan.heap = heap
     plan.hole = narrowest_inner_hole(heap, sweep_of(slow))

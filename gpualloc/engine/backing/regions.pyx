@@ -1,22 +1,16 @@
-from libc.stdint cimport uintptr_t
-from libc.stdlib cimport calloc, free, malloc
-
-from gpualloc._driver cimport DRIVER_OK, Context
-from gpualloc.engine.heap.granules cimport granules_create, granules_destroy, page_at
-from gpualloc.engine.heap.index cimport index_remove
-from gpualloc.engine.heap.owners cimport first_heap, next_heap
-from gpualloc.engine.heap.ranges cimport heap_add_region, heap_merge_into, heap_remove_region, heap_reserve_splits
-from gpualloc.engine.order.fences cimport fence_has_finished
-from gpualloc.engine.runtime.failure cimport driver_status, memory_status
-from gpualloc.engine.runtime.platform cimport OK, OUT_OF_HOST_MEMORY, OUT_OF_MEMORY
-from gpualloc.engine.state cimport EDGE, HOLE, RETIRING, Granule, Lane, Region
+# The paged backing's addresses: reservations, and the holes in them.
 
 cdef size_t ADDRESSES_PER_BYTE = 4                      # moving pages leaves holes that only some later requests fit
 cdef size_t MOST_BYTES_FORESEEN = <size_t>1 << 40       # a heap that outgrows these reserves again
 cdef size_t FIRST_BYTES_OF_TAG = <size_t>1 << 31
 
 
+cdef inline size_t round_up(size_t size, size_t power_of_two) noexcept nogil:
+    return (size + power_of_two - 1) & ~(power_of_two - 1)
+
+
 cdef int regions_add(SlowPath* slow, Heap* heap, size_t size) noexcept nogil:
+    """Lists a hole of at least `size`."""
     cdef PoolState* pool = slow.pool
     cdef size_t wanted = max(size, min(pool.limit, pool.capacity, MOST_BYTES_FORESEEN) * ADDRESSES_PER_BYTE)
     if heap.space.number != 0:      # or two hundred tags would take all the addresses that a process has
@@ -51,6 +45,7 @@ cdef int reserve_region(PoolState* pool, Heap* heap, size_t size) noexcept nogil
 
 
 cdef void regions_list_hole(PoolState* pool, Block* block) noexcept nogil:
+    """An unlisted range with no page."""
     block.state = HOLE
     block.fence.lane = NULL
     heap_merge_into(pool, &block.heap.holes, block)
@@ -108,6 +103,7 @@ cdef int regions_unmap_retired(SlowPath* slow) noexcept nogil:
 
 
 cdef size_t regions_list_pages(PoolState* pool, Heap* heap, Page* pages) noexcept nogil:
+    """With NULL, only counts."""
     cdef Region* region = heap.regions
     cdef size_t count = 0
     cdef uintptr_t address

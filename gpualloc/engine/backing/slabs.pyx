@@ -1,14 +1,11 @@
-from libc.stdlib cimport calloc, free
+# The slab and exact backings' memory: whole driver allocations, each a region of its own.
 
-from gpualloc._driver cimport DEVICE_MEMORY, PINNED_MEMORY, Context
-from gpualloc.engine.backing.regions cimport round_up
-from gpualloc.engine.heap.index cimport index_first, index_following, index_remove
-from gpualloc.engine.heap.ranges cimport heap_add_region, heap_insert, heap_remove_region, heap_reserve_splits
-from gpualloc.engine.policy.budget cimport budget_allows, budget_release, budget_reserve
-from gpualloc.engine.runtime.failure cimport driver_status, memory_status
-from gpualloc.engine.runtime.platform cimport OK, OUT_OF_HOST_MEMORY, OUT_OF_MEMORY
-from gpualloc.engine.runtime.slow_path cimport has_flag, slow_path_relock, slow_path_unlock
-from gpualloc.engine.state cimport EXACT, LOST_CONTEXT, RETIRING, PoolState, Region
+cdef enum:
+    SLAB_STEP = 2097152             # the driver maps in such steps anyway
+
+
+cdef inline bint is_whole_slab(Block* block) noexcept nogil:
+    return block.before == block.after
 
 
 cdef size_t slab_size(SlowPath* slow, size_t size) noexcept nogil:
@@ -22,6 +19,7 @@ cdef const char* allocating_call(PoolState* pool) noexcept nogil:
 
 
 cdef int slabs_grow(SlowPath* slow, Heap* heap, size_t size, Block** first) noexcept nogil:
+    """Lists it as ready."""
     cdef PoolState* pool = slow.pool
     cdef Context* context = &pool.context
     if pool.counters.reserved_bytes + slab_size(slow, size) <= pool.limit:
@@ -63,6 +61,7 @@ cdef Block* detach_idle_slabs(PoolState* pool, Heap* heap, size_t keep) noexcept
 
 
 cdef int slabs_release(SlowPath* slow, Heap* heap, size_t keep) noexcept nogil:
+    """Releases the lock meanwhile."""
     cdef PoolState* pool = slow.pool
     cdef Context* context = &pool.context
     cdef Block* detached = detach_idle_slabs(pool, heap, keep)

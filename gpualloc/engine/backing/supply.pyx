@@ -1,20 +1,12 @@
-from libc.stdint cimport uint64_t, uintptr_t
-from libc.stdlib cimport calloc, free
-
-from gpualloc._driver cimport DRIVER_OK, PINNED_MEMORY, Context
-from gpualloc.engine.heap.table cimport table_add, table_find, table_remove
-from gpualloc.engine.policy.budget cimport budget_release, budget_reserve
-from gpualloc.engine.runtime.failure cimport memory_status
-from gpualloc.engine.runtime.platform cimport OK, OUT_OF_HOST_MEMORY, OUT_OF_MEMORY
-from gpualloc.engine.runtime.slow_path cimport has_flag, slow_path_relock, slow_path_unlock
-from gpualloc.engine.state cimport ASLEEP, LOST_CONTEXT, ON_CARD, SPILLED, HostPage, HostSupply, PoolState
+# Pages of the card or of the host, for sleeping, waking and spilling. Host pages take 0.3 s a GiB to make, so those
+# that fall out of use are kept, up to the most that were ever in use at once.
 
 
 cdef inline bint is_on_host(Page page) noexcept nogil:
     return page.place == ASLEEP or page.place == SPILLED
 
 
-cdef int create(PoolState* pool, Page* page) noexcept nogil:
+cdef int create_page(PoolState* pool, Page* page) noexcept nogil:
     cdef Context* context = &pool.context
     cdef uint64_t handle = 0
     cdef int status
@@ -30,7 +22,7 @@ cdef int create(PoolState* pool, Page* page) noexcept nogil:
     return status
 
 
-cdef void destroy(PoolState* pool, uint64_t handle, bint is_pinned_copy) noexcept nogil:
+cdef void destroy_page(PoolState* pool, uint64_t handle, bint is_pinned_copy) noexcept nogil:
     """Nothing else knows of the page, so a second try is its last chance. A lost context took its copies along."""
     cdef Context* context = &pool.context
     if not is_pinned_copy:
@@ -72,13 +64,14 @@ cdef void keep_unused(HostSupply* supply, Page page) noexcept nogil:
 
 
 cdef void supply_trim(SlowPath* slow, size_t keep) noexcept nogil:
+    """The unused host pages; releases the lock."""
     cdef HostSupply* supply = &slow.pool.host
     cdef uint64_t handle
     while supply.unused_bytes > keep:
         handle = take_unused(supply, supply.unused)
         drop_blank(supply)
         slow_path_unlock(slow)
-        destroy(slow.pool, handle, not slow.pool.context.has_host_pages)
+        destroy_page(slow.pool, handle, not slow.pool.context.has_host_pages)
         slow_path_relock(slow)
 
 
@@ -110,7 +103,7 @@ cdef int create_on_host(SlowPath* slow, Page* page) noexcept nogil:
     if blank == NULL:
         return OUT_OF_HOST_MEMORY
     slow_path_unlock(slow)
-    cdef int status = create(slow.pool, page)
+    cdef int status = create_page(slow.pool, page)
     slow_path_relock(slow)
     blank.next = slow.pool.host.blanks
     slow.pool.host.blanks = blank
@@ -142,12 +135,14 @@ cdef int obtain_on_host(SlowPath* slow, Page* pages, size_t count) noexcept nogi
 
 
 cdef int supply_obtain(SlowPath* slow, Page* pages, size_t count) noexcept nogil:
+    """Gives each page a handle of its size and place, or else gives none. The caller has checked the budget. Releases
+    the lock while it makes host pages."""
     cdef size_t position
     cdef int status = OK
     for position in range(count):
         pages[position].handle = 0
         if pages[position].place == ON_CARD:
-            status = status or create(slow.pool, &pages[position])
+            status = status or create_page(slow.pool, &pages[position])
             if status == OK:
                 budget_reserve(slow.pool, pages[position].heap, pages[position].size)
                 pages[position].heap.loose_bytes += pages[position].size
@@ -159,10 +154,11 @@ cdef int supply_obtain(SlowPath* slow, Page* pages, size_t count) noexcept nogil
 
 
 cdef void supply_take_back(SlowPath* slow, Page page) noexcept nogil:
+    """One that backs no address; keeps the lock."""
     if page.handle == 0:
         return
     if page.place == ON_CARD:
-        destroy(slow.pool, page.handle, False)
+        destroy_page(slow.pool, page.handle, False)
         page.heap.loose_bytes -= page.size
         budget_release(slow.pool, page.heap, page.size)
     else:

@@ -1,12 +1,14 @@
-from libc.stdint cimport uintptr_t
-from libc.stdlib cimport free, malloc
-from libc.string cimport memset
-
-from gpualloc._driver cimport DRIVER_OK, Context
-from gpualloc.engine.backing.mapping cimport pages_install, pages_vacate, pages_withdraw
-from gpualloc.engine.runtime.failure cimport driver_status, memory_status
-from gpualloc.engine.runtime.platform cimport OK, OUT_OF_HOST_MEMORY, OUT_OF_MEMORY
-from gpualloc.engine.state cimport DROPPED, ON_CARD, PoolState
+# Exchanging the page behind some addresses for another, with its bytes: from the card to the host, or back.
+#
+# Mapping a host page costs most of what copying it does, and mapping one of the card's little. So a host page is only
+# ever mapped at its own addresses, and the card's pages are mapped aside while the bytes are copied:
+#
+#     leaving:    put the host's page in the place of the card's, then copy from aside
+#     returning:  copy to aside, then put the card's page in the place of the host's
+#
+# The driver cannot finish a mapping while a copy to the host runs, but does the work before that meanwhile. So all the
+# card's pages are mapped aside before any copy starts, and the host's go in small groups that take turns on two
+# streams: one is being mapped while another is copied.
 
 cdef struct Transit:
     PoolState* pool
@@ -29,7 +31,7 @@ cdef inline bint has_copy(Page* page, Page* other) noexcept nogil:
     return page.place != DROPPED and other.place != DROPPED
 
 
-cdef int install(PoolState* pool, Page* pages, size_t count) noexcept nogil:
+cdef int transit_install(PoolState* pool, Page* pages, size_t count) noexcept nogil:
     """Dropped pages, and pinned copies, leave their addresses empty."""
     if pages.place == DROPPED or (pages.place != ON_CARD and not pool.context.has_host_pages):
         return OK
@@ -42,13 +44,13 @@ cdef void trade_records(Group* group) noexcept nogil:
         group.pages[position], group.others[position] = group.others[position], group.pages[position]
 
 
-cdef int swap(PoolState* pool, Group* group) noexcept nogil:
+cdef int transit_swap(PoolState* pool, Group* group) noexcept nogil:
     """If it fails, the pages are put back. Should that fail too, they keep their bytes for the next wake."""
-    cdef int status = pages_vacate(pool, group.pages, group.count) or install(pool, group.others, group.count)
+    cdef int status = pages_vacate(pool, group.pages, group.count) or transit_install(pool, group.others, group.count)
     if status == OK:
         trade_records(group)
     else:
-        install(pool, group.pages, group.count)
+        transit_install(pool, group.pages, group.count)
     return status
 
 
@@ -56,10 +58,10 @@ cdef void undo_leaving(PoolState* pool, Group* group) noexcept nogil:
     """The copy cannot be trusted, so the card's pages are the ones to keep, even if they cannot be mapped now."""
     pages_withdraw(pool, group.pages, group.count)
     trade_records(group)
-    install(pool, group.pages, group.count)
+    transit_install(pool, group.pages, group.count)
 
 
-cdef int copy(Transit* transit, Group* group) noexcept nogil:
+cdef int transit_copy(Transit* transit, Group* group) noexcept nogil:
     """Between the host's pages, which are the ones in place, and the card's aside."""
     cdef Context* context = &transit.pool.context
     cdef uintptr_t source, target
@@ -75,7 +77,7 @@ cdef int copy(Transit* transit, Group* group) noexcept nogil:
     return driver_status(code, "cuMemcpyAsync")
 
 
-cdef int finish(Transit* transit, Group* group, int status) noexcept nogil:
+cdef int transit_finish(Transit* transit, Group* group, int status) noexcept nogil:
     """For a group whose copies have been queued, with that `status`."""
     cdef PoolState* pool = transit.pool
     cdef int code = pool.context.driver.stream_synchronize(&pool.context, group.stream)
@@ -83,22 +85,22 @@ cdef int finish(Transit* transit, Group* group, int status) noexcept nogil:
         pool.context.driver.synchronize(&pool.context)
     status = status or driver_status(code, "cuStreamSynchronize")
     if not transit.is_leaving:
-        return status or swap(pool, group)
+        return status or transit_swap(pool, group)
     if status != OK:
         undo_leaving(pool, group)
     return status
 
 
-cdef int start(Transit* transit, Group* group) noexcept nogil:
+cdef int transit_start(Transit* transit, Group* group) noexcept nogil:
     """Pages that it leaves in the group are being copied, and `finish` must follow."""
     cdef PoolState* pool = transit.pool
     cdef bint copies = has_copy(group.pages, group.others)
-    cdef int status = swap(pool, group) if transit.is_leaving or not copies else install(pool, group.pages, group.count)
+    cdef int status = transit_swap(pool, group) if transit.is_leaving or not copies else transit_install(pool, group.pages, group.count)
     if status == OK and copies:
-        status = copy(transit, group)
+        status = transit_copy(transit, group)
         if status == OK:
             return OK
-        finish(transit, group, status)
+        transit_finish(transit, group, status)
     group.count = 0
     return status
 
@@ -113,7 +115,7 @@ cdef size_t count_alike(PoolState* pool, Page* pages, size_t most) noexcept nogi
     return count
 
 
-cdef int run(Transit* transit, Page* pages, Page* others, size_t count) noexcept nogil:
+cdef int transit_run(Transit* transit, Page* pages, Page* others, size_t count) noexcept nogil:
     cdef Group group, earlier
     cdef size_t first = 0
     cdef int turn = 0, status = OK, outcome
@@ -123,8 +125,8 @@ cdef int run(Transit* transit, Page* pages, Page* others, size_t count) noexcept
         if first < count and status == OK:
             group.count = count_alike(transit.pool, group.pages, count - first)
             first += group.count
-            status = start(transit, &group)
-        outcome = finish(transit, &earlier, OK) if earlier.count > 0 else OK
+            status = transit_start(transit, &group)
+        outcome = transit_finish(transit, &earlier, OK) if earlier.count > 0 else OK
         status, earlier, turn = status or outcome, group, 1 - turn
     return status
 
@@ -152,6 +154,9 @@ cdef int map_aside(SlowPath* slow, Transit* transit, Page* pages, Page* others, 
 
 
 cdef int transit_exchange(SlowPath* slow, Page* pages, Page* others, size_t count) noexcept nogil:
+    """Without the lock, while nothing uses the pages. Swaps `pages[i]` and `others[i]` for each exchange that succeeds,
+    so whatever happens, `pages` have the bytes afterwards and `others` back nothing. All go the same way, and at least
+    one. A page that is exchanged for a DROPPED one loses its bytes."""
     cdef Context* context = &slow.pool.context
     cdef Transit transit
     cdef int turn
@@ -164,7 +169,7 @@ cdef int transit_exchange(SlowPath* slow, Page* pages, Page* others, size_t coun
         status = status or driver_status(
             context.driver.stream_create(context, False, &transit.streams[turn]), "cuStreamCreate"
         )
-    status = status or run(&transit, pages, others, count)
+    status = status or transit_run(&transit, pages, others, count)
     for turn in range(2):
         if transit.streams[turn] != NULL:
             context.driver.stream_destroy(context, transit.streams[turn])

@@ -1,9 +1,5 @@
 # A lane's small blocks, kept as they were freed so that the same size costs one pop.
 
-from gpualloc.engine.heap.index cimport bit
-from gpualloc.engine.runtime.platform cimport lowest_bit
-from gpualloc.engine.state cimport ALIGNMENT_BITS, BINNED, Bins, Block
-
 
 cdef inline Block* bins_pop(Bins* bins, size_t size) noexcept nogil:
     cdef Block* block = bins.heads[size >> ALIGNMENT_BITS]
@@ -28,16 +24,3 @@ cdef inline bint bins_push(Bins* bins, Block* block, unsigned depth) noexcept no
     block.next = head
     bins.heads[number] = block
     return True
-
-
-cdef inline Block* bins_pop_any(Bins* bins) noexcept nogil:
-    cdef size_t word, number
-    while bins.summary != 0:
-        word = lowest_bit(bins.summary)
-        number = (word << 6) + lowest_bit(bins.words[word])
-        if bins.heads[number] != NULL:
-            return bins_pop(bins, number << ALIGNMENT_BITS)
-        bins.words[word] &= ~bit(number)
-        if bins.words[word] == 0:
-            bins.summary &= ~bit(word)
-    return NULL

@@ -1,9 +1,26 @@
-from libc.stdint cimport uint32_t
-from posix.mman cimport MADV_NOHUGEPAGE, MAP_ANONYMOUS, MAP_FAILED, MAP_PRIVATE, PROT_READ, PROT_WRITE
-from posix.mman cimport madvise, mmap, munmap
+# Which page backs an address of a paged heap, and where that page is.
 
-from gpualloc.engine.runtime.platform cimport lowest_bit
-from gpualloc.engine.state cimport Region
+cdef struct Page:                   # one handle of the driver's, which is mapped, moved and released only as a whole
+    uint64_t handle                 # without host pages, a sleeping one has the address of a pinned copy here
+    uintptr_t address
+    size_t size
+    Heap* heap
+    Place place
+    bint is_mapped
+    bint starts_region              # only from `page_at`
+
+
+cdef inline Page card_page(Heap* heap, uint64_t handle, uintptr_t address, size_t size) noexcept nogil:
+    return Page(handle, address, size, heap, ON_CARD, True, False)
+
+
+cdef inline bint page_is_away(Page page) noexcept nogil:
+    """Anything but an ordinary page. A page of the card is unmapped while it leaves, or if the driver has failed."""
+    return page.place != ON_CARD or not page.is_mapped
+
+
+cdef inline bint block_is_away(Block* block) noexcept nogil:
+    return block.heap.away_bytes != 0 and has_page_away(block)
 
 
 cdef inline size_t table_bytes(PoolState* pool, size_t size) noexcept nogil:
@@ -11,7 +28,9 @@ cdef inline size_t table_bytes(PoolState* pool, size_t size) noexcept nogil:
 
 
 cdef Granule* granules_create(PoolState* pool, size_t size) noexcept nogil:
-    """Not from calloc, which takes milliseconds to clear these megabytes once a program has freed as large a block."""
+    """The table for `size` bytes of addresses, zeroed; NULL without host memory. Only the parts that are used cost
+    anything. Not from calloc, which takes milliseconds to clear these megabytes once a program has freed as large a
+    block."""
     cdef size_t nbytes = table_bytes(pool, size)
     cdef void* granules = mmap(NULL, nbytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
     if granules == MAP_FAILED:
@@ -37,6 +56,7 @@ cdef inline Granule* granule_at(PoolState* pool, Region* region, uintptr_t addre
 
 
 cdef Page page_at(PoolState* pool, Heap* heap, uintptr_t address) noexcept nogil:
+    """One must have been noted there."""
     cdef Region* region = region_at(heap, address)
     cdef Granule* granule = granule_at(pool, region, address)
     cdef size_t unit = pool.context.granularity

@@ -1,10 +1,5 @@
 # Free ranges by size, 32 classes to each power of two. Inserting, removing and finding take constant time.
 
-from libc.stdint cimport uint64_t
-
-from gpualloc.engine.runtime.platform cimport highest_bit, lowest_bit
-from gpualloc.engine.state cimport ALIGNMENT_BITS, Block, Index
-
 
 cdef inline uint64_t bit(unsigned position) noexcept nogil:
     return <uint64_t>1 << (position & 63)
@@ -59,10 +54,6 @@ cdef inline Block* index_first(Index* index, unsigned size_class) noexcept nogil
         word = lowest_bit(bits)
         bits = index.words[word]
     return index.heads[(word << 6) + lowest_bit(bits)]
-
-
-cdef inline Block* index_following(Block* block) noexcept nogil:
-    return block.next if block.next != NULL else index_first(block.index, block.size_class + 1)
 
 
 cdef inline Block* tighter(Block* one, Block* other) noexcept nogil:

@@ -2,32 +2,7 @@
 # (pending). Neighbours in one index are always merged, except pending ones; others are joined only when a request
 # needs both, so that streams do not come to wait for each other by accident.
 
-from gpualloc.engine.heap.index cimport index_insert, index_remove
-from gpualloc.engine.heap.store cimport store_give, store_take
-from gpualloc.engine.state cimport FREE, HUGE_HEAP, LARGE_HEAP, SMALL_LIMIT, SPARE, Block, Heap, Index, Lane
-from gpualloc.engine.state cimport PoolState, Region, Space
-
-cdef struct Cursor:                 # a walk over a heap's free ranges: ready ones, each lane's, then pending ones
-    Heap* heap
-    Lane* lane                      # the next one whose cache is to be walked
-    Index* index
-    unsigned size_class
-    Block* block
-
-cdef Block* cursor_start(Cursor* cursor, Heap* heap, size_t smallest) noexcept nogil
-cdef Block* cursor_advance(Cursor* cursor) noexcept nogil
-
-cdef bint heap_reserve_splits(PoolState* pool, size_t count, size_t fences) noexcept nogil
-cdef Block* heap_split(PoolState* pool, Block* block, size_t size) noexcept nogil
-cdef void heap_insert(PoolState* pool, Block* block) noexcept nogil
-cdef void heap_empty_bins(PoolState* pool, Lane* lane) noexcept nogil
-cdef void heap_settle_bins(PoolState* pool, Lane* lane) noexcept nogil
-cdef void heap_settle(PoolState* pool, Index* index) noexcept nogil
-cdef void heap_settle_pending(PoolState* pool, Heap* heap) noexcept nogil
 cdef void heap_list_by_size(Block* block) noexcept nogil    # for the exact backing, when a block becomes free
-
-cdef Block* heap_add_region(PoolState* pool, Heap* heap, Region* region) noexcept nogil
-cdef void heap_remove_region(PoolState* pool, Region* region) noexcept nogil
 
 
 cdef inline int heap_number_for(Space* space, size_t size) noexcept nogil:

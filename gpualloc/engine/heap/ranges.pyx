@@ -1,13 +1,9 @@
-from libc.stdlib cimport free
-
-from gpualloc.engine.heap.bins cimport bins_pop_any
-from gpualloc.engine.heap.granules cimport block_is_away, granules_destroy
-from gpualloc.engine.heap.index cimport class_of, index_first, index_following
-from gpualloc.engine.heap.owners cimport cache_numbered, cache_of
-from gpualloc.engine.heap.store cimport store_reserve
-from gpualloc.engine.heap.table cimport table_add, table_remove
-from gpualloc.engine.order.fences cimport fence_has_finished, fences_copy, fences_prune
-from gpualloc.engine.state cimport EDGE, EXACT, STRANDED, Cache, Fence
+cdef struct Cursor:                 # a walk over a heap's free ranges: ready ones, each lane's, then pending ones
+    Heap* heap
+    Lane* lane                      # the next one whose cache is to be walked
+    Index* index
+    unsigned size_class
+    Block* block
 
 
 cdef Block* cursor_start(Cursor* cursor, Heap* heap, size_t smallest) noexcept nogil:

@@ -1,15 +1,18 @@
-from libc.stdint cimport SIZE_MAX
+# Runs: neighbouring free ranges with different fences, which one request may take together.
+#
+# No index lists runs, so they are found by a sweep, which is cut short to keep a miss's time flat. Finding no run
+# therefore does not mean that there is none, and a measured length is a lower bound.
 
-from gpualloc.engine.heap.index cimport class_of, index_find, index_first, index_following, index_insert, index_remove
-from gpualloc.engine.heap.index cimport tighter
-from gpualloc.engine.heap.owners cimport cache_of
-from gpualloc.engine.heap.ranges cimport Cursor, block_join_next, cursor_advance, cursor_start, heap_reserve_splits
-from gpualloc.engine.heap.ranges cimport heap_split
-from gpualloc.engine.heap.table cimport table_find, table_find_next, table_remove
-from gpualloc.engine.order.fences cimport fence_has_finished, fences_clear, fences_count, stream_await_all
-from gpualloc.engine.runtime.platform cimport OK, OUT_OF_HOST_MEMORY
-from gpualloc.engine.runtime.slow_path cimport invariant_broken, sweep_of
-from gpualloc.engine.state cimport EXACT, FREE, Cache, Fence, Index, Link
+cdef struct Requester:              # who asks, and so which unfinished fences are no obstacle
+    Lane* lane                      # its own; NULL if it can take only what has finished
+    bint waits                      # any that has an event
+
+
+cdef inline Block* block_at(Block* block, uintptr_t address) noexcept nogil:
+    """Walks down from `block` to the one that has `address`."""
+    while block.address > address:
+        block = block.before
+    return block
 
 
 cdef bint range_suits(Block* block, Requester requester) noexcept nogil:
@@ -25,6 +28,7 @@ cdef bint range_suits(Block* block, Requester requester) noexcept nogil:
 
 
 cdef size_t run_below(Block* following, Requester requester, size_t enough, size_t looks) noexcept nogil:
+    """Each stops once it has `enough` bytes, or has looked at `looks` ranges."""
     cdef size_t size = 0
     while size < enough and looks > 0 and range_suits(following.before, requester):
         following = following.before
@@ -134,7 +138,8 @@ cdef bint follows_in_sweep(Block* block, Requester requester) noexcept nogil:
 
 
 cdef int run_await(SlowPath* slow, Lane* lane, Block* first, uintptr_t end) noexcept nogil:
-    """Also checks what every search and plan promises: that the ranges are free, and that `lane` can wait for them."""
+    """On the GPU. Also checks what every search and plan promises: that the ranges are free, and that `lane` can wait
+    for them."""
     cdef int status = OK
     while status == OK:
         if not range_suits(first, Requester(lane, slow.can_wait)):
@@ -154,6 +159,8 @@ cdef size_t run_carving_fences(Block* first, uintptr_t end) noexcept nogil:
 
 
 cdef Block* run_carve(PoolState* pool, Block* first, uintptr_t address, size_t size) noexcept nogil:
+    """Makes one unlisted block, with no fences, of that part of a run or a hole. `first` has `address`, and keeps what
+    lies below it. Needs two reserved splits, and as many fences as `run_carving_fences` says."""
     cdef Block* last = first
     cdef Index* index = first.index
     index_remove(first)
@@ -175,6 +182,7 @@ cdef Block* run_carve(PoolState* pool, Block* first, uintptr_t address, size_t s
 
 
 cdef int run_take(SlowPath* slow, Lane* lane, Block* first, size_t size) noexcept nogil:
+    """Awaits, then carves."""
     cdef int status = run_await(slow, lane, first, first.address + size)
     if status != OK:
         return status

@@ -1,12 +1,12 @@
-from libc.stdint cimport uintptr_t
-from libc.stdlib cimport free
-from libc.string cimport memset
-
 cdef extern from "<stdlib.h>" nogil:
     void* aligned_alloc(size_t alignment, size_t size)
 
 cdef enum:
     CHUNK_NODES = 1024              # the first of them links the chunks
+
+
+cdef inline bint store_reserve(Store* store, size_t count) noexcept nogil:
+    return store.spare_count >= count or store_grow(store, count)
 
 
 cdef bint store_grow(Store* store, size_t count) noexcept nogil:

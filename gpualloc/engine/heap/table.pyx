@@ -1,7 +1,5 @@
-from libc.stdlib cimport calloc, free
-
-from gpualloc.engine.runtime.platform cimport highest_bit
-from gpualloc.engine.state cimport FIRST_BUCKETS
+cdef inline Link* table_find_next(Link* link) noexcept nogil:
+    return link_with_key(link.next, link.key)
 
 
 cdef void table_init(Table* table) noexcept nogil:
@@ -46,6 +44,7 @@ cdef void table_add(Table* table, Link* link, uint64_t key) noexcept nogil:
 
 
 cdef void table_remove(Table* table, Link* link) noexcept nogil:
+    """Does nothing if it is in no table."""
     if link.referrer == NULL:
         return
     link.referrer[0] = link.next

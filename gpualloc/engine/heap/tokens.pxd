@@ -1,12 +1,6 @@
 # The token by which a caller names a live block: its node's address, so that a free needs no lookup, and the node's
 # generation, so that a stale token is refused. A node whose generations are used up is replaced, so none ever repeats.
 
-from libc.stdint cimport uint32_t, uint64_t, uintptr_t
-
-from gpualloc.engine.heap.store cimport ADDRESS_BITS, NODE_ALIGNMENT_BITS, store_reserve, store_take
-from gpualloc.engine.runtime.platform cimport BlockHandle, likely
-from gpualloc.engine.state cimport LIVE, SPARE, Block, Lane, PoolState
-
 cdef enum:
     GENERATION_SHIFT = 41           # ADDRESS_BITS - NODE_ALIGNMENT_BITS
     MOST_GENERATIONS = 8388607      # all that the other 23 bits hold
@@ -48,20 +42,3 @@ cdef inline void block_hand_out(Block* block, Lane* lane, size_t nbytes, BlockHa
 
 cdef inline bint is_worn_out(PoolState* pool, Block* block) noexcept nogil:
     return block.generation >= pool.cutoffs.generations
-
-
-cdef inline Block* block_renew(PoolState* pool, Block* worn) noexcept nogil:
-    """Moves a live block to another node. If the host has no memory for one, this one's generations start again."""
-    if not store_reserve(&pool.blocks, 1):
-        worn.generation = 0
-        return worn
-    cdef Block* block = <Block*>store_take(&pool.blocks)
-    cdef uint32_t generation = block.generation
-    block[0] = worn[0]
-    block.generation = generation
-    block.before.after = block
-    if block.after != NULL:         # the highest entry of a stack has none
-        block.after.before = block
-    worn.state = SPARE
-    pool.blocks.worn_out += 1
-    return block

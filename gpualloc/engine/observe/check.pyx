@@ -1,21 +1,3 @@
-from libc.stdint cimport uint64_t, uintptr_t
-from libc.string cimport memcpy, memset
-
-from gpualloc.engine.heap.granules cimport Page, block_is_away, page_at, page_is_away
-from gpualloc.engine.heap.index cimport bit, class_of
-from gpualloc.engine.heap.owners cimport cache_numbered, cache_of
-from gpualloc.engine.heap.store cimport store_taken
-from gpualloc.engine.observe.counters cimport live_blocks_of
-from gpualloc.engine.observe.debug cimport debug_drain
-from gpualloc.engine.order.fences cimport fence_has_finished, lane_has_caught_up
-from gpualloc.engine.runtime.failure cimport last_failure
-from gpualloc.engine.runtime.platform cimport CORRUPTED, FORKED, OK, lock_acquire, lock_release
-from gpualloc.engine.runtime.slow_path cimport invariant_broken, slow_path_begin, slow_path_end
-from gpualloc.engine.state cimport ALIGNMENT, BIN_COUNT, BINNED, BURIED, CLASS_COUNT, CLASS_WORDS, EDGE, FAULT_BYTES
-from gpualloc.engine.state cimport FREE, HEAP_COUNT, HOLE, LIVE, MARK_COUNT, PAGED, QUARANTINED, RETIRING, Bins, Block
-from gpualloc.engine.state cimport ASLEEP, ON_CARD, SPILLED, STRANDED, Cache, Counters, Fence, Heap, Index, Lane, Region
-from gpualloc.engine.state cimport SlowPath, Space, StackState
-
 cdef struct Audit:                  # the walk by address adds to these, and the walk by list takes it off again
     const char* broken
     size_t nodes

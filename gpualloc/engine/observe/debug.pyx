@@ -1,18 +1,8 @@
-from libc.stdint cimport uint8_t, uintptr_t
-from libc.stdio cimport fprintf, snprintf, stderr
-from libc.stdlib cimport free, malloc
+# Debug mode: guard bytes behind each block, and a quarantine in which freed blocks must keep their poison.
+# Everything here waits on the host, and so releases the lock. Blocks that a capture touches go unchecked.
 
-from gpualloc._driver cimport DRIVER_OK, Context
-from gpualloc.engine.heap.granules cimport block_is_away
-from gpualloc.engine.heap.ranges cimport heap_insert
-from gpualloc.engine.heap.store cimport store_contains
-from gpualloc.engine.heap.tokens cimport block_of, is_latest
-from gpualloc.engine.order.fences cimport fence_has_finished, fences_clear, host_await, lane_publish
-from gpualloc.engine.runtime.failure cimport last_failure
-from gpualloc.engine.runtime.platform cimport CORRUPTED, OK, lock_acquire, lock_release
-from gpualloc.engine.runtime.registry cimport registry_next
-from gpualloc.engine.runtime.slow_path cimport has_flag, slow_path_relock, slow_path_unlock
-from gpualloc.engine.state cimport DEBUGGING, FAULT_BYTES, LIVE, MIB, QUARANTINED, Fence, PoolState
+cdef enum:
+    GUARD_BYTES = 256
 
 cdef enum:
     GUARD = 0xFD
@@ -40,7 +30,7 @@ cdef int finish_work(Context* context, void* stream) noexcept nogil:
     return context.driver.stream_synchronize(context, stream) and context.driver.stream_synchronize(context, stream)
 
 
-cdef bint fill(SlowPath* slow, uintptr_t address, size_t size, uint8_t value, void* stream) noexcept nogil:
+cdef bint debug_fill(SlowPath* slow, uintptr_t address, size_t size, uint8_t value, void* stream) noexcept nogil:
     cdef Context* context = &slow.pool.context
     begin_inspection(slow)
     cdef int code = context.driver.fill_async(context, address, value, 1, size, stream)
@@ -78,7 +68,7 @@ cdef const char* site_of(Block* block) noexcept nogil:
     return block.site if block.site != NULL else UNKNOWN_SITE
 
 
-cdef int report(PoolState* pool, Block* block, const char* what, size_t offset) noexcept nogil:
+cdef int debug_report(PoolState* pool, Block* block, const char* what, size_t offset) noexcept nogil:
     """Prints as well, because frees by the collector and by frameworks cannot raise."""
     snprintf(pool.fault, FAULT_BYTES, "%s at byte %zu of the %zu-byte block allocated at %s",
              what, offset, block.requested, site_of(block))
@@ -88,9 +78,10 @@ cdef int report(PoolState* pool, Block* block, const char* what, size_t offset) 
 
 
 cdef void debug_guard(SlowPath* slow, Block* block) noexcept nogil:
+    """On one that has just been handed out."""
     cdef size_t size = block.size - block.requested
     if slow.can_wait and not block_is_away(block):
-        block.is_guarded = fill(slow, block.address + block.requested, size, GUARD, block.fence.lane.stream)
+        block.is_guarded = debug_fill(slow, block.address + block.requested, size, GUARD, block.fence.lane.stream)
 
 
 cdef bint prepare_inspection(SlowPath* slow, Block* block) noexcept nogil:
@@ -110,6 +101,7 @@ cdef bint prepare_inspection(SlowPath* slow, Block* block) noexcept nogil:
 
 
 cdef int debug_quarantine(SlowPath* slow, Block* block) noexcept nogil:
+    """Takes over a block with sealed fences."""
     cdef PoolState* pool = slow.pool
     cdef int status = OK
     block.is_guarded = False
@@ -122,8 +114,8 @@ cdef int debug_quarantine(SlowPath* slow, Block* block) noexcept nogil:
         slow, block.address + block.requested, block.size - block.requested, GUARD
     )
     if offset != INTACT:
-        status = report(pool, block, "overrun", block.requested + offset)
-    if not fill(slow, block.address, block.size, POISON, pool.inspection_stream):
+        status = debug_report(pool, block, "overrun", block.requested + offset)
+    if not debug_fill(slow, block.address, block.size, POISON, pool.inspection_stream):
         heap_insert(pool, block)
         return status
 
@@ -148,7 +140,7 @@ cdef int debug_drain(SlowPath* slow, size_t keep) noexcept nogil:
         pool.quarantined_bytes -= block.size
         offset = first_difference(slow, block.address, block.size, POISON)
         if offset != INTACT:
-            status = report(pool, block, "write after free", offset)
+            status = debug_report(pool, block, "write after free", offset)
         heap_insert(pool, block)
     return status
 
@@ -170,6 +162,7 @@ cdef bint describe_refused(PoolState* pool, BlockHandle* handle) noexcept nogil:
 
 
 cdef void debug_refuse(SlowPath* slow, BlockHandle* handle) noexcept nogil:
+    """Says why a token was not accepted."""
     cdef bint is_described = False
     cdef int* ticket
     slow_path_unlock(slow)

@@ -1,8 +1,5 @@
 # Writes a pool's allocations and frees to a file, in RMM's log format. The pool's lock guards a recorder.
-
-from libc.stdint cimport uintptr_t
-
-from gpualloc._driver cimport Context
+# A row is formatted by hand: snprintf alone would cost more than the rest of an allocation.
 
 cdef enum Action:
     ACTION_ALLOCATE
@@ -29,7 +26,5 @@ cdef Recorder* recorder_open(int descriptor, bint with_sites, const Context* con
 # Returns `recorder_is_behind`.
 cdef bint recorder_write(Recorder* recorder, Action action, uintptr_t address, size_t nbytes, void* stream,
                          const char* site) noexcept nogil
-# True while megabytes wait for a slow reader. The caller should then pause, without the lock or the GIL.
-cdef bint recorder_is_behind(Recorder* recorder) noexcept nogil
 # Flushes, closes and frees. Returns the errno of the first write that failed, or 0.
 cdef int recorder_close(Recorder* recorder) noexcept nogil

@@ -1,17 +1,3 @@
-# A row is formatted by hand: snprintf alone would cost more than the rest of an allocation.
-
-from libc.stdint cimport int64_t, uint64_t
-from libc.stdlib cimport calloc, free, realloc
-from libc.string cimport memcpy, memset, strlen
-from libc.time cimport localtime_r, time_t, tm
-from posix.stat cimport S_IFMT, S_IFREG, fstat, struct_stat
-from posix.time cimport CLOCK_REALTIME, clock_gettime, timespec
-from posix.unistd cimport close, getpid
-
-from gpualloc._driver cimport DRIVER_OK, Scope
-from gpualloc.engine.observe.writer cimport Writer, writer_backlog, writer_close, writer_open, writer_send
-from gpualloc.engine.observe.writer cimport writer_wait_briefly
-
 cdef extern from *:
     """
     #include <sys/syscall.h>
@@ -80,7 +66,6 @@ POWERS_OF_TEN[:] = [int("1" + "0" * zeros) for zeros in range(20)]
 
 
 # Each `put_` function returns the position after what it wrote.
-
 cdef inline char* put_text(char* out, const char* text) noexcept nogil:
     cdef size_t length = strlen(text)   # of a literal, so the compiler knows it
     memcpy(out, text, length)
@@ -173,7 +158,7 @@ cdef void refresh_prefix(Recorder* recorder, long thread, time_t second) noexcep
     recorder.second = second
 
 
-cdef void flush(Recorder* recorder) noexcept nogil:
+cdef void recorder_flush(Recorder* recorder) noexcept nogil:
     writer_send(recorder.writer, recorder.text, recorder.length)
     recorder.length = 0
 
@@ -199,7 +184,7 @@ cdef Recorder* recorder_open(int descriptor, bint with_sites, const Context* con
         recorder.context, recorder.reserved_bytes = context, reserved_bytes
         out = put_text(out, ",Outside")
     recorder.length = put_text(out, "\n") - recorder.text
-    flush(recorder)
+    recorder_flush(recorder)
     writer_wait_briefly(writer)
     return recorder
 
@@ -252,18 +237,19 @@ cdef void flush_in_time(Recorder* recorder, Action action, int64_t moment) noexc
     """The short waits bound what a crash can lose. A file that keeps up with the rows makes nobody wait for long."""
     if recorder.is_regular_file:
         writer_wait_briefly(recorder.writer)
-    flush(recorder)
+    recorder_flush(recorder)
     recorder.flushed_at = moment
     if action == ACTION_FAILURE or recorder.is_regular_file and is_older(recorder.written_at, moment, FLUSH_AGE_NS):
         writer_wait_briefly(recorder.writer)
 
 
 cdef bint recorder_is_behind(Recorder* recorder) noexcept nogil:
+    """True while megabytes wait for a slow reader. The caller should then pause, without the lock or the GIL."""
     return writer_backlog(recorder.writer) > LONGEST_BACKLOG
 
 
 cdef int recorder_close(Recorder* recorder) noexcept nogil:
-    flush(recorder)
+    recorder_flush(recorder)
     cdef int error = writer_close(recorder.writer)
     free(recorder.is_described)
     free(recorder)

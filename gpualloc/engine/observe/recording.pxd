@@ -1,8 +1,4 @@
 # Tying a recorder to a pool. Each pool_ call takes the lock itself.
 
-from gpualloc.engine.observe.recorder cimport Recorder
-from gpualloc.engine.state cimport PoolState, SlowPath
-
 cdef bint pool_start_recording(PoolState* pool, Recorder* recorder, bint with_sites) noexcept nogil
 cdef Recorder* pool_stop_recording(PoolState* pool) noexcept nogil
-cdef void recording_pause(SlowPath* slow) noexcept nogil

@@ -1,11 +1,3 @@
-from posix.unistd cimport usleep
-
-from gpualloc.engine.observe.recorder cimport ACTION_ALLOCATE, recorder_is_behind, recorder_write
-from gpualloc.engine.observe.survey cimport block_stream, first_block, following_block
-from gpualloc.engine.runtime.platform cimport lock_acquire, lock_release
-from gpualloc.engine.runtime.slow_path cimport is_forked, set_flag, slow_path_relock, slow_path_unlock
-from gpualloc.engine.state cimport LIVE, RECORDER_BEHIND, WANT_SITES, Block
-
 cdef unsigned PAUSE_MICROSECONDS = 1000
 
 

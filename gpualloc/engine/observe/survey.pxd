@@ -1,9 +1,5 @@
 # What a pool holds. Each pool_ call takes the lock itself, and gives FORKED in a forked child.
 
-from libc.stdint cimport uint64_t, uintptr_t
-
-from gpualloc.engine.state cimport Block, Counters, PoolState, Space
-
 cdef enum Use:
     USE_LIVE
     USE_IDLE
@@ -38,9 +34,6 @@ cdef struct BlockRecord:
     bint starts_segment
     uint64_t space_key              # of the graphs that hold a free range
 
-cdef Block* first_block(PoolState* pool) noexcept nogil     # these walk every block, under the caller's lock
-cdef Block* following_block(PoolState* pool, Block* block) noexcept nogil
-
 cdef int pool_counters(PoolState* pool, Counters* counters) noexcept nogil      # no driver call
 cdef Pressure pool_pressure(PoolState* pool) noexcept nogil
 cdef int pool_reset_peaks(PoolState* pool) noexcept nogil
@@ -51,7 +44,3 @@ cdef int pool_records(PoolState* pool, BlockRecord** records, size_t* count) noe
 
 cdef inline bint has_eased(Pressure before, Pressure now) noexcept nogil:
     return now.own_bytes < before.own_bytes or now.rival_bytes < before.rival_bytes or now.ceiling > before.ceiling
-
-
-cdef inline void* block_stream(Block* block) noexcept nogil:
-    return block.fence.lane.stream if block.fence.lane != NULL else NULL

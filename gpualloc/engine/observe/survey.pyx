@@ -1,17 +1,5 @@
-from libc.stdlib cimport malloc
-from libc.string cimport memset
-
-from gpualloc.engine.backing.away cimport away_sort
-from gpualloc.engine.heap.index cimport index_first, index_following
-from gpualloc.engine.heap.owners cimport cache_numbered, first_heap, next_heap
-from gpualloc.engine.observe.counters cimport counters_of, fold_peak
-from gpualloc.engine.order.fences cimport fence_has_finished, lane_has_caught_up
-from gpualloc.engine.order.progress cimport heaps_settle_pending, lanes_poll
-from gpualloc.engine.runtime.platform cimport FORKED, OK, OUT_OF_HOST_MEMORY, lock_acquire, lock_release
-from gpualloc.engine.runtime.registry cimport pools_compete, registry_next
-from gpualloc.engine.runtime.slow_path cimport is_forked, slow_path_begin, slow_path_end
-from gpualloc.engine.state cimport BIN_COUNT, EDGE, HEAP_COUNT, HOLE, LIVE, RETIRING, Cache, Fence, Index, Lane, Region
-from gpualloc.engine.state cimport STRANDED, Heap, SlowPath, StackState
+cdef inline void* block_stream(Block* block) noexcept nogil:
+    return block.fence.lane.stream if block.fence.lane != NULL else NULL
 
 
 cdef Block* first_from(Heap* heap, Region* region) noexcept nogil:
@@ -22,6 +10,7 @@ cdef Block* first_from(Heap* heap, Region* region) noexcept nogil:
 
 
 cdef Block* first_block(PoolState* pool) noexcept nogil:
+    """These walk every block, under the caller's lock."""
     return first_from(first_heap(pool), first_heap(pool).regions)
 
 

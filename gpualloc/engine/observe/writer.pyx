@@ -1,17 +1,8 @@
-from libc.errno cimport EINTR, ENOMEM, errno
-from libc.stdlib cimport calloc, free, malloc
-from libc.string cimport memcpy
-from posix.signal cimport SIG_SETMASK, sigfillset, sigset_t
-from posix.time cimport CLOCK_REALTIME, clock_gettime, timespec
-from posix.unistd cimport close, write
+# Writes text to a file on a thread of its own, so that a slow reader holds up nobody who has a lock or the GIL.
+# The thread lives only while there is something to write. One caller at a time may use a writer.
 
 cdef extern from "<pthread.h>" nogil:
-    ctypedef struct pthread_mutex_t:
-        pass
     ctypedef unsigned long pthread_t
-    int pthread_mutex_init(pthread_mutex_t*, void*)
-    int pthread_mutex_lock(pthread_mutex_t*)
-    int pthread_mutex_unlock(pthread_mutex_t*)
     int pthread_create(pthread_t*, void*, void* (*)(void*) noexcept nogil, void*)
     int pthread_join(pthread_t, void**)
     int pthread_timedjoin_np(pthread_t, void**, const timespec*)
@@ -24,7 +15,6 @@ cdef extern from * nogil:
 
 cdef enum:
     PATIENCE_NS = 100000000
-    NS_PER_SECOND = 1000000000
 
 cdef struct Chunk:                  # its text follows it
     Chunk* next
@@ -44,6 +34,7 @@ cdef struct Writer:
 
 
 cdef Writer* writer_open(int descriptor) noexcept nogil:
+    """Takes over the descriptor, unless it gives NULL."""
     cdef Writer* writer = <Writer*>calloc(1, sizeof(Writer))
     if writer != NULL:
         writer.descriptor = descriptor
@@ -97,6 +88,7 @@ cdef void start_thread(Writer* writer) noexcept nogil:
 
 
 cdef void writer_send(Writer* writer, const char* text, size_t length) noexcept nogil:
+    """Copies, and never waits."""
     cdef Chunk* chunk = <Chunk*>malloc(sizeof(Chunk) + length)
     cdef bint must_start = False
     if chunk != NULL:
@@ -120,6 +112,8 @@ cdef void writer_send(Writer* writer, const char* text, size_t length) noexcept 
 
 
 cdef void writer_wait_briefly(Writer* writer) noexcept nogil:
+    """Gives what was sent a tenth of a second to reach the file. After that has once run out, it does not wait again
+    until the file has caught up."""
     cdef timespec deadline
     if writer.must_join and not writer.is_stuck:
         clock_gettime(CLOCK_REALTIME, &deadline)
@@ -129,10 +123,12 @@ cdef void writer_wait_briefly(Writer* writer) noexcept nogil:
 
 
 cdef size_t writer_backlog(Writer* writer) noexcept nogil:
+    """The bytes sent and not yet written."""
     return __atomic_load_n(&writer.backlog, __ATOMIC_RELAXED)
 
 
 cdef int writer_close(Writer* writer) noexcept nogil:
+    """Waits however long it takes, closes and frees. Returns the errno of the first failure, or 0."""
     if writer.must_join:
         pthread_join(writer.thread, NULL)
     cdef int error = writer.error

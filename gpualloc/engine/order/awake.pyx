@@ -1,12 +1,14 @@
-from libc.stdlib cimport calloc, free, realloc
+# Which lanes are awake. A miss polls only those, and only those have a cache, so that a stream with nothing pending
+# costs no time and little memory, however many there are.
 
-from gpualloc._driver cimport Context
-from gpualloc.engine.heap.table cimport table_remove
-from gpualloc.engine.order.fences cimport lane_has_caught_up
-from gpualloc.engine.state cimport BORROWED, MARK_COUNT
+
+cdef inline bint lane_defers_events(Lane* lane) noexcept nogil:
+    """Memory that the host touches is reused only once finished, which an event recorded at the free shows soonest."""
+    return lane.attached > 0 and lane.space.reuses_in_order
 
 
 cdef Lane* lane_open(Space* space, PoolState* pool, void* stream) noexcept nogil:
+    """NULL without host memory."""
     cdef Lane* lane = pool.spare_lanes
     if lane != NULL:
         pool.spare_lanes = lane.next
@@ -40,6 +42,7 @@ cdef void lane_attach(Lane* lane, int change) noexcept nogil:
 
 
 cdef bint lane_equip(Lane* lane) noexcept nogil:
+    """Wakes it and gives it a cache; False without host memory."""
     if lane.cache == NULL:
         lane.cache = <Cache*>calloc(1, sizeof(Cache))
         lane_attach(lane, 0)
@@ -47,6 +50,7 @@ cdef bint lane_equip(Lane* lane) noexcept nogil:
 
 
 cdef Cache* lane_equip_for(Lane* lane, Space* space) noexcept nogil:
+    """The same for any space; or NULL."""
     cdef Cache** caches = lane.other_caches
     if not lane_equip(lane) or space.number == 0:
         return lane.cache
@@ -64,6 +68,7 @@ cdef Cache* lane_equip_for(Lane* lane, Space* space) noexcept nogil:
 
 
 cdef void lane_unequip(Lane* lane) noexcept nogil:
+    """Its caches must be empty."""
     cdef size_t position
     for position in range(lane.other_count):
         free(lane.other_caches[position])
@@ -84,7 +89,8 @@ cdef void lane_retire(PoolState* pool, Lane* lane) noexcept nogil:
 
 
 cdef void lanes_put_to_sleep(PoolState* pool, Lane* spared) noexcept nogil:
-    """Those that woke last stay awake: they are the likeliest to be used again, and waking takes microseconds."""
+    """Right after they have been settled. Those that woke last stay awake: they are the likeliest to be used again, and
+    waking takes microseconds."""
     cdef Lane** link = &pool.space.lanes
     cdef Lane* lane
     cdef size_t unused = 0, quiet = 0

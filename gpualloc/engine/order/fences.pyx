@@ -1,13 +1,19 @@
-from gpualloc._driver cimport DRIVER_OK, NOT_CAPTURING, CaptureStatus, Context
-from gpualloc.engine.heap.store cimport store_give, store_take
-from gpualloc.engine.runtime.failure cimport driver_status
-from gpualloc.engine.runtime.platform cimport OK
-from gpualloc.engine.runtime.slow_path cimport slow_path_relock, slow_path_unlock
-from gpualloc.engine.state cimport MARK_COUNT, Mark
+cdef inline bint fence_has_finished(Fence* fence) noexcept nogil:
+    return fence.lane == NULL or fence.sequence <= fence.lane.finished
+
+
+cdef inline bint lane_has_caught_up(Lane* lane) noexcept nogil:
+    return lane.stamped <= lane.finished
+
+
+cdef inline bint lane_is_parked(Lane* lane) noexcept nogil:
+    """It has frees with no event, and its stream may be gone."""
+    return lane.stamped > lane.recorded and not lane.attached and not lane.is_graph
 
 
 cdef void fences_add(PoolState* pool, Fence* fences, Lane* lane, uint64_t sequence) noexcept nogil:
-    """In a long list a lane may come to stand twice, which costs a node and changes nothing."""
+    """A list starts with a Fence that is part of its block. Adding and copying need reserved nodes. In a long list a
+    lane may come to stand twice, which costs a node and changes nothing."""
     cdef Fence* fence = fences
     cdef size_t looks = 0
     while fence != NULL and looks < pool.cutoffs.uses:
@@ -54,6 +60,7 @@ cdef void fences_clear(PoolState* pool, Fence* fences) noexcept nogil:
 
 
 cdef void fences_prune(PoolState* pool, Fence* fences) noexcept nogil:
+    """Drops those that have finished."""
     cdef Fence* fence = fences
     while fence.next != NULL:
         if fence_has_finished(fence.next):
@@ -80,6 +87,7 @@ cdef Mark* mark_covering(Lane* lane, uint64_t sequence) noexcept nogil:
 
 
 cdef int lane_mark(SlowPath* slow, Lane* lane) noexcept nogil:
+    """The stream must be alive, and not capturing."""
     cdef Context* context = &slow.pool.context
     cdef int status = OK
     if lane.mark_count >= slow.pool.cutoffs.marks:
@@ -107,11 +115,13 @@ cdef bint stream_is_outside_capture(SlowPath* slow, void* stream) noexcept nogil
 
 
 cdef void lane_publish(SlowPath* slow, Lane* lane) noexcept nogil:
+    """Marks its latest frees, if that is safe now."""
     if lane.stamped > lane.recorded and lane.attached and stream_is_outside_capture(slow, lane.stream):
         lane_mark(slow, lane)      # if it fails, those frees stay out of other lanes' reach until the next try
 
 
 cdef void lane_finish(Lane* lane, uint64_t sequence) noexcept nogil:
+    """Notes that its work up to there has ended."""
     lane.finished = max(lane.finished, sequence)
     lane.recorded = max(lane.recorded, sequence)
     lane.pool.progress += 1
@@ -130,6 +140,7 @@ cdef void lane_poll(SlowPath* slow, Lane* lane) noexcept nogil:
 
 
 cdef int stream_await(SlowPath* slow, Lane* waiter, Lane* lane, uint64_t sequence) noexcept nogil:
+    """These need a fence that has been recorded. The host waits without the lock."""
     if lane == waiter or sequence <= lane.finished:
         return OK
     cdef Context* context = &slow.pool.context
@@ -159,6 +170,8 @@ cdef int host_await(SlowPath* slow, Lane* lane, uint64_t sequence) noexcept nogi
 
 
 cdef int host_await_context(SlowPath* slow) noexcept nogil:
+    """For all of the context's work, without the lock. It breaks any capture that is under way. Gives the driver's
+    code."""
     slow_path_unlock(slow)
     cdef int code = slow.pool.context.driver.synchronize(&slow.pool.context)
     slow_path_relock(slow)

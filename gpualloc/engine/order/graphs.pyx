@@ -1,14 +1,4 @@
-from libc.stdlib cimport calloc, free
-
-from gpualloc._driver cimport Context
-from gpualloc.engine.heap.table cimport table_add, table_find, table_find_next, table_remove
-from gpualloc.engine.order.fences cimport fences_prune
-from gpualloc.engine.runtime.failure cimport driver_status
-from gpualloc.engine.runtime.platform cimport OK, OUT_OF_HOST_MEMORY, atomic_add, atomic_exchange, atomic_load
-from gpualloc.engine.runtime.platform cimport atomic_replace
-from gpualloc.engine.runtime.slow_path cimport has_flag
-from gpualloc.engine.space cimport space_close, space_open, space_return_ranges
-from gpualloc.engine.state cimport LOST_CONTEXT, Capture
+# What ties captured memory to the life of the graphs that replay into it.
 
 cdef int graphs_in_process = 0
 
@@ -23,10 +13,12 @@ cdef void on_graph_destroyed(void* ended) noexcept nogil:
 
 
 cdef bint any_graph_exists() noexcept nogil:
+    """Known to any pool; if none does, no known capture is under way."""
     return atomic_load(&graphs_in_process) != 0
 
 
 cdef Space* space_with_key(PoolState* pool, uint64_t key) noexcept nogil:
+    """Opens it if need be; NULL without memory."""
     cdef Space* space = <Space*>table_find(&pool.spaces_by_key, key)
     if space == NULL:
         space = space_open(pool)
@@ -48,6 +40,7 @@ cdef void capture_end(PoolState* pool, Capture* capture) noexcept nogil:
 
 
 cdef void spaces_drain(PoolState* pool) noexcept nogil:
+    """Lets go of private spaces with no owner, once their work ends."""
     cdef Space** link = &pool.draining_spaces
     cdef Space* space
     while link[0] != NULL:
@@ -63,6 +56,7 @@ cdef void spaces_drain(PoolState* pool) noexcept nogil:
 
 
 cdef int space_of_capture(SlowPath* slow, void* stream, uint64_t key, Space** found) noexcept nogil:
+    """The space of the graph that `stream` is capturing, held by that graph. Graphs that give one `key` share it."""
     cdef PoolState* pool = slow.pool
     cdef Context* context = &pool.context
     cdef uint64_t capture_id
@@ -96,6 +90,7 @@ cdef int space_of_capture(SlowPath* slow, void* stream, uint64_t key, Space** fo
 
 
 cdef void graphs_reap(PoolState* pool) noexcept nogil:
+    """Closes the spaces whose graphs are all gone."""
     cdef Capture* ended = <Capture*>atomic_exchange(<void**>&pool.ended_captures, NULL)
     cdef Capture* capture
     while ended != NULL:

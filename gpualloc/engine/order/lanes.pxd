@@ -1,18 +1,6 @@
 # From a stream to its lane, and from the work queued there to a fence.
 
-from libc.stdint cimport uint64_t, uintptr_t
-
-from gpualloc._driver cimport DRIVER_OK, LEGACY_STREAM, NOT_CAPTURING, CaptureStatus, Context
-from gpualloc.engine.heap.table cimport table_find
-from gpualloc.engine.runtime.platform cimport likely
-from gpualloc.engine.state cimport Lane, PoolState, SlowPath, Space
-
 cdef Lane* lane_lookup(PoolState* pool, void* stream) noexcept nogil
-cdef int lane_resolve(SlowPath* slow, void* stream, uint64_t space_key, Lane** found) noexcept nogil
-cdef Lane* lane_in_space(Space* space, Lane* ordinary) noexcept nogil   # its part there; NULL without host memory
-cdef Lane* lane_attached_to(PoolState* pool, void* stream) noexcept nogil
-cdef Lane* lane_before_capture(PoolState* pool, void* stream) noexcept nogil
-cdef Lane* lane_seal(SlowPath* slow, Lane* lane, uint64_t* sequence) noexcept nogil
 
 
 cdef inline bint is_legacy(void* stream) noexcept nogil:

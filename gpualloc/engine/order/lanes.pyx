@@ -1,13 +1,3 @@
-from libc.stdint cimport UINT64_MAX
-
-from gpualloc._driver cimport CAPTURING, DRIVER_CAPTURE_INVALIDATED, DRIVER_INVALID_CONTEXT, DRIVER_INVALID_HANDLE
-from gpualloc.engine.heap.table cimport table_add, table_find_next
-from gpualloc.engine.order.awake cimport lane_defers_events, lane_open, lane_wake
-from gpualloc.engine.order.fences cimport lane_finish, lane_is_parked, lane_mark, lane_stamp
-from gpualloc.engine.order.graphs cimport space_of_capture
-from gpualloc.engine.runtime.failure cimport driver_status
-from gpualloc.engine.runtime.platform cimport INVALID_STREAM, OK, OUT_OF_HOST_MEMORY
-
 cdef uint64_t UNKNOWN_STREAM_ID = UINT64_MAX
 
 
@@ -113,7 +103,8 @@ cdef int resolve_capture(SlowPath* slow, void* stream, uint64_t space_key, Lane*
 
 
 cdef Lane* lane_in_space(Space* space, Lane* ordinary) noexcept nogil:
-    """The stream's captures get the same lane. A later stream with its handle does not: that is in no order with it."""
+    """Its part there; NULL without host memory. The stream's captures get the same lane. A later stream with its handle
+    does not: that is in no order with it."""
     cdef Lane* lane = space.lanes
     while lane != NULL:
         if lane.stream == ordinary.stream and lane.stream_id in (ordinary.stream_id, UNKNOWN_STREAM_ID):
@@ -126,7 +117,7 @@ cdef Lane* lane_in_space(Space* space, Lane* ordinary) noexcept nogil:
     return lane
 
 
-cdef inline bint is_idle(Context* context, Lane* lane) noexcept nogil:
+cdef inline bint stream_is_idle(Context* context, Lane* lane) noexcept nogil:
     return lane.is_always_idle or context.driver.stream_query(context, lane.stream) == DRIVER_OK
 
 
@@ -148,7 +139,7 @@ cdef Lane* lane_seal(SlowPath* slow, Lane* lane, uint64_t* sequence) noexcept no
         if can_mark and stream_id != lane.stream_id:    # another thread's own stream, which the legacy one follows
             return lane_seal(slow, &slow.pool.legacy, sequence)
     sequence[0] = lane_stamp(lane)
-    if can_mark and not lane.space.reuses_in_order and is_idle(context, lane):
+    if can_mark and not lane.space.reuses_in_order and stream_is_idle(context, lane):
         lane.clock += 1             # an idle stream needs no event, so the host can have the memory again at once
         lane_finish(lane, sequence[0])
     elif can_mark:

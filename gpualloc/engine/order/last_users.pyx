@@ -1,12 +1,4 @@
-from libc.stdlib cimport realloc
-
-from gpualloc.engine.heap.granules cimport block_is_away
-from gpualloc.engine.heap.ranges cimport heap_insert
-from gpualloc.engine.heap.store cimport store_reserve
-from gpualloc.engine.observe.counters cimport count_free
-from gpualloc.engine.order.fences cimport fences_add, lane_poll, lane_publish, stream_await
-from gpualloc.engine.runtime.platform cimport OK
-from gpualloc.engine.state cimport Block, LastUser
+# A stack's last users: for each part of its region above the head, the work that may still touch it.
 
 
 cdef bint users_reserve(StackState* stack, size_t count) noexcept nogil:
@@ -50,6 +42,7 @@ cdef void users_tidy(SlowPath* slow, StackState* stack) noexcept nogil:
 
 
 cdef bint stack_is_away(StackState* stack) noexcept nogil:
+    """Its region is, so that it must overflow."""
     cdef Block* region = stack.region
     while region != NULL and region.owner != <void*>stack.pool:     # an entry of another stack
         region = (<StackState*>region.owner).region
@@ -100,6 +93,7 @@ cdef bint users_pass_to_region(StackState* stack) noexcept nogil:
 
 
 cdef size_t stack_give_back(StackState* stack) noexcept nogil:
+    """Its region, if it is empty; returns the bytes."""
     stack.retry_below = 0
     if not stack.owns_region or stack.region == NULL or stack.head != 0 or not users_pass_to_region(stack):
         return 0

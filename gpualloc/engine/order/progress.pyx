@@ -1,18 +1,10 @@
-from libc.stdint cimport uint64_t
+# Learning, or waiting for, what the lanes have finished.
 
-from gpualloc._driver cimport DRIVER_CAPTURE_IMPLICIT, DRIVER_OK, NOT_CAPTURING, CaptureStatus, Context
-from gpualloc.engine.heap.owners cimport cache_numbered, first_heap, next_heap
-from gpualloc.engine.heap.ranges cimport heap_empty_bins, heap_settle, heap_settle_bins, heap_settle_pending
-from gpualloc.engine.order.awake cimport lanes_put_to_sleep
-from gpualloc.engine.order.fences cimport fence_has_finished, host_await, host_await_context, lane_finish
-from gpualloc.engine.order.fences cimport lane_has_caught_up, lane_is_parked, lane_poll, lane_publish
-from gpualloc.engine.order.fences cimport stream_is_outside_capture
-from gpualloc.engine.order.graphs cimport any_graph_exists, graphs_reap, spaces_drain
-from gpualloc.engine.runtime.failure cimport driver_status
-from gpualloc.engine.runtime.platform cimport INVALID_STREAM, OK
-from gpualloc.engine.runtime.slow_path cimport slow_path_nap
-from gpualloc.engine.space cimport space_vacate
-from gpualloc.engine.state cimport BORROWED, HEAP_COUNT, Block, Cache, Heap, Space
+
+cdef inline void lanes_tidy(SlowPath* slow) noexcept nogil:
+    """Without this, a program that never misses would keep a lane awake for every stream that it has had."""
+    if slow.pool.space.lane_count > 2 * slow.pool.lanes_after_tidy + slow.pool.cutoffs.unused_lanes:
+        lanes_gather(slow, NULL)
 
 
 cdef void lanes_poll(SlowPath* slow, Lane* spared) noexcept nogil:
@@ -132,6 +124,7 @@ cdef int vacate_released(SlowPath* slow) noexcept nogil:
 
 
 cdef bint lanes_are_capturing(SlowPath* slow) noexcept nogil:
+    """Of those whose streams are known to be alive."""
     cdef Lane* lane = &slow.pool.legacy
     while lane != NULL and (not lane.attached or stream_is_outside_capture(slow, lane.stream)):
         lane = lane.next_made
@@ -139,7 +132,8 @@ cdef bint lanes_are_capturing(SlowPath* slow) noexcept nogil:
 
 
 cdef int lanes_refuse_capture(SlowPath* slow) noexcept nogil:
-    """A stream that the pool does not hold can be asked only while a live block of its graph vouches for it."""
+    """INVALID_STREAM if one is known to be under way. A stream that the pool does not hold can be asked only while a
+    live block of its graph vouches for it."""
     cdef Context* context = &slow.pool.context
     cdef Lane* lane = &slow.pool.legacy
     cdef CaptureStatus capture = NOT_CAPTURING

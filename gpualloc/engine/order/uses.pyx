@@ -1,13 +1,9 @@
-from libc.stdint cimport UINT64_MAX, uintptr_t
+# The streams that a live block is used on, and the fences that they become when it is freed.
 
-from gpualloc._driver cimport PER_THREAD_STREAM
-from gpualloc.engine.heap.store cimport store_give, store_reserve
-from gpualloc.engine.order.awake cimport lane_wake
-from gpualloc.engine.order.fences cimport fence_has_finished, fences_add, fences_drop_next, fences_prune
-from gpualloc.engine.order.lanes cimport lane_before_capture, lane_resolve, lane_seal
-from gpualloc.engine.order.progress cimport lanes_poll
-from gpualloc.engine.runtime.platform cimport OK, OUT_OF_HOST_MEMORY
-from gpualloc.engine.state cimport Fence, PoolState
+
+cdef inline uint64_t key_for_uses(Block* block) noexcept nogil:
+    """While a live block's space is being sent requests, a capture that uses or frees it is one of that space's."""
+    return block.fence.lane.space.by_key.key if block.fence.lane.space.entries > 0 else 0
 
 
 cdef bint is_needless(PoolState* pool, Fence* use) noexcept nogil:
@@ -21,7 +17,7 @@ cdef void let_go(Lane* lane) noexcept nogil:
     lane_wake(lane)                 # so that it can be retired
 
 
-cdef void tidy(SlowPath* slow, Block* block) noexcept nogil:
+cdef void uses_tidy(SlowPath* slow, Block* block) noexcept nogil:
     """Keeps a long-lived block from collecting a use for every stream, thread and graph that the program has had."""
     cdef PoolState* pool = slow.pool
     cdef Fence* kept = &block.fence
@@ -63,7 +59,7 @@ cdef int uses_add(SlowPath* slow, Block* block, Lane* lane) noexcept nogil:
     fences_add(pool, &block.fence, lane, 0)
     lane.uses += 1
     if block.uses_until_tidy == 0:
-        tidy(slow, block)
+        uses_tidy(slow, block)
     return OK
 
 
@@ -73,6 +69,7 @@ cdef void seal_use(SlowPath* slow, Fence* use) noexcept nogil:
 
 
 cdef void uses_end(SlowPath* slow, Block* block, Lane* lane) noexcept nogil:
+    """Its stream will get no more work."""
     cdef Fence* use = block.fence.next
     while use != NULL:
         if use.lane == lane and use.sequence == 0:
@@ -81,6 +78,7 @@ cdef void uses_end(SlowPath* slow, Block* block, Lane* lane) noexcept nogil:
 
 
 cdef bint space_outlast(SlowPath* slow, Space* space, Lane* lane) noexcept nogil:
+    """A private space stays open until the work now queued on `lane` has ended. False without host memory."""
     cdef uint64_t sequence
     fences_prune(slow.pool, &space.eager_work)
     if not store_reserve(&slow.pool.fences, 1):

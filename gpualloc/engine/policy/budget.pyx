@@ -1,10 +1,4 @@
-from libc.stdint cimport SIZE_MAX, uint64_t
-
-from gpualloc._driver cimport DEVICE_MEMORY, DRIVER_OK, Context
-from gpualloc.engine.runtime.failure cimport driver_status
-from gpualloc.engine.runtime.platform cimport OK, OUT_OF_MEMORY
-from gpualloc.engine.runtime.slow_path cimport set_flag
-from gpualloc.engine.state cimport CROWDS_CARD, MIB, OVER_LIMIT, PAGED, SMALL_HEAP, Counters, Space
+# How much a pool may reserve: the hard bounds, and the slack that trades memory for fewer driver calls.
 
 # Slack, as a share of the demand. A pool that is still growing gets next to none. Moves that recur earn slack byte for
 # byte, which ends most repeating patterns of moves within a few percent. Beyond that, a pattern is unlikely to end, and
@@ -17,6 +11,20 @@ cdef size_t MOVES_EXCUSED_PER_BYTE = 20         # of new demand: those moves wer
 cdef size_t SMALL_HEAP_ALLOWANCE = 16 * MIB     # too little to be worth making one stream wait for another
 cdef size_t END_OF_CARD = 512 * MIB             # enough for the handles and plans of cuBLAS, cuFFT and NCCL
 cdef size_t LEAST_CARD = 4 * END_OF_CARD        # a smaller card is a simulated one, and could not spare it
+
+
+cdef inline size_t surplus(size_t amount, size_t needed) noexcept nogil:
+    return amount - needed if amount > needed else 0
+
+
+cdef inline size_t live_on_card(PoolState* pool) noexcept nogil:
+    """A little too low, since a page that is away need not be full."""
+    return surplus(pool.counters.live_bytes, pool.away_bytes)
+
+
+cdef inline size_t budget_short_of_end(PoolState* pool) noexcept nogil:
+    """How far the pool may grow by memory that will lie idle."""
+    return surplus(pool.idle_ceiling, pool.counters.reserved_bytes)
 
 
 cdef int device_room(SlowPath* slow, size_t released, size_t* room) noexcept nogil:
@@ -37,6 +45,7 @@ cdef int device_room(SlowPath* slow, size_t released, size_t* room) noexcept nog
 
 
 cdef int budget_room(SlowPath* slow, size_t released, size_t* room) noexcept nogil:
+    """What the limit and the device would allow once `released` bytes had been given back."""
     cdef int status = device_room(slow, released, room)
     room[0] = min(room[0], surplus(slow.pool.limit, slow.pool.counters.reserved_bytes - released))
     return status
@@ -60,6 +69,7 @@ cdef bint driver_has(PoolState* pool, size_t nbytes) noexcept nogil:
 
 
 cdef int budget_allows(SlowPath* slow, size_t nbytes, size_t released) noexcept nogil:
+    """OK, or OUT_OF_MEMORY."""
     cdef size_t room = SIZE_MAX
     if slow.pool.counters.reserved_bytes - released + nbytes > slow.pool.limit:
         return OUT_OF_MEMORY

@@ -1,7 +1,5 @@
 # Idle memory that goes back to the driver without a trim: when it has long been idle, or fills the end of the card.
 
-from gpualloc.engine.state cimport Lane, PoolState, SlowPath
-
 cdef struct Sample:
     size_t peak_live_bytes          # since the sample before
     size_t live_bytes
@@ -10,6 +8,3 @@ cdef struct Sample:
 cdef int pool_sample(PoolState* pool, Sample* sample) noexcept nogil
 # `needed` is the most that has lately been live. A pool that is not in use keeps no idle page at all.
 cdef int pool_release_unneeded(PoolState* pool, size_t needed, bint is_in_use) noexcept nogil
-
-# After a free under CROWDS_CARD.
-cdef void idle_uncrowd(SlowPath* slow, Lane* lane, size_t freed, bint may_wait) noexcept nogil

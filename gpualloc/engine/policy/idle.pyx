@@ -1,14 +1,3 @@
-from gpualloc.engine.heap.index cimport class_of, index_first, index_insert, index_remove
-from gpualloc.engine.heap.owners cimport cache_of, first_heap, next_heap
-from gpualloc.engine.observe.counters cimport fold_peak, live_blocks_of
-from gpualloc.engine.order.fences cimport host_await
-from gpualloc.engine.order.progress cimport lanes_await
-from gpualloc.engine.policy.budget cimport budget_room, live_on_card, surplus
-from gpualloc.engine.policy.trim cimport trim_finished, trim_foresee
-from gpualloc.engine.runtime.platform cimport FORKED, OK, lock_acquire, lock_release
-from gpualloc.engine.runtime.slow_path cimport is_forked, slow_path_begin, slow_path_end
-from gpualloc.engine.state cimport MIB, Block, Cache, Heap
-
 cdef size_t SMALLEST_PAGE = 2 * MIB
 cdef size_t WORTH_RELEASING = 16        # a pool in use is left alone until one part in so many is unneeded
 cdef size_t WORTH_A_WAIT = 256 * MIB
@@ -50,7 +39,7 @@ cdef bint set_aside(PoolState* pool) noexcept nogil:
     return has_any
 
 
-cdef bint has_pending(PoolState* pool) noexcept nogil:
+cdef bint pool_has_pending(PoolState* pool) noexcept nogil:
     cdef Heap* heap = first_heap(pool)
     while heap != NULL and heap.pending.bytes == 0:
         heap = next_heap(heap)
@@ -69,7 +58,7 @@ cdef int release_share(SlowPath* slow, size_t needed) noexcept nogil:
     cdef int status = trim_finished(slow, keep)
     if status == OK and pool.counters.reserved_bytes > keep:
         is_deferred = not pool.has_set_aside and set_aside(pool)
-        if is_deferred or has_pending(pool):
+        if is_deferred or pool_has_pending(pool):
             pool.has_set_aside = True
             needed = <size_t>(<double>demand * pool.counters.reserved_bytes / reserved)     # the rest follows later
     if status == OK:
@@ -94,8 +83,9 @@ cdef int pool_release_unneeded(PoolState* pool, size_t needed, bint is_in_use) n
 
 
 cdef void idle_uncrowd(SlowPath* slow, Lane* lane, size_t freed, bint may_wait) noexcept nogil:
-    """The program's next call may be to cuBLAS and not to the pool, so a free that can end the crowding waits for that.
-    Lesser ones release only what has finished, and so do not stall a job that lives at the end of the card."""
+    """After a free under CROWDS_CARD. The program's next call may be to cuBLAS and not to the pool, so a free that can
+    end the crowding waits for that. Lesser ones release only what has finished, and so do not stall a job that lives at
+    the end of the card."""
     cdef PoolState* pool = slow.pool
     cdef size_t room
     pool.freed_while_crowding += freed

@@ -1,5 +1,4 @@
 # The largest request that a pool can promise to serve now.
-
-from gpualloc.engine.state cimport PoolState
+# What a pool can promise to give. The promise must hold, so every doubt is settled towards less.
 
 cdef int pool_largest_allocatable(PoolState* pool, size_t* largest) noexcept nogil     # takes the lock itself

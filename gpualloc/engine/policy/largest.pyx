@@ -1,24 +1,3 @@
-# What a pool can promise to give. The promise must hold, so every doubt is settled towards less.
-
-from libc.stdint cimport SIZE_MAX
-
-from gpualloc._driver cimport MANAGED_MEMORY, PINNED_MEMORY, Context
-from gpualloc.engine.backing.slabs cimport SLAB_STEP
-from gpualloc.engine.observe.debug cimport GUARD_BYTES
-from gpualloc.engine.order.progress cimport lanes_gather
-from gpualloc.engine.policy.budget cimport budget_room
-from gpualloc.engine.policy.trim cimport Idle, trim_foresee, trim_to_budget
-from gpualloc.engine.runtime.failure cimport driver_status
-from gpualloc.engine.runtime.platform cimport FORKED, OK
-from gpualloc.engine.runtime.slow_path cimport has_flag, slow_path_begin, slow_path_end
-from gpualloc.engine.state cimport DEBUGGING, OVER_LIMIT, PAGED, SIZE_BITS, SlowPath
-
-cdef extern from "<unistd.h>" nogil:
-    long sysconf(int name)
-    enum:
-        _SC_PAGESIZE
-        _SC_AVPHYS_PAGES
-
 
 cdef size_t growth_step(PoolState* pool) noexcept nogil:
     if pool.space.backing == PAGED:

@@ -1,24 +1,11 @@
-from gpualloc._driver cimport PINNED_MEMORY
-from gpualloc.engine.backing.away cimport away_sort
-from gpualloc.engine.backing.regions cimport regions_drop_unused, regions_unmap_retired
-from gpualloc.engine.backing.slabs cimport slab_size, slabs_grow
-from gpualloc.engine.heap.owners cimport cache_of
-from gpualloc.engine.heap.ranges cimport may_be_huge
-from gpualloc.engine.heap.ring cimport is_ring, ring_advance, ring_find
-from gpualloc.engine.heap.runs cimport Requester, run_find, run_take
-from gpualloc.engine.observe.debug cimport debug_drain
-from gpualloc.engine.order.fences cimport host_await
-from gpualloc.engine.order.last_users cimport stacks_give_back
-from gpualloc.engine.order.progress cimport lanes_await, lanes_gather
-from gpualloc.engine.policy.budget cimport budget_allows, budget_note_demand, budget_slack, live_on_card, surplus
-from gpualloc.engine.policy.paging cimport paging_assemble, paging_grow, paging_mend, paging_note_failure
-from gpualloc.engine.policy.trim cimport trim_finished, trim_foresee, trim_heap, trim_other_pools, trim_to
-from gpualloc.engine.runtime.platform cimport OK, OUT_OF_MEMORY
-from gpualloc.engine.runtime.slow_path cimport slow_path_nap, slow_path_pause, sweep_of
-from gpualloc.engine.state cimport EXACT, HEAP_COUNT, HUGE_HEAP, MIB, PAGED, SLAB, PoolState
+# The one slow path of allocation: ever costlier ways to find memory, in order.
 
 cdef size_t LEAST_CACHE = 64 * MIB      # pending host memory and idle slabs are let grow to this, or to the demand
 cdef double PINNED_IN_A_SECOND = 3e9    # bytes, roughly
+
+
+cdef inline Heap* heap_for(Space* space, size_t size) noexcept nogil:
+    return &space.heaps[heap_number_for(space, size)]
 
 
 cdef int grow_within_slack(SlowPath* slow, Heap* heap, Lane* lane, size_t size, Requester requester,
@@ -193,6 +180,8 @@ cdef int obtain_with_remedies(SlowPath* slow, Heap* heap, Lane* lane, size_t siz
 
 
 cdef int miss_refill(SlowPath* slow, Space* space, Lane* lane, size_t size, Block** found) noexcept nogil:
+    """Gives an unlisted block of `size` bytes, safe to use on `lane`, which has a cache and is pinned. May release the
+    lock."""
     cdef PoolState* pool = slow.pool
     cdef Heap* heap = heap_for(space, size)
     cdef int number, status = obtain(slow, heap, lane, size, found)

@@ -1,8 +1,5 @@
-from gpualloc._driver cimport PINNED_MEMORY
-from gpualloc.engine.heap.owners cimport cache_of
-from gpualloc.engine.policy.budget cimport live_on_card
-from gpualloc.engine.state cimport EDGE, FREE, HUGE_HEAP, HUGE_LEAST, LARGE_HEAP, LIVE, MIB, SIZE_BITS, SMALL_LIMIT
-from gpualloc.engine.state cimport Block, Cache, Lane, Region
+# How large new pages are. The driver charges by the page, about 70 us to make one of any size and as much to move or
+# release it, so speed wants them large. A live block pins the pages that it partly covers, so memory wants them small.
 
 # A page is at most this part of the room that the pool has never needed, so pages shrink as a limit or the end of the
 # card comes near. docs/guarantees.md promises these sizes.
@@ -64,7 +61,8 @@ cdef inline size_t expected_demand(Space* space) noexcept nogil:
 
 
 cdef void page_refusal_note(PoolState* pool) noexcept nogil:
-    """A search for the largest batch trims, and tries a little less: only small pages let that use all the room.
+    """While the demand still counts the request that failed. A search for the largest batch trims, and tries a little
+    less: only small pages let that use all the room.
 
     Until a trim the pages stay as they are, or one hopeless request would slow a job for good.
     """
@@ -72,6 +70,7 @@ cdef void page_refusal_note(PoolState* pool) noexcept nogil:
 
 
 cdef void page_trim_note(PoolState* pool, size_t released) noexcept nogil:
+    """Before the demand is reset."""
     cdef Space* space = &pool.space
     if released >= LEAST_TRIM:
         space.former_demand //= 2
@@ -85,6 +84,7 @@ cdef size_t in_granules(PoolState* pool, double size) noexcept nogil:
 
 
 cdef size_t largest_page_of(PoolState* pool, Heap* heap) noexcept nogil:
+    """That it may make, or take from another."""
     cdef double[4] largest = [0, 8 * MIB, HUGE_LEAST, 512 * MIB]
     cdef double in_room = HUGE_PAGES_IN_ROOM if heap.number == HUGE_HEAP else PAGES_IN_ROOM
     cdef double bound = min(pool.limit, pool.capacity)
@@ -92,6 +92,7 @@ cdef size_t largest_page_of(PoolState* pool, Heap* heap) noexcept nogil:
 
 
 cdef size_t page_size_for(PoolState* pool, Heap* heap, size_t size) noexcept nogil:
+    """For a request of `size`."""
     cdef Space* space = heap.space
     cdef double bound = max(min(pool.limit, pool.available), 1), needed = expected_demand(space)
     cdef double room = max(bound - needed, 0.0), page, regrown
@@ -112,6 +113,7 @@ cdef size_t page_size_for(PoolState* pool, Heap* heap, size_t size) noexcept nog
 
 
 cdef size_t page_size_outgrown(PoolState* pool, Heap* heap, size_t size) noexcept nogil:
+    """Pages up to this size are better replaced than moved: 0 unless the pool moves far more than it can afford."""
     cdef Space* space = heap.space
     cdef bint is_dear = space.repeated_moves > 0 and page_credit(pool, space) < -MOST_DEBT
     cdef bint has_room = expected_demand(space) < ROOMY_SHARE * min(pool.limit, pool.available)
@@ -141,6 +143,7 @@ cdef bint would_waste_less(Heap* heap, size_t least_block, size_t waste) noexcep
 
 
 cdef void page_waste_note(PoolState* pool, Heap* heap, size_t used) noexcept nogil:
+    """For a heap that must grow although a request uses all its idle pages: `used` bytes of its free ones."""
     cdef Heap* huge = &heap.space.heaps[<int>HUGE_HEAP]
     cdef size_t free_bytes = heap.ready.bytes + heap.pending.bytes
     cdef Lane* lane = pool.space.lanes
@@ -161,5 +164,6 @@ cdef void page_waste_note(PoolState* pool, Heap* heap, size_t used) noexcept nog
 
 
 cdef void page_waste_forget(Heap* heap) noexcept nogil:
+    """It takes every block that it did at first."""
     heap.least_block = HUGE_LEAST if heap.number == HUGE_HEAP else SMALL_LIMIT
     heap.tolerated_waste = 0

@@ -1,18 +1,4 @@
-from libc.stdint cimport SIZE_MAX
-from libc.stdlib cimport free
-
-from gpualloc.engine.backing.pages cimport Sizes, pages_carry_out, pages_release, release_from, whole_page_bytes
-from gpualloc.engine.backing.plan cimport Plan, plan_fresh_bytes, plan_mending, plan_placement, plan_sources
-from gpualloc.engine.backing.regions cimport regions_unmap_retired
-from gpualloc.engine.heap.owners cimport first_heap, next_heap
-from gpualloc.engine.heap.ranges cimport Cursor, cursor_advance, cursor_start, may_be_huge
-from gpualloc.engine.order.progress cimport lanes_gather
-from gpualloc.engine.policy.budget cimport budget_allows, budget_short_of_end, budget_slack, live_on_card, surplus
-from gpualloc.engine.policy.page_size cimport largest_page_of, page_credit_spend, page_size_for, page_waste_note
-from gpualloc.engine.policy.page_size cimport page_refusal_note, page_size_outgrown
-from gpualloc.engine.runtime.platform cimport OK, OUT_OF_HOST_MEMORY, OUT_OF_MEMORY
-from gpualloc.engine.runtime.slow_path cimport set_flag, slow_path_pause, sweep_of
-from gpualloc.engine.state cimport HEAP_COUNT, HUGE_HEAP, HUGE_LEAST, LARGE_HEAP, MIB, SMALL_HEAP, WASTEFUL_PAGES, Space
+# How the paged backing serves a request that fits no free range: which pages it moves, makes and gives back.
 
 cdef size_t WORTH_PASSING = 16 * MIB        # fewer idle bytes would only go back and forth between the heaps
 cdef size_t BYTES_WORTH_A_CALL = 2 * MIB    # of two plans, one may map a page more to spare this many new bytes
@@ -117,6 +103,8 @@ cdef int plan_best(SlowPath* slow, Heap* heap, size_t size, Requester requester,
 
 cdef int paging_grow(SlowPath* slow, Heap* heap, Lane* lane, size_t size, Requester requester, size_t most,
                      Block** first) noexcept nogil:
+    """Each sets `first` to the start of a run of at least `size` bytes that suits `requester`. With at most `most`
+    bytes of new pages, and no others."""
     cdef Plan plan
     if most < slow.pool.context.granularity:
         return OUT_OF_MEMORY
@@ -126,6 +114,7 @@ cdef int paging_grow(SlowPath* slow, Heap* heap, Lane* lane, size_t size, Reques
 
 
 cdef int paging_mend(SlowPath* slow, Heap* heap, Lane* lane, size_t size) noexcept nogil:
+    """Closes a gap in a ring, as far as the slack and the idle pages at its end allow. Lack of memory is no failure."""
     cdef Plan plan
     cdef Block* first
     cdef size_t room = min(budget_slack(slow.pool, heap), surplus(slow.pool.limit, slow.pool.counters.reserved_bytes))
@@ -227,6 +216,7 @@ cdef int plan_again(SlowPath* slow, Heap* heap, size_t size, Requester requester
 
 cdef int paging_assemble(SlowPath* slow, Heap* heap, Lane* lane, size_t size, Requester requester,
                          Block** first) noexcept nogil:
+    """With idle pages, and new ones for the rest."""
     cdef Plan plan
     cdef int status = plan_with_idle_pages(slow, heap, size, requester, &plan)
     cdef size_t outgrown = page_size_outgrown(slow.pool, &slow.pool.space.heaps[plan.heap.number], size)
@@ -260,6 +250,8 @@ cdef size_t waste_in_huge_pages(PoolState* pool) noexcept nogil:
 
 
 cdef void paging_note_failure(PoolState* pool, size_t size) noexcept nogil:
+    """A program that has run out frees its step and tries again with a little less. If the bytes did fit, and large
+    pages wasted much, those that are idle by the next request are released then, and small ones take their place."""
     cdef size_t bound = min(pool.limit, pool.available)
     cdef size_t waste = waste_in_huge_pages(pool) if live_on_card(pool) + size <= bound else 0
     page_refusal_note(pool)
@@ -268,6 +260,7 @@ cdef void paging_note_failure(PoolState* pool, size_t size) noexcept nogil:
 
 
 cdef int paging_recover(SlowPath* slow, Lane* lane) noexcept nogil:
+    """Under WASTEFUL_PAGES, which it ends."""
     cdef PoolState* pool = slow.pool
     set_flag(pool, WASTEFUL_PAGES, False)
     if lane.is_graph or live_on_card(pool) > pool.space.relieved_at:

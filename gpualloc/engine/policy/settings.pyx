@@ -1,17 +1,3 @@
-from libc.stdint cimport SIZE_MAX
-from libc.stdlib cimport realloc
-
-from gpualloc.engine.backing.regions cimport regions_grant_peer
-from gpualloc.engine.heap.owners cimport first_heap, next_heap
-from gpualloc.engine.heap.tokens cimport MOST_GENERATIONS
-from gpualloc.engine.policy.budget cimport budget_room, budget_watch_limit
-from gpualloc.engine.policy.trim cimport trim_to_budget
-from gpualloc.engine.runtime.platform cimport FORKED, INVALID_ARGUMENT, OK, OUT_OF_HOST_MEMORY, lock_acquire
-from gpualloc.engine.runtime.platform cimport lock_release
-from gpualloc.engine.runtime.slow_path cimport is_forked, set_flag, slow_path_begin, slow_path_end, slow_path_nap
-from gpualloc.engine.state cimport CAPS_IDLE, DEBUGGING, MARK_COUNT, MIB, PAGED, Heap, SlowPath
-
-
 cdef int pool_set_budget(PoolState* pool, size_t* setting, size_t value) noexcept nogil:
     cdef SlowPath slow
     cdef int status = slow_path_begin(&slow, pool)

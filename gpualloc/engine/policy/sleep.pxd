@@ -1,8 +1,6 @@
 # Emptying the card of some spaces, and bringing them back. Each call takes the lock itself, and waits for the device.
 # No spaces means all. During a capture they give INVALID_STREAM, and a sleep of exported memory INVALID_ARGUMENT.
 
-from gpualloc.engine.state cimport PoolState, Space
-
 cdef struct Choice:
     Space** spaces
     size_t count

@@ -1,27 +1,3 @@
-from libc.stdlib cimport free, malloc
-
-from gpualloc._driver cimport DRIVER_CAPTURE_UNSUPPORTED
-from gpualloc.engine.backing.away cimport away_enter, away_relist, away_sort, away_uncount
-from gpualloc.engine.backing.mapping cimport pages_install
-from gpualloc.engine.backing.regions cimport regions_list_pages
-from gpualloc.engine.backing.supply cimport supply_obtain, supply_take_back
-from gpualloc.engine.backing.transit cimport transit_exchange
-from gpualloc.engine.heap.granules cimport Page, page_at, page_is_away
-from gpualloc.engine.heap.owners cimport first_heap, next_heap
-from gpualloc.engine.observe.debug cimport debug_drain
-from gpualloc.engine.observe.survey cimport first_block, following_block
-from gpualloc.engine.order.fences cimport host_await_context
-from gpualloc.engine.order.last_users cimport stacks_give_back, stacks_leave_fast_path
-from gpualloc.engine.order.progress cimport lanes_await, lanes_gather, lanes_refuse_capture
-from gpualloc.engine.policy.budget cimport budget_allows, budget_room
-from gpualloc.engine.policy.trim cimport trim_heap, trim_other_pools, trim_to
-from gpualloc.engine.runtime.failure cimport driver_status, note_shortage
-from gpualloc.engine.runtime.platform cimport FORKED, INVALID_ARGUMENT, INVALID_STREAM, OK, OUT_OF_HOST_MEMORY
-from gpualloc.engine.runtime.platform cimport OUT_OF_MEMORY
-from gpualloc.engine.runtime.slow_path cimport slow_path_begin, slow_path_end, slow_path_nap, slow_path_relock
-from gpualloc.engine.runtime.slow_path cimport slow_path_unlock
-from gpualloc.engine.state cimport ASLEEP, DROPPED, FREE, LIVE, ON_CARD, STRANDED, Block, Heap, Place, SlowPath
-
 cdef struct Journey:                # of the chosen spaces' pages to one place
     Choice choice
     Place goal
@@ -62,7 +38,7 @@ cdef int remap_card_page(PoolState* pool, Page page) noexcept nogil:
     return status
 
 
-cdef int plan(PoolState* pool, Journey* journey) noexcept nogil:
+cdef int journey_plan(PoolState* pool, Journey* journey) noexcept nogil:
     cdef size_t position, total = list_pages(pool, journey.choice, NULL)
     cdef Page page
     cdef int status = OK
@@ -83,12 +59,12 @@ cdef int plan(PoolState* pool, Journey* journey) noexcept nogil:
     return status
 
 
-cdef void replace(PoolState* pool, Page page) noexcept nogil:
+cdef void journey_replace(PoolState* pool, Page page) noexcept nogil:
     away_uncount(pool, page_at(pool, page.heap, page.address))
     away_enter(pool, page)
 
 
-cdef void relist(PoolState* pool, Choice choice, bint are_leaving) noexcept nogil:
+cdef void journey_relist(PoolState* pool, Choice choice, bint are_leaving) noexcept nogil:
     cdef Heap* heap = first_heap(pool)
     while heap != NULL:
         if is_chosen(choice, heap):
@@ -103,8 +79,8 @@ cdef void seal_off(PoolState* pool, Journey* journey) noexcept nogil:
     for position in range(journey.count):
         page = journey.pages[position]
         page.is_mapped = False
-        replace(pool, page)
-    relist(pool, journey.choice, True)
+        journey_replace(pool, page)
+    journey_relist(pool, journey.choice, True)
     stacks_leave_fast_path(pool)
 
 
@@ -139,7 +115,7 @@ cdef int make_room(SlowPath* slow, size_t nbytes) noexcept nogil:
     return status
 
 
-cdef int travel(SlowPath* slow, Journey* journey) noexcept nogil:
+cdef int journey_travel(SlowPath* slow, Journey* journey) noexcept nogil:
     cdef size_t position
     cdef int status = make_room(slow, journey.nbytes) if journey.goal == ON_CARD else OK
     status = status or supply_obtain(slow, journey.others, journey.count) or await_device(slow)
@@ -148,7 +124,7 @@ cdef int travel(SlowPath* slow, Journey* journey) noexcept nogil:
         status = transit_exchange(slow, journey.pages, journey.others, journey.count)
         slow_path_relock(slow)
     for position in range(journey.count):
-        replace(slow.pool, journey.pages[position])
+        journey_replace(slow.pool, journey.pages[position])
         supply_take_back(slow, journey.others[position])
     return status
 
@@ -178,21 +154,21 @@ cdef int refuse_exported(PoolState* pool, Journey* journey) noexcept nogil:
     return OK if heap == NULL else INVALID_ARGUMENT
 
 
-cdef int send(SlowPath* slow, Journey* journey) noexcept nogil:
+cdef int journey_send(SlowPath* slow, Journey* journey) noexcept nogil:
     cdef PoolState* pool = slow.pool
     cdef int status = lanes_refuse_capture(slow) or shed_idle(slow, journey) or refuse_exported(pool, journey)
     if status != OK:
         return status
-    status = plan(pool, journey)
+    status = journey_plan(pool, journey)
     if status == OK and journey.count > 0:
         pool.is_in_transit = True
         if journey.goal != ON_CARD:
             seal_off(pool, journey)
         if journey.goal == DROPPED:
             forget_guards(pool, journey.choice)
-        status = travel(slow, journey)
+        status = journey_travel(slow, journey)
         pool.is_in_transit = False
-    relist(pool, journey.choice, False)
+    journey_relist(pool, journey.choice, False)
     away_sort(slow)
     free(journey.pages)
     return status
@@ -214,7 +190,7 @@ cdef int pool_send(PoolState* pool, Choice choice, Place goal, size_t* released)
     if status == FORKED:
         return status
     cdef size_t before = reserved_by(pool, choice)
-    status = status or send(&slow, &journey)
+    status = status or journey_send(&slow, &journey)
     released[0] = before - min(before, reserved_by(pool, choice))
     if status == OUT_OF_MEMORY:
         note_shortage(&slow, journey.nbytes, goal == ON_CARD and journey.nbytes <= min(pool.limit, pool.capacity))

@@ -1,21 +1,4 @@
-from libc.stdint cimport SIZE_MAX, uintptr_t
-from libc.stdlib cimport free, malloc
-
-from gpualloc.engine.backing.away cimport away_enter, away_sort
-from gpualloc.engine.backing.mapping cimport pages_install
-from gpualloc.engine.backing.regions cimport regions_add, regions_drop_unused, round_up
-from gpualloc.engine.backing.supply cimport supply_obtain, supply_take_back
-from gpualloc.engine.heap.granules cimport Page, page_at
-from gpualloc.engine.heap.index cimport index_find, index_first, index_following
-from gpualloc.engine.heap.ranges cimport heap_insert, heap_reserve_splits, heap_split
-from gpualloc.engine.heap.runs cimport run_carve
-from gpualloc.engine.order.fences cimport fence_has_finished
-from gpualloc.engine.order.progress cimport lanes_gather
-from gpualloc.engine.policy.budget cimport budget_room
-from gpualloc.engine.policy.page_size cimport largest_page_of
-from gpualloc.engine.policy.trim cimport trim_finished, trim_foresee
-from gpualloc.engine.runtime.platform cimport OK, OUT_OF_HOST_MEMORY, OUT_OF_MEMORY, highest_bit
-from gpualloc.engine.state cimport FREE, HEAP_COUNT, ON_CARD, SPILLED, STRANDED, Index, Place, PoolState, Space
+# The last remedy: a block that gets what the card still has, and host pages for the rest.
 
 
 cdef bint can_serve(PoolState* pool, Block* block, Lane* lane) noexcept nogil:
@@ -91,7 +74,7 @@ cdef int map_in_hole(SlowPath* slow, Page* pages, size_t count, size_t whole, Bl
     return OK
 
 
-cdef int assemble(SlowPath* slow, Heap* heap, size_t size, size_t on_card, Block** found) noexcept nogil:
+cdef int spill_assemble(SlowPath* slow, Heap* heap, size_t size, size_t on_card, Block** found) noexcept nogil:
     cdef PoolState* pool = slow.pool
     cdef size_t whole = round_up(size, pool.context.granularity), position
     on_card = min(whole, on_card - on_card % pool.context.granularity)
@@ -112,6 +95,7 @@ cdef int assemble(SlowPath* slow, Heap* heap, size_t size, size_t on_card, Block
 
 
 cdef int spill_obtain(SlowPath* slow, Heap* heap, Lane* lane, size_t size, Block** found) noexcept nogil:
+    """Gives an unlisted block of `size` bytes, safe to use on `lane`, which is pinned. May release the lock."""
     cdef PoolState* pool = slow.pool
     cdef size_t room = 0
     cdef int number
@@ -126,9 +110,9 @@ cdef int spill_obtain(SlowPath* slow, Heap* heap, Lane* lane, size_t size, Block
     cdef int status = budget_room(slow, trim_foresee(pool).releasable, &room)
     if status == OK and pool.host.spilled_bytes + size > pool.spill + room:
         return OUT_OF_MEMORY        # and the idle pages stay, or the program would map them all again
-    status = status or trim_finished(slow, 0) or budget_room(slow, 0, &room) or assemble(slow, heap, size, room, found)
+    status = status or trim_finished(slow, 0) or budget_room(slow, 0, &room) or spill_assemble(slow, heap, size, room, found)
     if status == OUT_OF_MEMORY and room > 0 and not slow.host_is_short:     # the card had less than it reported
-        status = assemble(slow, heap, size, 0, found)
+        status = spill_assemble(slow, heap, size, 0, found)
     if status != OK:
         regions_drop_unused(slow, heap)
     return status

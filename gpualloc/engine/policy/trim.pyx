@@ -1,28 +1,10 @@
-from libc.stdint cimport SIZE_MAX
-
-from gpualloc._driver cimport DEVICE_MEMORY
-from gpualloc.engine.backing.away cimport away_sort
-from gpualloc.engine.backing.pages cimport Sizes, pages_release, whole_page_bytes
-from gpualloc.engine.backing.regions cimport regions_drop_unused
-from gpualloc.engine.backing.slabs cimport is_whole_slab, slabs_release
-from gpualloc.engine.backing.supply cimport supply_trim
-from gpualloc.engine.heap.owners cimport first_heap, next_heap
-from gpualloc.engine.heap.ranges cimport Cursor, cursor_advance, cursor_start
-from gpualloc.engine.heap.runs cimport Requester, range_suits
-from gpualloc.engine.observe.debug cimport debug_drain
-from gpualloc.engine.order.last_users cimport stacks_give_back
-from gpualloc.engine.order.progress cimport lanes_await, lanes_gather
-from gpualloc.engine.policy.budget cimport live_on_card, surplus
-from gpualloc.engine.policy.page_size cimport page_trim_note, page_waste_forget
-from gpualloc.engine.routes cimport space_routed_to
-from gpualloc.engine.runtime.failure cimport driver_status
-from gpualloc.engine.runtime.platform cimport CONTEXT_LOST, FORKED, OK
-from gpualloc.engine.runtime.registry cimport pools_compete, registry_next
-from gpualloc.engine.runtime.slow_path cimport slow_path_begin, slow_path_end, slow_path_relock, slow_path_unlock
-from gpualloc.engine.state cimport HEAP_COUNT, PAGED, Block, Space
+cdef struct Idle:                   # what is free, or can be waited for
+    size_t releasable               # the bytes that a trim would give back
+    size_t longest                  # the longest range that this thread's requests could have
 
 
 cdef int trim_heap(SlowPath* slow, Heap* heap, size_t keep) noexcept nogil:
+    """Only what is listed as ready."""
     if heap.space.backing != PAGED:
         return slabs_release(slow, heap, keep)
     cdef int status = pages_release(slow, heap, keep, Sizes(0, SIZE_MAX), SIZE_MAX) or regions_drop_unused(slow, heap)
@@ -45,6 +27,7 @@ cdef int trim_finished(SlowPath* slow, size_t keep) noexcept nogil:
 
 
 cdef Idle trim_foresee(PoolState* pool) noexcept nogil:
+    """Keeps the lock, and changes nothing."""
     cdef Idle idle = Idle(0, 0)
     cdef Space* routed = space_routed_to(pool, NULL)
     cdef Heap* heap = first_heap(pool)
@@ -65,6 +48,7 @@ cdef Idle trim_foresee(PoolState* pool) noexcept nogil:
 
 
 cdef int trim_to(SlowPath* slow, size_t keep) noexcept nogil:
+    """Waits for pending frees if that is not enough."""
     cdef PoolState* pool = slow.pool
     cdef size_t reserved = pool.counters.reserved_bytes
     debug_drain(slow, 0)           # what it finds is printed, and kept for `check`
@@ -78,6 +62,7 @@ cdef int trim_to(SlowPath* slow, size_t keep) noexcept nogil:
 
 
 cdef int trim_to_budget(SlowPath* slow) noexcept nogil:
+    """Down to the limit and the headroom."""
     cdef PoolState* pool = slow.pool
     cdef size_t keep = pool.limit, reserved = pool.counters.reserved_bytes, free_bytes = 0, total_bytes
     cdef int status = OK

@@ -1,7 +1,5 @@
 # The detail behind the last status that this thread received.
 
-from gpualloc.engine.state cimport PoolState, SlowPath
-
 cdef enum Spill:                    # how far a failed request has come towards its last remedy
     SPILL_OFF
     SPILL_POSSIBLE                  # once the collector and the callback have had their turn
@@ -21,6 +19,3 @@ cdef struct Failure:
     bint is_declined                # the out-of-memory callback said not to try again
 
 cdef Failure* last_failure() noexcept nogil
-cdef void note_shortage(SlowPath* slow, size_t nbytes, bint can_reclaim) noexcept nogil
-cdef int driver_status(int code, const char* call) noexcept nogil       # OK, or DRIVER_ERROR with the detail kept
-cdef int memory_status(int code, const char* call) noexcept nogil       # the same, but lack of memory is no error

@@ -1,6 +1,3 @@
-from gpualloc._driver cimport DRIVER_OK, DRIVER_OUT_OF_MEMORY
-from gpualloc.engine.runtime.platform cimport DRIVER_ERROR, OK, OUT_OF_MEMORY
-
 cdef extern from * nogil:
     """
     static __thread void* ga_failure_storage[8];
@@ -24,6 +21,7 @@ cdef void note_shortage(SlowPath* slow, size_t nbytes, bint can_reclaim) noexcep
 
 
 cdef int driver_status(int code, const char* call) noexcept nogil:
+    """OK, or DRIVER_ERROR with the detail kept."""
     if code == DRIVER_OK:
         return OK
     cdef Failure* failure = last_failure()
@@ -33,4 +31,5 @@ cdef int driver_status(int code, const char* call) noexcept nogil:
 
 
 cdef int memory_status(int code, const char* call) noexcept nogil:
+    """The same, but lack of memory is no error."""
     return OUT_OF_MEMORY if code == DRIVER_OUT_OF_MEMORY else driver_status(code, call)

@@ -1,8 +1,5 @@
 # Making and ending pools. Each call takes the lock itself, and may block.
 
-from gpualloc._driver cimport Context, MemoryKind
-from gpualloc.engine.state cimport Backing, PoolState
-
 ctypedef const char* (*SiteFinder)() noexcept nogil
 
 cdef PoolState* pool_create(const Context* context, MemoryKind kind, Backing backing,

@@ -1,26 +1,9 @@
-from libc.stdint cimport SIZE_MAX
-from libc.stdlib cimport calloc, free
-
-from gpualloc._driver cimport DEVICE_MEMORY, MANAGED_MEMORY
-from gpualloc.engine.backing.regions cimport round_up
-from gpualloc.engine.heap.store cimport NODE_ALIGNMENT_BITS, store_destroy
-from gpualloc.engine.heap.table cimport table_destroy, table_init
-from gpualloc.engine.observe.survey cimport first_block
-from gpualloc.engine.order.awake cimport lane_equip, lanes_destroy
-from gpualloc.engine.policy.settings cimport usual_cutoffs
-from gpualloc.engine.policy.trim cimport pool_trim
-from gpualloc.engine.runtime.platform cimport is_exiting, lock_acquire, lock_init, lock_release
-from gpualloc.engine.runtime.registry cimport registry_add, registry_hold, registry_is_abandoned, registry_next
-from gpualloc.engine.runtime.registry cimport registry_pin, registry_remove
-from gpualloc.engine.runtime.slow_path cimport is_forked, slow_path_begin, slow_path_end
-from gpualloc.engine.space cimport space_init, spaces_destroy
-from gpualloc.engine.state cimport PAGED, WATCH_CONTEXT, Block, Fence, SlowPath
-
 cdef extern from "<unistd.h>" nogil:
     long sysconf(int name)
     enum:
         _SC_PAGESIZE
         _SC_PHYS_PAGES
+        _SC_AVPHYS_PAGES
 
 
 cdef size_t capacity_of(const Context* context, MemoryKind kind) noexcept nogil:
@@ -73,7 +56,7 @@ cdef bint is_spent(PoolState* pool) noexcept nogil:
     return is_empty
 
 
-cdef void destroy(PoolState* pool) noexcept nogil:
+cdef void pool_destroy(PoolState* pool) noexcept nogil:
     cdef Context* context = &pool.context
     cdef SlowPath slow
     slow_path_begin(&slow, pool)
@@ -102,7 +85,7 @@ cdef void pools_reap() noexcept nogil:
             continue
         candidate, pool = pool, registry_next(pool)
         if registry_remove(candidate):
-            destroy(candidate)
+            pool_destroy(candidate)
 
 
 cdef void pool_release(PoolState* pool) noexcept nogil:

@@ -1,7 +1,5 @@
 # What the engine needs from C that Cython cannot say.
 
-from libc.stdint cimport uint64_t
-
 cdef extern from "engine/runtime/lock.h" nogil:
     ctypedef struct Lock "ga_lock":
         pass

@@ -1,5 +1,3 @@
-from gpualloc.engine.state cimport IN_FORKED_CHILD
-
 cdef extern from "<pthread.h>" nogil:
     ctypedef struct pthread_mutex_t:
         pass
@@ -8,50 +6,56 @@ cdef extern from "<pthread.h>" nogil:
     int pthread_mutex_unlock(pthread_mutex_t*)
     int pthread_atfork(void (*)() noexcept nogil, void (*)() noexcept nogil, void (*)() noexcept nogil)
 
-cdef pthread_mutex_t mutex          # nothing else is ever locked under it
+cdef pthread_mutex_t registry_mutex          # nothing else is ever locked under it
 cdef PoolState* pools = NULL
 
 
-cdef void lock() noexcept nogil:
-    pthread_mutex_lock(&mutex)
+cdef inline bint pools_compete(PoolState* one, PoolState* other) noexcept nogil:
+    if one.kind == PINNED_MEMORY or other.kind == PINNED_MEMORY:
+        return one.kind == other.kind and one.context.driver == other.context.driver
+    return one.context.driver == other.context.driver and one.context.card == other.context.card
 
 
-cdef void unlock() noexcept nogil:
-    pthread_mutex_unlock(&mutex)
+cdef void registry_lock() noexcept nogil:
+    pthread_mutex_lock(&registry_mutex)
+
+
+cdef void registry_unlock() noexcept nogil:
+    pthread_mutex_unlock(&registry_mutex)
 
 
 cdef void disown_pools() noexcept nogil:
-    """A thread that the child does not have may hold a pool's lock, so the child must never take one."""
+    """A thread that the child does not have may hold a pool's registry_lock, so the child must never take one."""
     global pools
     while pools != NULL:
         pools.flags |= IN_FORKED_CHILD
         pools = pools.next
-    unlock()
+    registry_unlock()
 
 
-pthread_mutex_init(&mutex, NULL)
-pthread_atfork(lock, unlock, disown_pools)
+pthread_mutex_init(&registry_mutex, NULL)
+pthread_atfork(registry_lock, registry_unlock, disown_pools)
 
 
 cdef void registry_add(PoolState* pool) noexcept nogil:
     global pools
-    lock()
+    registry_lock()
     pool.holders = 1
     pool.next = pools
     pools = pool
-    unlock()
+    registry_unlock()
 
 
 cdef void registry_hold(PoolState* pool, int change) noexcept nogil:
-    lock()
+    registry_lock()
     pool.holders += change
-    unlock()
+    registry_unlock()
 
 
 cdef bint registry_is_abandoned(PoolState* pool) noexcept nogil:
-    lock()
+    registry_lock()
     cdef bint is_abandoned = pool.holders == 0
-    unlock()
+    registry_unlock()
     return is_abandoned
 
 
@@ -63,38 +67,39 @@ cdef PoolState** link_to(PoolState* pool) noexcept nogil:
 
 
 cdef bint registry_pin(PoolState* pool) noexcept nogil:
-    lock()
+    registry_lock()
     cdef bint exists = link_to(pool)[0] != NULL
     if exists:
         pool.pins += 1
-    unlock()
+    registry_unlock()
     return exists
 
 
 cdef void registry_unpin(PoolState* pool) noexcept nogil:
-    lock()
+    registry_lock()
     pool.pins -= 1
-    unlock()
+    registry_unlock()
 
 
 cdef PoolState* registry_next(PoolState* pool) noexcept nogil:
-    lock()
+    registry_lock()
     cdef PoolState* following = pools
     if pool != NULL:
         following = pool.next
         pool.pins -= 1
     if following != NULL:
         following.pins += 1
-    unlock()
+    registry_unlock()
     return following
 
 
 cdef bint registry_remove(PoolState* pool) noexcept nogil:
-    lock()
+    """True only if the caller's pin was the last."""
+    registry_lock()
     cdef bint is_last = pool.pins == 1
     if is_last:
         link_to(pool)[0] = pool.next
     else:
         pool.pins -= 1
-    unlock()
+    registry_unlock()
     return is_last

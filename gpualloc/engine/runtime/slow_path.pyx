@@ -1,16 +1,30 @@
-from libc.stdint cimport UINT64_MAX
-from libc.stdio cimport snprintf
-from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
-
-from gpualloc._driver cimport Context
-from gpualloc.engine.runtime.failure cimport driver_status, last_failure
-from gpualloc.engine.runtime.platform cimport CONTEXT_LOST, CORRUPTED, FORKED, OK
-from gpualloc.engine.state cimport FAULT_BYTES, LOST_CONTEXT, Lane
-
 cdef double PAUSE_SECONDS = 20e-6
 
 
+cdef inline size_t sweep_of(SlowPath* slow) noexcept nogil:
+    """How many ranges a search may examine. Whoever gets its result must not assume that it saw them all."""
+    return SIZE_MAX if slow.is_thorough else slow.pool.cutoffs.sweep
+
+
+cdef inline void slow_path_unlock(SlowPath* slow) noexcept nogil:
+    """Before anything that blocks. Whatever the caller has not detached or pinned may change."""
+    lock_release(slow.ticket)
+
+
+cdef inline void slow_path_relock(SlowPath* slow) noexcept nogil:
+    slow.ticket = lock_acquire(&slow.pool.lock)
+
+
+cdef inline void slow_path_nap(SlowPath* slow) noexcept nogil:
+    """While another thread finishes what it does without the lock."""
+    slow_path_unlock(slow)
+    usleep(100)
+    slow_path_relock(slow)
+
+
 cdef int slow_path_begin(SlowPath* slow, PoolState* pool) noexcept nogil:
+    """Unless it gives FORKED, the lock is held afterwards and `slow_path_end` is due, even if the driver cannot be
+    called."""
     if is_forked(pool):
         return FORKED
     cdef Context* context = &pool.context
@@ -44,6 +58,8 @@ cdef double seconds_now() noexcept nogil:
 
 
 cdef double slow_path_pause(SlowPath* slow) noexcept nogil:
+    """Spins for 20 us without the lock, where a nap takes ten times as long. Gives the seconds that have really
+    passed."""
     cdef double began = seconds_now()
     slow_path_unlock(slow)
     while seconds_now() < began + PAUSE_SECONDS:
@@ -53,6 +69,7 @@ cdef double slow_path_pause(SlowPath* slow) noexcept nogil:
 
 
 cdef int invariant_broken(PoolState* pool, const char* what) noexcept nogil:
+    """Gives CORRUPTED, with a fault to take."""
     snprintf(pool.fault, FAULT_BYTES, "broken invariant: %s", what)
     last_failure().pool = pool
     return CORRUPTED

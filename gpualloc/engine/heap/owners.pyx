@@ -1,7 +1,5 @@
 # Finding the heaps and caches of the spaces that have memory of their own.
 
-from gpualloc.engine.state cimport HEAP_COUNT, Cache, Heap, Lane, PoolState, Space
-
 
 cdef inline Heap* first_heap(PoolState* pool) noexcept nogil:
     return &pool.space.heaps[0]

@@ -1,1 +1,0 @@
-"""The simulated driver table. All of its state is C, under one mutex a card."""

@@ -1,4 +1,0 @@
-from gpualloc._driver cimport Driver
-
-
-cdef void add_memory_calls(Driver* driver) noexcept nogil

@@ -1,0 +1,72 @@
+"""The engine, as one unit of compilation: its files call each other directly, and can be inlined in each other."""
+
+from libc.errno cimport EINTR, ENOMEM, errno
+from libc.stdint cimport SIZE_MAX, UINT64_MAX, int64_t
+from libc.stdio cimport fprintf, snprintf, stderr
+from libc.stdlib cimport calloc, free, malloc, qsort, realloc
+from libc.string cimport memcpy, memset, strcmp, strdup, strlen
+from libc.time cimport localtime_r, time_t, tm
+from posix.mman cimport MADV_NOHUGEPAGE, MAP_ANONYMOUS, MAP_FAILED, MAP_PRIVATE, PROT_READ, PROT_WRITE, madvise, mmap
+from posix.mman cimport munmap
+from posix.signal cimport SIG_SETMASK, sigfillset, sigset_t
+from posix.stat cimport S_IFMT, S_IFREG, fstat, struct_stat
+from posix.time cimport CLOCK_MONOTONIC, CLOCK_REALTIME, clock_gettime, timespec
+from posix.unistd cimport close, getpid, usleep, write
+
+from gpualloc._driver cimport CAPTURING, DEVICE_MEMORY, DRIVER_CAPTURE_IMPLICIT, DRIVER_CAPTURE_INVALIDATED
+from gpualloc._driver cimport DRIVER_CAPTURE_UNSUPPORTED, DRIVER_INVALID_CONTEXT, DRIVER_INVALID_HANDLE
+from gpualloc._driver cimport DRIVER_OUT_OF_MEMORY, HOST_LOCATION, MANAGED_MEMORY, PER_THREAD_STREAM, PINNED_MEMORY
+
+include "runtime/failure.pyx"
+include "runtime/lifecycle.pyx"
+include "runtime/registry.pyx"
+include "runtime/slow_path.pyx"
+include "heap/bins.pyx"
+include "heap/granules.pyx"
+include "heap/index.pyx"
+include "heap/owners.pyx"
+include "heap/ranges.pyx"
+include "heap/ring.pyx"
+include "heap/runs.pyx"
+include "heap/store.pyx"
+include "heap/table.pyx"
+include "heap/tokens.pyx"
+include "order/awake.pyx"
+include "order/fences.pyx"
+include "order/graphs.pyx"
+include "order/lanes.pyx"
+include "order/last_users.pyx"
+include "order/progress.pyx"
+include "order/uses.pyx"
+include "backing/away.pyx"
+include "backing/exports.pyx"
+include "backing/mapping.pyx"
+include "backing/pages.pyx"
+include "backing/plan.pyx"
+include "backing/regions.pyx"
+include "backing/slabs.pyx"
+include "backing/supply.pyx"
+include "backing/transit.pyx"
+include "policy/budget.pyx"
+include "policy/idle.pyx"
+include "policy/largest.pyx"
+include "policy/miss.pyx"
+include "policy/page_size.pyx"
+include "policy/paging.pyx"
+include "policy/settings.pyx"
+include "policy/sleep.pyx"
+include "policy/spill.pyx"
+include "policy/trim.pyx"
+include "observe/check.pyx"
+include "observe/counters.pyx"
+include "observe/debug.pyx"
+include "observe/recorder.pyx"
+include "observe/recording.pyx"
+include "observe/survey.pyx"
+include "observe/writer.pyx"
+include "pool.pyx"
+include "private.pyx"
+include "returns.pyx"
+include "routes.pyx"
+include "space.pyx"
+include "stack.pyx"

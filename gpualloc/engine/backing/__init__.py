@@ -1,1 +1,0 @@
-"""Memory and addresses from the driver."""

@@ -1,1 +1,0 @@
-"""Free ranges: caching, finding, splitting and merging them."""

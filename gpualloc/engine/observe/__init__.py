@@ -1,1 +1,0 @@
-"""Counting, checking and recording."""

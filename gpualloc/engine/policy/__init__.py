@@ -1,1 +1,0 @@
-"""What to do when nothing fits, and how much may be reserved."""

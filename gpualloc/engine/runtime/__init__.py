@@ -1,1 +1,0 @@
-"""The lock, the context, the process's pools, fork, exit and failures."""
