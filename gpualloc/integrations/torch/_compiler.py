@@ -15,6 +15,8 @@ from pathlib import Path
 
 import torch
 
+from gpualloc.integrations.torch import _hooks
+
 _OLDEST = "2.6"
 _SOURCES = Path(__file__).parent
 _TORCH = Path(torch.__file__).parent
@@ -28,7 +30,7 @@ def load_allocator() -> ctypes.CDLL:
     if torch.__version__ < _OLDEST:
         raise CompileError(f"it needs PyTorch {_OLDEST} or newer, and this is {torch.__version__}")
     libraries = ["-lc10", "-lc10_cuda", "-ltorch_cpu", "-ltorch_cuda"]  # these bring the CUDA runtime
-    return load("allocator.cpp", libraries)
+    return load("allocator.cpp", [*libraries, _hooks.__file__])
 
 
 def load(source: str, libraries: list[str]) -> ctypes.CDLL:

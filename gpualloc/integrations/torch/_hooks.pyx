@@ -1,28 +1,62 @@
 # distutils: language = c++
 # distutils: extra_compile_args = -std=c++17
-"""The table of functions through which PyTorch reaches the pools. Importing it does not need PyTorch."""
+# distutils: extra_link_args = -Wl,-soname,libgpualloc_torch_hooks.so
+"""The functions of hooks.h, through which PyTorch reaches the pools. Importing it does not need PyTorch.
 
-from libc.stdint cimport uintptr_t
+allocator.cpp is linked to it, and finds it by its soname wherever Python has loaded it from.
+"""
+
+from cpython.exc cimport PyErr_SetInterrupt
+from cpython.mem cimport PyMem_RawCalloc
+from cpython.ref cimport Py_DECREF, Py_INCREF, PyObject
+from cython.operator cimport dereference, predecrement
+from libc.stdint cimport int64_t, uint32_t, uint64_t, uintptr_t
+from libc.stdlib cimport free
+from libc.string cimport memcpy
 from libcpp cimport bool as cbool
+from libcpp.algorithm cimport sort, upper_bound
+from libcpp.deque cimport deque
+from libcpp.map cimport map as ordered_map
+from libcpp.pair cimport pair
+from libcpp.string cimport string
+from libcpp.unordered_map cimport unordered_map
+from libcpp.vector cimport vector
+from posix.time cimport CLOCK_REALTIME, clock_gettime, timespec
 
-from gpualloc.integrations.torch._blocks cimport allocate, free, record_stream
-from gpualloc.integrations.torch._failures cimport fail, message
-from gpualloc.integrations.torch._history cimport annotate, is_watched, note_failure, note_trim, record_history
-from gpualloc.integrations.torch._history cimport snapshot, start_tracking
-from gpualloc.integrations.torch._ledger cimport Ledger, forget_sources, newest_ledger
-from gpualloc.integrations.torch._pinned cimport find_pinned, pin, pinned_usage, record_pinned, reset_pinned
-from gpualloc.integrations.torch._pinned cimport share_pinned, trim_pinned, unpin
-from gpualloc.integrations.torch._private cimport count_holds, enter_space, hold_space, leave_space, list_live
-from gpualloc.integrations.torch._private cimport release_space, restore, set_lending
-from gpualloc.integrations.torch._sharing cimport close_shared, open_shared, share
-from gpualloc.integrations.torch._statistics cimport count_all_growth, reset_peaks, reset_totals, usage
-from gpualloc.integrations.torch._types cimport DONE, Hooks, Outcome
+from gpualloc._core cimport GA_CORRUPTED, GA_OK, GA_OUT_OF_MEMORY, Pool, ga_block, ga_check, ga_pool
+from gpualloc._core cimport ga_pool_attach_stream, ga_pool_free, ga_pool_reclaim, ga_pool_record_stream
+from gpualloc._driver cimport IPC_HANDLE_BYTES, Scope
+from gpualloc._memory.shared_pages cimport offer_block
+from gpualloc._objects.retry cimport Request, attempt, retry
+from gpualloc.devices.base cimport BaseDevice
+from gpualloc.engine.api cimport IN_FORKED_CHILD, INVALID_ARGUMENT, LOST_CONTEXT, OK, PAGED, BlockHandle, BlockRecord
+from gpualloc.engine.api cimport Counters, PoolState, allocation_of, atomic_load, atomic_store, has_flag, pool_allocate
+from gpualloc.engine.api cimport pool_attach_stream, pool_collect_returns, pool_counters, pool_free, pool_record_stream
+from gpualloc.engine.api cimport pool_records, pool_reset_peaks, pool_trim, private_borrow, private_claim
+from gpualloc.engine.api cimport private_enter, private_hold, private_leave, private_owners, private_release
+from gpualloc.engine.api cimport private_set_lending, unlikely
 
+from gpualloc._base.errors import OutOfMemoryError
+from gpualloc._base.sizes import format_size
+from gpualloc._memory import borrowing, lending
+from gpualloc._pools.defaults import locked, on_replacement
 from gpualloc.integrations.torch import _pools
+
+include "glue/types.pxd"
+include "glue/threads.pxd"
+include "glue/failures.pyx"
+include "glue/ledger.pyx"
+include "glue/statistics.pyx"
+include "glue/layout.pyx"
+include "glue/history.pyx"
+include "glue/blocks.pyx"
+include "glue/private.pyx"
+include "glue/sharing.pyx"
+include "glue/pinned.pyx"
+include "glue/whole_pools.pyx"
 
 
 cdef extern from "integrations/torch/plain.h" namespace "gpualloc::plain" nogil:
-    const Hooks* plain_hooks "gpualloc::plain::hooks"
     # Only their addresses are taken, so their parameters are left out.
     void plain_allocate "gpualloc::plain::allocate"()
     void plain_release "gpualloc::plain::release"()
@@ -31,110 +65,6 @@ cdef extern from "integrations/torch/plain.h" namespace "gpualloc::plain" nogil:
     void plain_set_fraction "gpualloc::plain::set_fraction"()
     void plain_begin_capture "gpualloc::plain::begin_capture"()
     void plain_end_capture "gpualloc::plain::end_capture"()
-
-
-cdef Outcome trim() noexcept with gil:
-    try:
-        _pools.trim()
-    except BaseException as error:
-        return fail(error)
-    cdef Ledger* ledger = newest_ledger()
-    while ledger != NULL:
-        count_all_growth(ledger)
-        if is_watched():
-            with nogil:
-                note_trim(ledger)
-        ledger = ledger.older
-    return DONE
-
-
-cdef Outcome largest_allocatable(int device, size_t* nbytes) noexcept with gil:
-    try:
-        nbytes[0] = _pools.pool_of(device).largest_allocatable()
-    except BaseException as error:
-        return fail(error)
-    return DONE
-
-
-cdef Outcome get_fraction(int device, double* fraction) noexcept with gil:
-    try:
-        fraction[0] = _pools.get_fraction(device)
-    except BaseException as error:
-        return fail(error)
-    return DONE
-
-
-cdef Outcome set_fraction(int device, double fraction) noexcept with gil:
-    try:
-        _pools.set_fraction(device, fraction)
-    except BaseException as error:
-        return fail(error)
-    return DONE
-
-
-cdef Outcome grant_peer(int device, int peer) noexcept with gil:
-    try:
-        _pools.grant_peer(device, peer)
-    except BaseException as error:
-        return fail(error)
-    return DONE
-
-
-cdef Outcome set_caching(cbool is_on) noexcept with gil:
-    try:
-        _pools.set_caching(is_on)
-    except BaseException as error:
-        return fail(error)
-    finally:
-        forget_sources()
-    return DONE
-
-
-cdef Hooks table
-table.allocate = allocate
-table.free = free
-table.record_stream = record_stream
-table.usage = usage
-table.reset_totals = reset_totals
-table.reset_peaks = reset_peaks
-table.trim = trim
-table.largest_allocatable = largest_allocatable
-table.get_fraction = get_fraction
-table.set_fraction = set_fraction
-table.grant_peer = grant_peer
-table.set_caching = set_caching
-table.hold_space = hold_space
-table.release_space = release_space
-table.count_holds = count_holds
-table.enter_space = enter_space
-table.leave_space = leave_space
-table.set_lending = set_lending
-table.list_live = list_live
-table.restore = restore
-table.share = share
-table.open_shared = open_shared
-table.close_shared = close_shared
-table.pin = pin
-table.unpin = unpin
-table.find_pinned = find_pinned
-table.record_pinned = record_pinned
-table.share_pinned = share_pinned
-table.trim_pinned = trim_pinned
-table.pinned_usage = pinned_usage
-table.reset_pinned = reset_pinned
-table.record_history = record_history
-table.start_tracking = start_tracking
-table.annotate = annotate
-table.note_failure = note_failure
-table.snapshot = snapshot
-table.message = message
-
-plain_hooks = &table
-
-
-def table_address():
-    """Of the Hooks in hooks.h."""
-    return <uintptr_t>&table
 
 
 def plain_addresses():

@@ -22,7 +22,7 @@ def replace_allocator() -> bool:
         )
         return _install_plain_hooks()
     library.gpualloc_install.restype = ctypes.c_bool
-    if not library.gpualloc_install(ctypes.c_void_p(_hooks.table_address())):
+    if not library.gpualloc_install():
         return False
     _receiving.check_receivers()
     return True

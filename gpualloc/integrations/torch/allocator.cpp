@@ -43,7 +43,7 @@ void drop_backend(const char* variable) {
 
 void report_to_profiler(void* ptr, int64_t change, int device) {
     Usage usage;
-    if (c10::memoryProfilingEnabled() && hooks->usage(device, &usage) == DONE) {
+    if (c10::memoryProfilingEnabled() && ga_torch_usage(device, &usage) == DONE) {
         c10::reportMemoryUsageToProfiler(ptr, change, usage.bytes[ANY_SIZE].current, usage.reserved,
                                          c10::Device(c10::kCUDA, static_cast<DeviceIndex>(device)));
     }
@@ -61,7 +61,7 @@ bool release_if_ours(void* ptr) {
     }
     foreign_uses.await(ptr);
     int device;
-    size_t nbytes = hooks->free(ptr, &device);
+    size_t nbytes = ga_torch_free(ptr, &device);
     if (nbytes != 0) report_to_profiler(ptr, -static_cast<int64_t>(nbytes), device);
     return nbytes != 0;
 }
@@ -89,7 +89,7 @@ struct AnyRelease<caching::SnapshotInfo (Pluggable::*)(Snapshot...), void (Plugg
 
     caching::SnapshotInfo snapshot(Snapshot... options) override {
         caching::SnapshotInfo snapshot{};
-        check(history::take_snapshot(*hooks, snapshot, options...));
+        check(history::take_snapshot(snapshot, options...));
         if (nccl_registers_snapshots()) {
             TORCH_WARN_ONCE("gpualloc's pages move, so it lists no segments for NCCL to register, and memory snapshots "
                             "lack them too. To have them, unset TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK.");
@@ -101,11 +101,11 @@ struct AnyRelease<caching::SnapshotInfo (Pluggable::*)(Snapshot...), void (Plugg
         return snapshot;
     }
 
-    void recordHistory(bool enabled, History... options) override { history::record(*hooks, enabled, options...); }
+    void recordHistory(bool enabled, History... options) override { history::record(enabled, options...); }
 
     // With a pool's id it concerns that pool alone, and one of ours gives its memory back by itself.
     void emptyCache(Empty... pool) override {
-        if (((space_of(pool) == 0) && ...)) check(hooks->trim());
+        if (((space_of(pool) == 0) && ...)) check(ga_torch_trim());
         if (auto* native = native_pools->in_use()) native->emptyCache(pool...);
     }
 
@@ -114,7 +114,7 @@ struct AnyRelease<caching::SnapshotInfo (Pluggable::*)(Snapshot...), void (Plugg
         if (((allocator != nullptr) && ...) || native_pools->owner_of(device, id)) {
             native_pools->create(device, id, allocator...);
         } else {
-            check(hooks->hold_space(device, space_of(id)));
+            check(ga_torch_hold_space(device, space_of(id)));
         }
     }
 };
@@ -152,14 +152,14 @@ public:
     void recordStream(const c10::DataPtr& data, CUDAStream stream) override {
         if (native_pools->record(data, stream)) return;
         if (stream.device() == data.device()) {
-            check(hooks->record_stream(data.get(), describe(stream)));
+            check(ga_torch_record_stream(data.get(), describe(stream)));
         } else if (data.get() != nullptr && data.get_deleter() == &release) {
             foreign_uses.add(data.get(), stream);
         }
     }
 
     void enable(bool is_caching) override {
-        check(hooks->set_caching(is_caching));
+        check(ga_torch_set_caching(is_caching));
         is_caching_ = is_caching;
     }
 
@@ -171,7 +171,7 @@ public:
         if (auto* native = native_pools->owner_of(device, id)) {
             native->beginAllocateToPool(device, id, filter);
         } else {
-            check(hooks->enter_space(device, space_of(id), describe(c10::cuda::getCurrentCUDAStream(device))));
+            check(ga_torch_enter_space(device, space_of(id), describe(c10::cuda::getCurrentCUDAStream(device))));
         }
         filters.add(device, id, std::move(filter));
     }
@@ -179,25 +179,25 @@ public:
     void endAllocateToPool(DeviceIndex device, PoolId id) override {
         if (!filters.remove(device, id)) return;
         if (auto* native = native_pools->owner_of(device, id)) native->endAllocateToPool(device, id);
-        hooks->leave_space(device, space_of(id));
+        ga_torch_leave_space(device, space_of(id));
         if (!filters.any()) native_pools->free_those_put_off();
     }
 
     void releasePool(DeviceIndex device, PoolId id) override {
         if (native_pools->owner_of(device, id)) native_pools->release(device, id);
-        hooks->release_space(device, space_of(id));
+        ga_torch_release_space(device, space_of(id));
     }
 
     int getPoolUseCount(DeviceIndex device, PoolId id) override {
         if (auto* native = native_pools->owner_of(device, id)) return native->getPoolUseCount(device, id);
-        return static_cast<int>(hooks->count_holds(device, space_of(id)));
+        return static_cast<int>(ga_torch_count_holds(device, space_of(id)));
     }
 
     void setUseOnOOM(DeviceIndex device, PoolId id) { setUseOnOOM(device, id, true); }
 
     void setUseOnOOM(DeviceIndex device, PoolId id, bool lends) {
         if (native_pools->owner_of(device, id)) native_pools->set_lending(device, id, lends);
-        hooks->set_lending(device, space_of(id), lends);
+        ga_torch_set_lending(device, space_of(id), lends);
         latest_lender = lends ? id : PoolId();
     }
 
@@ -207,7 +207,7 @@ public:
         if (!native_pools->owner_of(device, id)) {
             native_pools->create(device, id);
             native_pools->set_lending(device, id, latest_lender == id);
-            hooks->release_space(device, space_of(id));
+            ga_torch_release_space(device, space_of(id));
         }
         native_pools->in_use()->setNoSplit(device, id);
     }
@@ -233,7 +233,7 @@ public:
 
     caching::DeviceStats getDeviceStats(DeviceIndex device) override {
         Usage usage;
-        check(hooks->usage(device, &usage));
+        check(ga_torch_usage(device, &usage));
         caching::DeviceStats stats;
         for (auto* blocks : {&stats.allocation, &stats.active}) fill(*blocks, usage.blocks);
         for (auto* bytes : {&stats.allocated_bytes, &stats.active_bytes, &stats.requested_bytes}) {
@@ -253,26 +253,28 @@ public:
     }
 
     void resetAccumulatedStats(DeviceIndex device) override {
-        check(hooks->reset_totals(device));
+        check(ga_torch_reset_totals(device));
         if (auto* native = native_pools->in_use()) native->resetAccumulatedStats(device);
     }
 
     void resetPeakStats(DeviceIndex device) override {
-        check(hooks->reset_peaks(device));
+        check(ga_torch_reset_peaks(device));
         if (auto* native = native_pools->in_use()) native->resetPeakStats(device);
     }
 
     // cuDNN's search for an algorithm asks this, for the largest workspace worth trying.
-    void cacheInfo(DeviceIndex device, size_t* largest) override { check(hooks->largest_allocatable(device, largest)); }
+    void cacheInfo(DeviceIndex device, size_t* largest) override {
+        check(ga_torch_largest_allocatable(device, largest));
+    }
 
     double getMemoryFraction(DeviceIndex device) override {
         double fraction;
-        check(hooks->get_fraction(device, &fraction));
+        check(ga_torch_get_fraction(device, &fraction));
         return fraction;
     }
 
     void setMemoryFraction(double fraction, DeviceIndex device) override {
-        check(hooks->set_fraction(device, fraction));
+        check(ga_torch_set_fraction(device, fraction));
     }
 
     void attachOutOfMemoryObserver(caching::OutOfMemoryObserver observer) override {
@@ -286,11 +288,11 @@ public:
 
     void attachAllocatorTraceTracker(caching::AllocatorTraceTracker tracker) override {
         nccl_registers_snapshots();  // while the variable still has the value that PyTorch read
-        history::add_tracker(*hooks, std::move(tracker));
+        history::add_tracker(std::move(tracker));
     }
 
     void recordAnnotation(const history::Annotation& annotation) override {
-        if (history::is_on) hooks->annotate(current_device(), new history::Note{nullptr, "", "", annotation});
+        if (history::is_on) ga_torch_annotate(current_device(), new history::Note{nullptr, "", "", annotation});
     }
 
     void pushCompileContext(std::string& context) { history::own_labels().compile_contexts.push_back(context); }
@@ -310,7 +312,7 @@ public:
 
     void enablePeerAccess(DeviceIndex peer, DeviceIndex owner) override {
         Pluggable::enablePeerAccess(peer, owner);
-        check(hooks->grant_peer(owner, peer));
+        check(ga_torch_grant_peer(owner, peer));
     }
 
     cudaError_t memcpyAsync(void* dst, int dst_device, const void* src, int src_device, size_t nbytes,
@@ -340,9 +342,9 @@ private:
         pinned::meet(device);
         uint64_t space = filters.space_for(device, handle);
         if (space != 0 && native_pools->owner_of(device, pool_of(space))) return native_pools->allocate(nbytes, handle);
-        Outcome outcome = hooks->allocate(nbytes, device, stream, space, &ptr);
+        Outcome outcome = ga_torch_allocate(nbytes, device, stream, space, &ptr);
         if (C10_UNLIKELY(outcome == OUT_OF_MEMORY) && !filters.any() && release_what_torch_holds(device)) {
-            outcome = hooks->allocate(nbytes, device, stream, space, &ptr);
+            outcome = ga_torch_allocate(nbytes, device, stream, space, &ptr);
         }
         if (C10_UNLIKELY(outcome == OUT_OF_MEMORY)) {
             if (void* lent = space == 0 ? native_pools->borrow(nbytes, device, handle) : nullptr) return lent;
@@ -370,11 +372,11 @@ private:
     }
 
     [[noreturn]] void fail_for_lack_of_memory(size_t nbytes, DeviceIndex device, Stream stream) {
-        std::string message = hooks->message();  // an observer may call the hooks again
+        std::string message = ga_torch_message();  // an observer may call the hooks again
         size_t free = 0, total = 0;
         C10_CUDA_CHECK(cudaMemGetInfo(&free, &total));
-        hooks->note_failure(nbytes, device, stream.handle, free);
-        if (Usage usage; c10::memoryProfilingEnabled() && hooks->usage(device, &usage) == DONE) {
+        ga_torch_note_failure(nbytes, device, stream.handle, free);
+        if (Usage usage; c10::memoryProfilingEnabled() && ga_torch_usage(device, &usage) == DONE) {
             c10::reportOutOfMemoryToProfiler(static_cast<int64_t>(nbytes), usage.bytes[ANY_SIZE].current,
                                              usage.reserved, c10::Device(c10::kCUDA, device));
         }
@@ -396,10 +398,9 @@ private:
 }  // namespace gpualloc
 
 // False if PyTorch's allocator is already in use.
-extern "C" __attribute__((visibility("default"))) bool gpualloc_install(const gpualloc::Hooks* hooks) {
+extern "C" __attribute__((visibility("default"))) bool gpualloc_install() {
     using namespace gpualloc;
     if (caching::get()->initialized()) return false;
-    gpualloc::hooks = hooks;
     native_pools = new NativePools(caching::get());
     auto& allocator = *new std::shared_ptr<Allocator>(new Allocator);  // never destroyed either
     pluggable::changeCurrentAllocator(allocator);

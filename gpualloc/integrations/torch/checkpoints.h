@@ -11,7 +11,7 @@ namespace gpualloc {
 
 inline std::vector<Placement> live_blocks(DeviceIndex device, uint64_t space) {
     std::vector<Placement> blocks;
-    hooks->list_live(device, space, &blocks, [](void* self, const Placement* block) {
+    ga_torch_list_live(device, space, &blocks, [](void* self, const Placement* block) {
         static_cast<std::vector<Placement>*>(self)->push_back(*block);
     });
     return blocks;
@@ -28,14 +28,14 @@ inline bool has_exactly(DeviceIndex device, PoolId id, const std::unordered_set<
 class Checkpoint : public caching::AllocatorState {
 public:
     Checkpoint(DeviceIndex device, PoolId id) : space_(space_of(id)), blocks_(live_blocks(device, space_)) {
-        TORCH_CHECK(hooks->count_holds(device, space_) > 0, "gpualloc cannot checkpoint the pool (", id.first, ", ",
+        TORCH_CHECK(ga_torch_count_holds(device, space_) > 0, "gpualloc cannot checkpoint the pool (", id.first, ", ",
                     id.second, "): it has been released, or is a MemPool with `no_split` or an allocator of its own");
     }
 
     caching::CheckpointDelta restore(DeviceIndex device, c10::DeleterFnPtr deleter) const {
         caching::CheckpointDelta delta;
         for (const Placement& block : live_blocks(device, space_)) delta.ptrs_freed.push_back(block.address);
-        check(hooks->restore(device, space_, blocks_.data(), blocks_.size()));
+        check(ga_torch_restore(device, space_, blocks_.data(), blocks_.size()));
         for (const Placement& block : blocks_) {
             delta.dataptrs_allocd.emplace_back(block.address, block.address, deleter, c10::Device(c10::kCUDA, device));
         }

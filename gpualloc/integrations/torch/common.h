@@ -18,11 +18,9 @@ namespace caching = c10::cuda::CUDACachingAllocator;
 using c10::DeviceIndex;
 using c10::cuda::CUDAStream;
 
-inline const Hooks* hooks;
-
 inline void check(Outcome outcome) {
-    TORCH_CHECK_WITH(OutOfMemoryError, outcome != OUT_OF_MEMORY, hooks->message());
-    TORCH_CHECK(outcome == DONE, hooks->message());
+    TORCH_CHECK_WITH(OutOfMemoryError, outcome != OUT_OF_MEMORY, ga_torch_message());
+    TORCH_CHECK(outcome == DONE, ga_torch_message());
 }
 
 inline DeviceIndex current_device() {

@@ -1,4 +1,4 @@
-// Snapshots, history and trace trackers in PyTorch's types. What is kept, and when, is decided in _history.pyx.
+// Snapshots, history and trace trackers in PyTorch's types. What is kept, and when, is decided in glue/history.pyx.
 #pragma once
 
 #include <c10/cuda/CUDACachingAllocator.h>
@@ -114,15 +114,15 @@ inline const Witness witness{
     [](const Event* event) { tell_trackers(entry_of(*event)); },
 };
 
-inline void add_tracker(const Hooks& hooks, caching::AllocatorTraceTracker call) {
+inline void add_tracker(caching::AllocatorTraceTracker call) {
     auto* tracker = new Tracker{std::move(call), newest_tracker};
     while (!newest_tracker.compare_exchange_weak(tracker->older, tracker)) {
     }
-    hooks.start_tracking(&witness);
+    ga_torch_start_tracking(&witness);
 }
 
 // The defaults stand in for parameters that older releases lack.
-inline void record(const Hooks& hooks, bool enabled, caching::CreateContextFn gather, size_t most_events,
+inline void record(bool enabled, caching::CreateContextFn gather, size_t most_events,
                    caching::RecordContext when, bool clears = false, const std::vector<std::string>& skipped = {}) {
     static const std::vector<std::string> names = {"alloc", "free_requested", "free_completed", "segment_alloc",
         "segment_free", "segment_map", "segment_unmap", "snapshot", "oom", "annotate"};  // in the order of Action
@@ -133,7 +133,7 @@ inline void record(const Hooks& hooks, bool enabled, caching::CreateContextFn ga
         settings.skipped |= 1u << (found - names.begin());
     }
     gather_stack = gather;
-    hooks.record_history(&witness, settings);
+    ga_torch_record_history(&witness, settings);
     is_on = enabled;
 }
 
@@ -172,12 +172,12 @@ inline void add_event(void* self, const Event* event) {
     }
 }
 
-inline Outcome take_snapshot(const Hooks& hooks, caching::SnapshotInfo& snapshot, PoolId pool = {0, 0},
+inline Outcome take_snapshot(caching::SnapshotInfo& snapshot, PoolId pool = {0, 0},
                              bool with_events = true) {
     if (with_events) snapshot.device_traces.resize(c10::cuda::device_count());
     snapshot.config_metadata.max_split_size = SIZE_MAX;
     snapshot.config_metadata.expandable_segments = true;
-    return hooks.snapshot(space_of(pool), with_events, {&snapshot, add_piece, add_event});
+    return ga_torch_snapshot(space_of(pool), with_events, {&snapshot, add_piece, add_event});
 }
 
 }  // namespace gpualloc::history

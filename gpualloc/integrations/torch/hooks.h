@@ -1,4 +1,5 @@
-// What _hooks.pyx offers to its two callers: allocator.cpp, and plain.h where that cannot be compiled.
+// What _hooks.pyx exports to its two callers: allocator.cpp, and plain.h where that cannot be compiled.
+// The compiler holds the definitions against these prototypes, and the tests read them from here.
 #pragma once
 
 #include <cstddef>
@@ -6,7 +7,7 @@
 
 namespace gpualloc {
 
-enum Outcome { DONE, OUT_OF_MEMORY, FAILED };  // after the last two, Hooks::message says why
+enum Outcome { DONE, OUT_OF_MEMORY, FAILED };  // after the last two, ga_torch_message says why
 
 enum SizeClass { ANY_SIZE, SMALL, LARGE, SIZE_CLASSES };  // in the order of PyTorch's StatType
 
@@ -82,57 +83,59 @@ struct Reader {  // what it is shown lasts only for the call
 };
 
 // Each may be called from any thread, with or without the GIL.
-struct Hooks {
-    // These take the GIL only on a device's first use, and to deal with a failure.
-    Outcome (*allocate)(size_t nbytes, int device, Stream stream, uint64_t space, void** ptr);
-    size_t (*free)(void* ptr, int* device);  // the block's size; 0 if it is not ours
-    Outcome (*record_stream)(void* ptr, Stream stream);
-    Outcome (*usage)(int device, Usage* usage);
+extern "C" {
 
-    Outcome (*reset_totals)(int device);
-    Outcome (*reset_peaks)(int device);
-    Outcome (*trim)();
-    Outcome (*largest_allocatable)(int device, size_t* nbytes);
-    Outcome (*get_fraction)(int device, double* fraction);
-    Outcome (*set_fraction)(int device, double fraction);
-    Outcome (*grant_peer)(int device, int peer);
-    Outcome (*set_caching)(bool is_on);
+// These take the GIL only on a device's first use, and to deal with a failure.
+Outcome ga_torch_allocate(size_t nbytes, int device, Stream stream, uint64_t space, void** ptr);
+size_t ga_torch_free(void* ptr, int* device);  // the block's size; 0 if it is not ours
+Outcome ga_torch_record_stream(void* ptr, Stream stream);
+Outcome ga_torch_usage(int device, Usage* usage);
 
-    // A private pool, which is a graph pool or a MemPool, is the space that its id names. It lives while it is held.
-    Outcome (*hold_space)(int device, uint64_t space);
-    void (*release_space)(int device, uint64_t space);
-    size_t (*count_holds)(int device, uint64_t space);
-    Outcome (*enter_space)(int device, uint64_t space, Stream stream);  // holds it too
-    void (*leave_space)(int device, uint64_t space);
-    void (*set_lending)(int device, uint64_t space, bool lends);
-    void (*list_live)(int device, uint64_t space, void* self, void (*add)(void* self, const Placement* block));
-    // Frees the space's live blocks, and makes these live instead.
-    Outcome (*restore)(int device, uint64_t space, const Placement* blocks, size_t count);
+Outcome ga_torch_reset_totals(int device);
+Outcome ga_torch_reset_peaks(int device);
+Outcome ga_torch_trim();
+Outcome ga_torch_largest_allocatable(int device, size_t* nbytes);
+Outcome ga_torch_get_fraction(int device, double* fraction);
+Outcome ga_torch_set_fraction(int device, double fraction);
+Outcome ga_torch_grant_peer(int device, int peer);
+Outcome ga_torch_set_caching(bool is_on);
 
-    // Other processes. These take the GIL. `share` fills in a handle of at most MOST_HANDLE_BYTES, for a live block.
-    Outcome (*share)(void* ptr, char* handle, size_t* length, ptrdiff_t* offset);
-    // Leaves `mapping` NULL if the handle is not gpualloc's.
-    Outcome (*open_shared)(const char* handle, size_t length, int device, void** ptr, void** mapping);
-    void (*close_shared)(void* mapping);
+// A private pool, which is a graph pool or a MemPool, is the space that its id names. It lives while it is held.
+Outcome ga_torch_hold_space(int device, uint64_t space);
+void ga_torch_release_space(int device, uint64_t space);
+size_t ga_torch_count_holds(int device, uint64_t space);
+Outcome ga_torch_enter_space(int device, uint64_t space, Stream stream);  // holds it too
+void ga_torch_leave_space(int device, uint64_t space);
+void ga_torch_set_lending(int device, uint64_t space, bool lends);
+void ga_torch_list_live(int device, uint64_t space, void* self, void (*add)(void* self, const Placement* block));
+// Frees the space's live blocks, and makes these live instead.
+Outcome ga_torch_restore(int device, uint64_t space, const Placement* blocks, size_t count);
 
-    // Pinned host memory, for a process that uses one GPU. `pin` leaves `ptr` NULL for a request that it declines.
-    Outcome (*pin)(size_t nbytes, int device, void** ptr);
-    void (*unpin)(void* ptr);
-    void* (*find_pinned)(const void* inside);  // the live block's start, or NULL
-    Outcome (*record_pinned)(void* ptr, void* stream);
-    Outcome (*share_pinned)(int device);  // opens the live blocks to a second GPU, and declines all later requests
-    Outcome (*trim_pinned)();
-    void (*pinned_usage)(Usage* usage);
-    void (*reset_pinned)(bool peaks);  // or else the totals
+// Other processes. These take the GIL. `share` fills in a handle of at most MOST_HANDLE_BYTES, for a live block.
+Outcome ga_torch_share(void* ptr, char* handle, size_t* length, ptrdiff_t* offset);
+// Leaves `mapping` NULL if the handle is not gpualloc's.
+Outcome ga_torch_open_shared(const char* handle, size_t length, int device, void** ptr, void** mapping);
+void ga_torch_close_shared(void* mapping);
 
-    // These never take the GIL themselves. A process has one witness, which must last.
-    void (*record_history)(const Witness* witness, HistorySettings settings);
-    void (*start_tracking)(const Witness* witness);
-    void (*annotate)(int device, void* note);  // takes the note over
-    void (*note_failure)(size_t nbytes, int device, void* stream, size_t free_bytes);
-    Outcome (*snapshot)(uint64_t space, bool with_events, Reader reader);  // of everything if `space` is 0
+// Pinned host memory, for a process that uses one GPU. `pin` leaves `ptr` NULL for a request that it declines.
+Outcome ga_torch_pin(size_t nbytes, int device, void** ptr);
+void ga_torch_unpin(void* ptr);
+void* ga_torch_find_pinned(const void* inside);  // the live block's start, or NULL
+Outcome ga_torch_record_pinned(void* ptr, void* stream);
+Outcome ga_torch_share_pinned(int device);  // opens the live blocks to a second GPU, and declines all later requests
+Outcome ga_torch_trim_pinned();
+void ga_torch_pinned_usage(Usage* usage);
+void ga_torch_reset_pinned(bool peaks);  // or else the totals
 
-    const char* (*message)();  // of this thread's latest failure
-};
+// These never take the GIL themselves. A process has one witness, which must last.
+void ga_torch_record_history(const Witness* witness, HistorySettings settings);
+void ga_torch_start_tracking(const Witness* witness);
+void ga_torch_annotate(int device, void* note);  // takes the note over
+void ga_torch_note_failure(size_t nbytes, int device, void* stream, size_t free_bytes);
+Outcome ga_torch_snapshot(uint64_t space, bool with_events, Reader reader);  // of everything if `space` is 0
+
+const char* ga_torch_message();  // of this thread's latest failure
+
+}
 
 }  // namespace gpualloc

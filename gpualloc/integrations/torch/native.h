@@ -64,7 +64,7 @@ public:
         try {
             ptr = native_->raw_alloc_with_stream(nbytes, stream);
         } catch (const c10::OutOfMemoryError&) {
-            check(hooks->trim());
+            check(ga_torch_trim());
             ptr = native_->raw_alloc_with_stream(nbytes, stream);
         }
         std::lock_guard<std::mutex> guard(mutex_);

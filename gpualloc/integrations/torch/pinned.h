@@ -21,14 +21,14 @@ inline std::atomic<bool> is_met[128];
 inline void meet(DeviceIndex device) {
     if (C10_LIKELY(device < 0 || is_met[device].load(std::memory_order_acquire))) return;
     if (DeviceIndex none = -1; !home.compare_exchange_strong(none, device) && none != device) {
-        check(hooks->share_pinned(device));
+        check(ga_torch_share_pinned(device));
     }
     is_met[device] = true;
 }
 
 inline void release(void* ptr) {
     foreign_uses.await(ptr);
-    hooks->unpin(ptr);
+    ga_torch_unpin(ptr);
 }
 
 // These options ask for memory that is pinned in a particular way.
@@ -54,7 +54,7 @@ public:
         if (nbytes != 0 && captures_ == 0 && !is_configured()) {
             // As PyTorch does, it prefers any GPU that has a context to making one on the current GPU.
             if (home < 0) meet(c10::cuda::getDeviceIndexWithPrimaryContext().value_or(current_device()));
-            check(hooks->pin(nbytes, home, &ptr));
+            check(ga_torch_pin(nbytes, home, &ptr));
         }
         return ptr ? c10::DataPtr(ptr, ptr, &release, c10::kCPU) : replaced_->allocate(nbytes);
     }
@@ -62,10 +62,10 @@ public:
     void copy_data(void* to, const void* from, size_t nbytes) const override { default_copy_data(to, from, nbytes); }
 
     bool record_event(void* inside, void* context, c10::Stream stream) override {
-        void* ptr = hooks->find_pinned(inside);
+        void* ptr = ga_torch_find_pinned(inside);
         if (ptr == nullptr) return replaced_->record_event(inside, context, stream);
         if (stream.device_index() == home) {
-            check(hooks->record_pinned(ptr, CUDAStream(stream).stream()));
+            check(ga_torch_record_pinned(ptr, CUDAStream(stream).stream()));
         } else {
             foreign_uses.add(ptr, CUDAStream(stream));
         }
@@ -73,14 +73,14 @@ public:
     }
 
     void empty_cache() override {
-        check(hooks->trim_pinned());
+        check(ga_torch_trim_pinned());
         replaced_->empty_cache();
     }
 
     at::HostStats get_stats() override {
         at::HostStats stats = replaced_->get_stats();
         Usage usage;
-        hooks->pinned_usage(&usage);
+        ga_torch_pinned_usage(&usage);
         Tally reserved{usage.reserved, usage.peak_reserved, usage.grown_bytes, usage.shrunk_bytes};
 #if GPUALLOC_TORCH_SINCE(10)
         add(stats.active_requests, usage.blocks[ANY_SIZE]);
@@ -98,12 +98,12 @@ public:
     }
 
     void reset_accumulated_stats() override {
-        hooks->reset_pinned(false);
+        ga_torch_reset_pinned(false);
         replaced_->reset_accumulated_stats();
     }
 
     void reset_peak_stats() override {
-        hooks->reset_pinned(true);
+        ga_torch_reset_pinned(true);
         replaced_->reset_peak_stats();
     }
 

@@ -8,27 +8,26 @@
 
 namespace gpualloc::plain {
 
-static const Hooks* hooks;
 static Filters& filters = *new Filters;  // never destroyed: tensors outlive static destructors
 
 // PyTorch never checks for NULL, but it turns a C++ exception into a RuntimeError.
 static void check(Outcome outcome) {
-    if (outcome != DONE) throw std::runtime_error(hooks->message());
+    if (outcome != DONE) throw std::runtime_error(ga_torch_message());
 }
 
 static void* allocate(size_t nbytes, int device, CUstream_st* stream) {
     void* ptr;
-    check(hooks->allocate(nbytes, device, {stream, false}, filters.space_for(device, stream), &ptr));
+    check(ga_torch_allocate(nbytes, device, {stream, false}, filters.space_for(device, stream), &ptr));
     return ptr;
 }
 
-static void release(void* ptr, size_t, int device, CUstream_st*) { hooks->free(ptr, &device); }
+static void release(void* ptr, size_t, int device, CUstream_st*) { ga_torch_free(ptr, &device); }
 
-static void record_stream(void* ptr, CUstream_st* stream) { check(hooks->record_stream(ptr, {stream, false})); }
+static void record_stream(void* ptr, CUstream_st* stream) { check(ga_torch_record_stream(ptr, {stream, false})); }
 
-static void trim() { check(hooks->trim()); }
+static void trim() { check(ga_torch_trim()); }
 
-static void set_fraction(double fraction, int device) { check(hooks->set_fraction(device, fraction)); }
+static void set_fraction(double fraction, int device) { check(ga_torch_set_fraction(device, fraction)); }
 
 static void begin_capture(int device, PoolId id, Filters::Filter filter) { filters.add(device, id, std::move(filter)); }
 

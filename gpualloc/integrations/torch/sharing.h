@@ -15,7 +15,7 @@ inline caching::ShareableHandle share(void* ptr) {
     char handle[MOST_HANDLE_BYTES];
     size_t length;
     ptrdiff_t offset;
-    check(hooks->share(ptr, handle, &length, &offset));
+    check(ga_torch_share(ptr, handle, &length, &offset));
     has_sent = true;
     return {offset, std::string(handle, length)};
 }
@@ -23,9 +23,9 @@ inline caching::ShareableHandle share(void* ptr) {
 // Empty if the handle is not gpualloc's.
 inline std::shared_ptr<void> open(const std::string& handle, DeviceIndex device) {
     void *ptr, *mapping;
-    check(hooks->open_shared(handle.data(), handle.size(), device, &ptr, &mapping));
+    check(ga_torch_open_shared(handle.data(), handle.size(), device, &ptr, &mapping));
     if (mapping == nullptr) return nullptr;
-    return std::shared_ptr<void>(ptr, [mapping](void*) { hooks->close_shared(mapping); });
+    return std::shared_ptr<void>(ptr, [mapping](void*) { ga_torch_close_shared(mapping); });
 }
 
 // PyTorch keeps a sent tensor's block until its receivers are done, and looks when another such tensor dies or when it

@@ -1,7 +1,9 @@
 """hooks.h through ctypes, which calls the hooks as PyTorch does: from C, without the GIL."""
 
 import ctypes
-from ctypes import CFUNCTYPE, POINTER, c_bool, c_char_p, c_double, c_int, c_int64, c_size_t, c_uint64, c_void_p
+import re
+from ctypes import CFUNCTYPE, POINTER, c_int, c_void_p
+from pathlib import Path
 from types import SimpleNamespace
 
 from gpualloc.integrations.torch import _hooks
@@ -10,82 +12,46 @@ MIB = 1 << 20
 DONE, OUT_OF_MEMORY, FAILED = range(3)
 ANY_SIZE, SMALL, LARGE = range(3)
 
+HEADER = re.sub(r"//.*|\bconst ", "", Path(_hooks.__file__).with_name("hooks.h").read_text())
+types = {name: getattr(ctypes, f"c_{name}") for name in ("bool", "int", "double", "size_t")}
+types |= {f"{name}_t": getattr(ctypes, f"c_{name}") for name in ("int64", "uint32", "uint64")}
+types |= {"void": None, "void*": c_void_p, "char*": ctypes.c_char_p}
+types |= {"uintptr_t": ctypes.c_size_t, "ptrdiff_t": ctypes.c_ssize_t}
+types |= dict.fromkeys(re.findall(r"enum (\w+)", HEADER), c_int)
 
-def structure(**fields):
-    return type("Structure", (ctypes.Structure,), {"_fields_": list(fields.items())})
+
+def type_named(name):
+    return types[name] if name in types else POINTER(type_named(name.removesuffix("*")))
 
 
-Tally = structure(current=c_int64, peak=c_int64, allocated=c_int64, freed=c_int64)
-FIGURES = ["retries", "failures", "reserved", "peak_reserved", "growths", "shrinkages", "grown_bytes", "shrunk_bytes"]
-Usage = structure(blocks=Tally * 3, bytes=Tally * 3, **dict.fromkeys(FIGURES, c_int64))
-Stream = structure(handle=c_void_p, immortal=c_bool)
-Event = structure(
-    action=c_int,
-    device=c_int,
-    address=c_size_t,
-    nbytes=c_size_t,
-    stream=c_void_p,
-    space=c_uint64,
-    microseconds=c_int64,
-    note=c_void_p,
-    shows_stack=c_bool,
+def function_type(result, parameters):
+    each = re.findall(r"\w[^,(]*(?:\(.*\))?", parameters)
+    return CFUNCTYPE(type_named(result), *(declared(parameter)[0][1] for parameter in each))
+
+
+def declared(declaration):
+    """The names and types in "int first, second[SIZE_CLASSES]", or in "void (*name)(int parameter)"."""
+    if function := re.fullmatch(r"\s*(\S+) \(\*(\w+)\)\((.*)\)", declaration):
+        return [(function[2], function_type(function[1], function[3]))]
+    kind, names = declaration.split(maxsplit=1)
+    listed = re.findall(r"(\w+)(\[SIZE_CLASSES])?", names)
+    return [(name, type_named(kind) * 3 if is_array else type_named(kind)) for name, is_array in listed]
+
+
+for name, body in re.findall(r"struct (\w+) {(.*?)};", HEADER, re.DOTALL):
+    fields = [field for declaration in body.split(";")[:-1] for field in declared(declaration)]
+    types[name] = type(name, (ctypes.Structure,), {"_fields_": fields})
+
+hooks = SimpleNamespace()
+for result, name, parameters in re.findall(r"(\S+) ga_torch_(\w+)\((.*?)\);", HEADER, re.DOTALL):
+    setattr(hooks, name, function_type(result, parameters)((f"ga_torch_{name}", ctypes.CDLL(_hooks.__file__))))
+
+Usage, Stream, Placement, Witness, HistorySettings, Reader = (
+    types[name] for name in ("Usage", "Stream", "Placement", "Witness", "HistorySettings", "Reader")
 )
-Piece = structure(
-    device=c_int,
-    starts_segment=c_bool,
-    address=c_size_t,
-    size=c_size_t,
-    requested=c_size_t,
-    note=c_void_p,
-    space=c_uint64,
-    stream=c_void_p,
-)
-Placement = structure(address=c_void_p, nbytes=c_size_t, stream=c_void_p)
-AddPlacement = CFUNCTYPE(None, c_void_p, POINTER(Placement))
-TakeNote, DropNote, Track = CFUNCTYPE(c_void_p, c_bool), CFUNCTYPE(None, c_void_p), CFUNCTYPE(None, POINTER(Event))
-Witness = structure(take_note=TakeNote, drop_note=DropNote, track=Track)
-HistorySettings = structure(is_on=c_bool, clears=c_bool, stacks=c_int, most_events=c_size_t, skipped=ctypes.c_uint32)
-ShowPiece, ShowEvent = CFUNCTYPE(None, c_void_p, POINTER(Piece)), CFUNCTYPE(None, c_void_p, POINTER(Event))
-Reader = structure(self=c_void_p, piece=ShowPiece, event=ShowEvent)
-hooks = structure(
-    allocate=CFUNCTYPE(c_int, c_size_t, c_int, Stream, c_uint64, POINTER(c_void_p)),
-    free=CFUNCTYPE(c_size_t, c_void_p, POINTER(c_int)),
-    record_stream=CFUNCTYPE(c_int, c_void_p, Stream),
-    usage=CFUNCTYPE(c_int, c_int, POINTER(Usage)),
-    reset_totals=CFUNCTYPE(c_int, c_int),
-    reset_peaks=CFUNCTYPE(c_int, c_int),
-    trim=CFUNCTYPE(c_int),
-    largest_allocatable=CFUNCTYPE(c_int, c_int, POINTER(c_size_t)),
-    get_fraction=CFUNCTYPE(c_int, c_int, POINTER(c_double)),
-    set_fraction=CFUNCTYPE(c_int, c_int, c_double),
-    grant_peer=CFUNCTYPE(c_int, c_int, c_int),
-    set_caching=CFUNCTYPE(c_int, c_bool),
-    hold_space=CFUNCTYPE(c_int, c_int, c_uint64),
-    release_space=CFUNCTYPE(None, c_int, c_uint64),
-    count_holds=CFUNCTYPE(c_size_t, c_int, c_uint64),
-    enter_space=CFUNCTYPE(c_int, c_int, c_uint64, Stream),
-    leave_space=CFUNCTYPE(None, c_int, c_uint64),
-    set_lending=CFUNCTYPE(None, c_int, c_uint64, c_bool),
-    list_live=CFUNCTYPE(None, c_int, c_uint64, c_void_p, AddPlacement),
-    restore=CFUNCTYPE(c_int, c_int, c_uint64, POINTER(Placement), c_size_t),
-    share=CFUNCTYPE(c_int, c_void_p, c_void_p, POINTER(c_size_t), POINTER(ctypes.c_ssize_t)),
-    open_shared=CFUNCTYPE(c_int, c_char_p, c_size_t, c_int, POINTER(c_void_p), POINTER(c_void_p)),
-    close_shared=CFUNCTYPE(None, c_void_p),
-    pin=CFUNCTYPE(c_int, c_size_t, c_int, POINTER(c_void_p)),
-    unpin=CFUNCTYPE(None, c_void_p),
-    find_pinned=CFUNCTYPE(c_void_p, c_void_p),
-    record_pinned=CFUNCTYPE(c_int, c_void_p, c_void_p),
-    share_pinned=CFUNCTYPE(c_int, c_int),
-    trim_pinned=CFUNCTYPE(c_int),
-    pinned_usage=CFUNCTYPE(None, POINTER(Usage)),
-    reset_pinned=CFUNCTYPE(None, c_bool),
-    record_history=CFUNCTYPE(None, POINTER(Witness), HistorySettings),
-    start_tracking=CFUNCTYPE(None, POINTER(Witness)),
-    annotate=CFUNCTYPE(None, c_int, c_void_p),
-    note_failure=CFUNCTYPE(None, c_size_t, c_int, c_void_p, c_size_t),
-    snapshot=CFUNCTYPE(c_int, c_uint64, c_bool, Reader),
-    message=CFUNCTYPE(c_char_p),
-).from_address(_hooks.table_address())
+AddPlacement = hooks.list_live.argtypes[-1]
+TakeNote, DropNote, Track = (kind for _, kind in Witness._fields_)
+_, ShowPiece, ShowEvent = (kind for _, kind in Reader._fields_)
 
 immortal_streams = []
 

@@ -1,23 +1,5 @@
-# distutils: language = c++
-# distutils: extra_compile_args = -std=c++17
+# The hot path: PyTorch's allocations, frees and recorded streams.
 # Each call takes one lock, once: that of its device's ledger.
-
-from cython.operator cimport dereference
-from libc.stdint cimport uintptr_t
-
-from gpualloc._core cimport GA_CORRUPTED, GA_OK, GA_OUT_OF_MEMORY, ga_block, ga_check, ga_pool_attach_stream
-from gpualloc._core cimport ga_pool_free, ga_pool_reclaim, ga_pool_record_stream
-from gpualloc._objects.retry cimport Request, attempt, retry
-from gpualloc.engine.api cimport PoolState, atomic_load, atomic_store, pool_collect_returns, pool_trim, private_borrow
-from gpualloc.engine.api cimport unlikely
-from gpualloc.integrations.torch._failures cimport fail, fail_to_allocate, fail_with_status, refuse_device
-from gpualloc.integrations.torch._history cimport is_watched, note_allocation, note_free
-from gpualloc.integrations.torch._ledger cimport choose_source, is_device, ledger_of, lock_ledger, newest_ledger
-from gpualloc.integrations.torch._ledger cimport unlock_ledger
-from gpualloc.integrations.torch._statistics cimport count, count_all_growth, count_growth
-from gpualloc.integrations.torch._types cimport DONE
-
-from gpualloc._base.errors import OutOfMemoryError
 
 
 cdef extern from * nogil:
@@ -27,7 +9,8 @@ cdef extern from * nogil:
     void* likeliest_ledger          # where this thread last found a block
 
 
-cdef Outcome allocate(size_t nbytes, int device, Stream stream, uint64_t space, void** ptr) noexcept nogil:
+cdef public Outcome ga_torch_allocate(size_t nbytes, int device, Stream stream, uint64_t space,
+                                      void** ptr) noexcept nogil:
     cdef Entry entry
     ptr[0] = NULL
     if nbytes == 0:
@@ -71,7 +54,7 @@ cdef void admit(Ledger* ledger, Entry* entry, bint is_immortal) noexcept nogil:
         note_allocation(ledger, entry)
 
 
-cdef size_t free(void* ptr, int* device) noexcept nogil:
+cdef public size_t ga_torch_free(void* ptr, int* device) noexcept nogil:
     cdef Entry entry
     cdef size_t released
     cdef Ledger* ledger = lock_owner(ptr, &entry)
@@ -98,7 +81,7 @@ cdef size_t free(void* ptr, int* device) noexcept nogil:
     return nbytes
 
 
-cdef Outcome record_stream(void* ptr, Stream stream) noexcept nogil:
+cdef public Outcome ga_torch_record_stream(void* ptr, Stream stream) noexcept nogil:
     cdef Entry entry
     cdef Ledger* ledger = lock_owner(ptr, &entry)
     if ledger == NULL:              # an empty tensor, or one over another library's memory

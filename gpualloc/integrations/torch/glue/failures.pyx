@@ -1,13 +1,4 @@
-# distutils: language = c++
-# distutils: extra_compile_args = -std=c++17
-
-from cpython.exc cimport PyErr_SetInterrupt
-from libcpp.string cimport string
-
-from gpualloc._core cimport ga_check
-from gpualloc.integrations.torch._types cimport DONE, FAILED, OUT_OF_MEMORY
-
-from gpualloc._base.sizes import format_size
+# An exception cannot pass through PyTorch, so a hook returns an Outcome and leaves the error's text for this thread.
 
 
 cdef extern from * nogil:
@@ -50,7 +41,7 @@ cdef str torch_size(nbytes):
     return format_size(nbytes) if nbytes < 1 << 40 else f"{nbytes / (1 << 30):.2f} GiB"
 
 
-cdef const char* message() noexcept nogil:
+cdef public const char* ga_torch_message() noexcept nogil:
     return thread_message.c_str()
 
 

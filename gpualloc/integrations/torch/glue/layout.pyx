@@ -1,16 +1,8 @@
-# distutils: language = c++
-# distutils: extra_compile_args = -std=c++17
-
-from cython.operator cimport dereference
-from libc.stdlib cimport free
-from libcpp cimport bool as cbool
-from libcpp.algorithm cimport sort
-
-from gpualloc.engine.api cimport IN_FORKED_CHILD, LOST_CONTEXT, OK, BlockRecord, PoolState, has_flag, pool_records
-from gpualloc.integrations.torch._ledger cimport Source, lock_ledger, newest_source, unlock_ledger
+# A device's memory as PyTorch is shown it: its own blocks and the pools' free ranges, without other libraries' blocks.
 
 
 cdef int lay_out(Ledger* ledger, uint64_t space, vector[Piece]* pieces) noexcept nogil:
+    """In address order. For a `space` other than 0, only its own. Gives a pool's status."""
     cdef Source* source = newest_source(ledger)
     cdef int status = OK
     cdef size_t position

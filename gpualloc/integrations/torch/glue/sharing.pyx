@@ -1,22 +1,5 @@
-# distutils: language = c++
-# distutils: extra_compile_args = -std=c++17
+# Blocks for other processes, and theirs for this one. hooks.h describes the calls.
 # PyTorch itself keeps a tensor that it has sent until the receivers are done, and orders them after its stream.
-
-from cpython.ref cimport Py_DECREF, Py_INCREF
-from libc.stdint cimport uintptr_t
-from libc.string cimport memcpy
-
-from gpualloc._driver cimport IPC_HANDLE_BYTES, Scope
-from gpualloc._memory.shared_pages cimport offer_block
-from gpualloc.devices.base cimport BaseDevice
-from gpualloc.engine.api cimport PAGED, PoolState, allocation_of
-from gpualloc.integrations.torch._blocks cimport find_entry
-from gpualloc.integrations.torch._failures cimport fail, refuse
-from gpualloc.integrations.torch._ledger cimport Entry
-from gpualloc.integrations.torch._types cimport DONE
-
-from gpualloc._memory import borrowing, lending
-from gpualloc.integrations.torch import _pools
 
 
 cdef extern from "Python.h" nogil:
@@ -36,7 +19,7 @@ cdef tuple legacy_handle(Entry* entry):
     return handle[:IPC_HANDLE_BYTES], <uintptr_t>entry.block.ptr - start
 
 
-cdef Outcome share(void* ptr, char* handle, size_t* length, ptrdiff_t* offset) noexcept nogil:
+cdef public Outcome ga_torch_share(void* ptr, char* handle, size_t* length, ptrdiff_t* offset) noexcept nogil:
     cdef Entry entry
     if not find_entry(ptr, &entry):
         return refuse("gpualloc: only a tensor that PyTorch allocated can be sent to another process: clone it first")
@@ -54,7 +37,8 @@ cdef Outcome share(void* ptr, char* handle, size_t* length, ptrdiff_t* offset) n
     return DONE
 
 
-cdef Outcome open_shared(const char* handle, size_t length, int device, void** ptr, void** mapping) noexcept with gil:
+cdef public Outcome ga_torch_open_shared(const char* handle, size_t length, int device, void** ptr,
+                                         void** mapping) noexcept with gil:
     mapping[0] = NULL
     try:
         if borrowing.is_handle(handle[:length]):
@@ -71,6 +55,6 @@ cdef void drop(void* mapping) noexcept with gil:
     Py_DECREF(<object>mapping)
 
 
-cdef void close_shared(void* mapping) noexcept nogil:
+cdef public void ga_torch_close_shared(void* mapping) noexcept nogil:
     if Py_IsInitialized():          # tensors outlive Python
         drop(mapping)

@@ -1,18 +1,6 @@
-# distutils: language = c++
-# distutils: extra_compile_args = -std=c++17
+# PyTorch's private pools and their checkpoints, on the engine's private spaces. hooks.h describes the calls.
 
-from libc.stdint cimport uintptr_t
-from libcpp.algorithm cimport sort
-from libcpp.pair cimport pair
-from libcpp.vector cimport vector
-
-from gpualloc.engine.api cimport INVALID_ARGUMENT, OK, BlockHandle, PoolState, private_claim, private_enter
-from gpualloc.engine.api cimport private_hold, private_leave, private_owners, private_release, private_set_lending
-from gpualloc.integrations.torch._blocks cimport admit, free, unlock_and_attach
-from gpualloc.integrations.torch._failures cimport fail_with_status, refuse, refuse_device
-from gpualloc.integrations.torch._ledger cimport Entry, Ledger, Source, choose_source, is_device, ledger_of
-from gpualloc.integrations.torch._ledger cimport lock_ledger, source_holding, unlock_ledger
-from gpualloc.integrations.torch._types cimport DONE
+ctypedef public void (*AddPlacement)(void* self, const Placement* block) noexcept nogil
 
 
 cdef PoolState* pool_holding(int device, uint64_t space) noexcept nogil:
@@ -30,23 +18,23 @@ cdef Outcome hold(int device, uint64_t space, Source** source) noexcept nogil:
     return DONE if status == OK else fail_with_status(status)
 
 
-cdef Outcome hold_space(int device, uint64_t space) noexcept nogil:
+cdef public Outcome ga_torch_hold_space(int device, uint64_t space) noexcept nogil:
     cdef Source* source
     return hold(device, space, &source)
 
 
-cdef void release_space(int device, uint64_t space) noexcept nogil:
+cdef public void ga_torch_release_space(int device, uint64_t space) noexcept nogil:
     cdef PoolState* pool = pool_holding(device, space)
     if pool != NULL:
         private_release(pool, space)
 
 
-cdef size_t count_holds(int device, uint64_t space) noexcept nogil:
+cdef public size_t ga_torch_count_holds(int device, uint64_t space) noexcept nogil:
     cdef PoolState* pool = pool_holding(device, space)
     return private_owners(pool, space) if pool != NULL else 0
 
 
-cdef Outcome enter_space(int device, uint64_t space, Stream stream) noexcept nogil:
+cdef public Outcome ga_torch_enter_space(int device, uint64_t space, Stream stream) noexcept nogil:
     cdef Source* source
     cdef Outcome outcome = hold(device, space, &source)
     if outcome != DONE:
@@ -60,13 +48,13 @@ cdef Outcome enter_space(int device, uint64_t space, Stream stream) noexcept nog
     return fail_with_status(status)
 
 
-cdef void leave_space(int device, uint64_t space) noexcept nogil:
+cdef public void ga_torch_leave_space(int device, uint64_t space) noexcept nogil:
     cdef PoolState* pool = pool_holding(device, space)
     if pool != NULL:
         private_leave(pool, space)
 
 
-cdef void set_lending(int device, uint64_t space, cbool lends) noexcept nogil:
+cdef public void ga_torch_set_lending(int device, uint64_t space, cbool lends) noexcept nogil:
     cdef PoolState* pool = pool_holding(device, space)
     if pool != NULL:
         private_set_lending(pool, space, lends)
@@ -83,18 +71,18 @@ cdef vector[Placement] live_blocks(Ledger* ledger, uint64_t space) noexcept nogi
     return blocks
 
 
-cdef void list_live(int device, uint64_t space, void* self, AddPlacement add) noexcept nogil:
+cdef public void ga_torch_list_live(int device, uint64_t space, void* self, AddPlacement add) noexcept nogil:
     cdef Placement block
     if is_device(device):
         for block in live_blocks(ledger_of(device), space):
             add(self, &block)
 
 
-cdef cbool is_lower(const Placement& first, const Placement& second) noexcept nogil:
+cdef cbool is_placed_lower(const Placement& first, const Placement& second) noexcept nogil:
     return <uintptr_t>first.address < <uintptr_t>second.address
 
 
-cdef Outcome restore(int device, uint64_t space, const Placement* blocks, size_t count) noexcept nogil:
+cdef public Outcome ga_torch_restore(int device, uint64_t space, const Placement* blocks, size_t count) noexcept nogil:
     if not is_device(device):
         return refuse_device()
     cdef Ledger* ledger = ledger_of(device)
@@ -107,9 +95,9 @@ cdef Outcome restore(int device, uint64_t space, const Placement* blocks, size_t
     if entry.source == NULL:
         return refuse("gpualloc: the checkpoint is of a private pool that has been released")
     for block in live_blocks(ledger, space):
-        free(block.address, &device)
+        ga_torch_free(block.address, &device)
     wanted.insert(wanted.end(), blocks, blocks + count)
-    sort(wanted.begin(), wanted.end(), is_lower)    # so that each search starts where the last one ended
+    sort(wanted.begin(), wanted.end(), is_placed_lower)    # so that each search starts where the last one ended
     for block in wanted:
         below = entry.block
         status = private_claim(<PoolState*>entry.source.handle, space, <uintptr_t>block.address, block.nbytes,

@@ -1,28 +1,7 @@
-# distutils: language = c++
-# distutils: extra_compile_args = -std=c++17
+# PyTorch's memory history, its trace trackers and its snapshots.
 # The pool does not say when it maps or unmaps pages. So the history remembers the segments that it last told of, and
 # tells the difference when a block falls outside them, after a trim, and at a snapshot. PyTorch's viewer depends on
 # this: it undoes the events one by one from the snapshot's segments, and must find a segment under every block.
-
-from cython.operator cimport dereference
-from libc.stdint cimport uintptr_t
-from libcpp.algorithm cimport upper_bound
-from libcpp.deque cimport deque
-from libcpp.map cimport map as ordered_map
-from libcpp.pair cimport pair
-from libcpp.unordered_map cimport unordered_map
-from libcpp.vector cimport vector
-from posix.time cimport CLOCK_REALTIME, clock_gettime, timespec
-
-from gpualloc.engine.api cimport OK
-from gpualloc.integrations.torch._failures cimport fail_with_status
-from gpualloc.integrations.torch._layout cimport lay_out
-from gpualloc.integrations.torch._ledger cimport MAX_DEVICES, is_device, newest_ledger
-from gpualloc.integrations.torch._threads cimport pthread_atfork, pthread_mutex_init, pthread_mutex_lock
-from gpualloc.integrations.torch._threads cimport pthread_mutex_t, pthread_mutex_unlock, store_pointer
-from gpualloc.integrations.torch._types cimport ALLOC, ANNOTATION, DONE, FREE_COMPLETED, FREE_REQUESTED, NO_STACKS
-from gpualloc.integrations.torch._types cimport OF_ALLOCATIONS, OF_EVERYTHING, OF_LIVE_BLOCKS, OOM, SEGMENT_MAP
-from gpualloc.integrations.torch._types cimport SEGMENT_UNMAP, SNAPSHOT, Action, Event, Piece, Stacks
 
 
 cdef extern from * nogil:
@@ -41,9 +20,9 @@ ctypedef deque[Kept] Ring
 ctypedef ordered_map[uintptr_t, uintptr_t] Segments     # end to start, so `upper_bound` finds an address's segment
 
 # Taken before any ledger's or pool's lock, and never held while waiting for the GIL. It guards all that follows.
-cdef pthread_mutex_t mutex
+cdef pthread_mutex_t history_mutex
 cdef const Witness* the_witness = NULL
-cdef HistorySettings current
+cdef HistorySettings history
 cdef bint is_tracked = False
 # Never destroyed, because PyTorch frees tensors from its static destructors.
 cdef vector[Ring]* rings = new vector[Ring](MAX_DEVICES + 1)    # the last is for annotations
@@ -51,41 +30,41 @@ cdef vector[Segments]* told = new vector[Segments](MAX_DEVICES)
 cdef unordered_map[uintptr_t, SharedNote]* live_notes = new unordered_map[uintptr_t, SharedNote]()
 
 
-cdef void lock() noexcept nogil:
-    pthread_mutex_lock(&mutex)
+cdef void lock_history() noexcept nogil:
+    pthread_mutex_lock(&history_mutex)
 
 
-cdef void unlock() noexcept nogil:
-    pthread_mutex_unlock(&mutex)
+cdef void unlock_history() noexcept nogil:
+    pthread_mutex_unlock(&history_mutex)
 
 
-cdef void record_history(const Witness* witness, HistorySettings settings) noexcept nogil:
-    global current
+cdef public void ga_torch_record_history(const Witness* witness, HistorySettings settings) noexcept nogil:
+    global history
     cdef size_t number
-    lock()
-    current = settings
-    current.most_events = max(settings.most_events, <size_t>1)
+    lock_history()
+    history = settings
+    history.most_events = max(settings.most_events, <size_t>1)
     if not settings.is_on:
-        current.stacks = NO_STACKS
+        history.stacks = NO_STACKS
         live_notes.clear()
     for number in range(rings.size()):
-        shorten(&rings[0][number], current.most_events if settings.is_on and not settings.clears else 0)
+        shorten(&rings[0][number], history.most_events if settings.is_on and not settings.clears else 0)
     update_watcher(witness)
-    unlock()
+    unlock_history()
 
 
-cdef void start_tracking(const Witness* witness) noexcept nogil:
+cdef public void ga_torch_start_tracking(const Witness* witness) noexcept nogil:
     global is_tracked
-    lock()
+    lock_history()
     is_tracked = True
     update_watcher(witness)
-    unlock()
+    unlock_history()
 
 
 cdef void update_watcher(const Witness* witness) noexcept nogil:
     global the_witness
     cdef Ledger* ledger = newest_ledger()
-    cdef bint is_wanted = current.is_on or is_tracked, is_starting = is_wanted and not is_watched()
+    cdef bint is_wanted = history.is_on or is_tracked, is_starting = is_wanted and not is_watched()
     cdef vector[Piece] pieces
     the_witness = witness
     store_pointer(&watcher, witness if is_wanted else NULL)
@@ -98,76 +77,77 @@ cdef void update_watcher(const Witness* witness) noexcept nogil:
 
 cdef SharedNote take_note(Stacks least) noexcept nogil:
     """With a stack if the history keeps at least those."""
-    lock()
-    cdef bint with_stack = <int>current.stacks >= <int>least
+    lock_history()
+    cdef bint with_stack = <int>history.stacks >= <int>least
     cdef const Witness* witness = the_witness
-    unlock()
+    unlock_history()
     return SharedNote(witness.take_note(with_stack), witness.drop_note)
 
 
 cdef void note_allocation(Ledger* ledger, const Entry* entry) noexcept nogil:
+    """This and the next two: only while it is watched, and with no lock held. The block is in its ledger."""
     cdef SharedNote note = take_note(OF_LIVE_BLOCKS)
     cdef uintptr_t address = <uintptr_t>entry.block.ptr
-    lock()
+    lock_history()
     if not covers(&told[0][ledger.device], address, address + entry.block.nbytes):
         refresh_segments(ledger, note)
-    if current.stacks != NO_STACKS:
+    if history.stacks != NO_STACKS:
         live_notes[0][address] = note
     tell(ALLOC, ledger.device, address, entry.block.nbytes, entry, note)
-    unlock()
+    unlock_history()
 
 
 cdef void note_free(Ledger* ledger, const Entry* entry) noexcept nogil:
     """It is complete at once, since the pool may hand the range to any stream that it orders after the last use."""
     cdef SharedNote note = take_note(OF_EVERYTHING)
     cdef uintptr_t address = <uintptr_t>entry.block.ptr
-    lock()
+    lock_history()
     found = live_notes.find(address)
     if found != live_notes.end():
-        if current.stacks != OF_EVERYTHING:     # PyTorch then shows where the block was allocated
+        if history.stacks != OF_EVERYTHING:     # PyTorch then shows where the block was allocated
             note = dereference(found).second
         live_notes.erase(found)
     tell(FREE_REQUESTED, ledger.device, address, entry.block.nbytes, entry, note)
     tell(FREE_COMPLETED, ledger.device, address, entry.block.nbytes, entry, note)
-    unlock()
+    unlock_history()
 
 
 cdef void note_trim(Ledger* ledger) noexcept nogil:
     cdef SharedNote note = take_note(OF_EVERYTHING)
-    lock()
+    lock_history()
     refresh_segments(ledger, note)
-    unlock()
+    unlock_history()
 
 
-cdef void note_failure(size_t nbytes, int device, void* stream, size_t free_bytes) noexcept nogil:
+cdef public void ga_torch_note_failure(size_t nbytes, int device, void* stream, size_t free_bytes) noexcept nogil:
     if not is_watched() or not is_device(device):
         return
     cdef SharedNote note = take_note(OF_ALLOCATIONS)
     cdef Entry request
     request.stream, request.space = stream, 0
-    lock()
+    lock_history()
     tell(OOM, device, free_bytes, nbytes, &request, note)
-    unlock()
+    unlock_history()
 
 
-cdef void annotate(int device, void* note) noexcept nogil:
+cdef public void ga_torch_annotate(int device, void* note) noexcept nogil:
     """Only after `record_history`."""
-    lock()
+    lock_history()
     keep(&rings.back(), Event(ANNOTATION, device, 0, 0, NULL, 0, now(), note, False),
          SharedNote(note, the_witness.drop_note))
-    unlock()
+    unlock_history()
 
 
-cdef Outcome snapshot(uint64_t space, cbool with_events, Reader reader) noexcept nogil:
+cdef public Outcome ga_torch_snapshot(uint64_t space, cbool with_events, Reader reader) noexcept nogil:
     cdef int status = OK
     cdef Ledger* ledger = newest_ledger()
-    lock()
+    lock_history()
     while ledger != NULL and status == OK:
         status = show_device(ledger, space, with_events, reader)
         ledger = ledger.older
     if with_events:
         show_events(&rings.back(), vector[uintptr_t](), reader)
-    unlock()
+    unlock_history()
     return DONE if status == OK else fail_with_status(status)
 
 
@@ -224,7 +204,7 @@ cdef long long now() noexcept nogil:
 
 cdef void tell(Action action, int device, uintptr_t address, size_t nbytes, const Entry* entry,
                SharedNote note) noexcept nogil:
-    cdef bint shows_stack = <int>current.stacks >= <int>OF_ALLOCATIONS
+    cdef bint shows_stack = <int>history.stacks >= <int>OF_ALLOCATIONS
     cdef Event event = Event(action, device, address, nbytes, NULL, 0, now(), note.get(), shows_stack)
     if entry != NULL:
         event.stream, event.space = entry.stream, entry.space
@@ -234,9 +214,9 @@ cdef void tell(Action action, int device, uintptr_t address, size_t nbytes, cons
 
 
 cdef void keep(Ring* ring, Event event, SharedNote note) noexcept nogil:
-    if current.is_on and not (current.skipped >> <int>event.action) & 1:
+    if history.is_on and not (history.skipped >> <int>event.action) & 1:
         ring.push_back(Kept(event, note))
-        shorten(ring, current.most_events)
+        shorten(ring, history.most_events)
 
 
 cdef void shorten(Ring* ring, size_t length) noexcept nogil:
@@ -290,5 +270,12 @@ cdef bint covers(Segments* segments, uintptr_t start, uintptr_t end) noexcept no
     return found != segments.end() and dereference(found).second <= start and end <= dereference(found).first
 
 
-pthread_mutex_init(&mutex, NULL)
-pthread_atfork(lock, unlock, unlock)    # after the ledgers' and the pools', so that a fork takes this lock first
+pthread_mutex_init(&history_mutex, NULL)
+# After the ledgers' and the pools', so that a fork takes this lock first.
+pthread_atfork(lock_history, unlock_history, unlock_history)
+
+cdef const Witness* watcher         # NULL while there is neither a history nor a tracker
+
+
+cdef inline bint is_watched() noexcept nogil:
+    return load_pointer(&watcher) != NULL
