@@ -18,7 +18,7 @@ OURS = "gpualloc"
 SIMULATED = "gpualloc, simulated"
 ASYNC = "cuMemAllocAsync"
 TORCH, EXPANDABLE, TORCH_ON_OURS = "PyTorch", "PyTorch expandable", "PyTorch on gpualloc"
-SHORTCUTS = ("call", "dealloc", "ownership")
+SHORTCUTS = ("dealloc", "ownership")
 BUSY_STEPS = 2048  # between two delays on every stream
 
 Statement = tuple[str, dict[str, Any]]  # for timeit: the code and its names

@@ -5,17 +5,11 @@ import os
 from gpualloc._base.errors import CorruptionError, DriverError, OutOfMemoryError
 from gpualloc._base.sizes import bitlog2
 from gpualloc._base.stats import Stats
-from gpualloc._core import Pool, Stack
-from gpualloc._memory.borrowing import open_buffer
+from gpualloc._core import Nursery, Pool, Stack, default_pool, open_buffer, scratch, set_default_pool
 from gpualloc._memory.host import host_register, host_unregister
 from gpualloc._memory.managed import advise, prefetch
 from gpualloc._memory.transfers import copy_async, memset_async
-from gpualloc._objects.array import Array
-from gpualloc._objects.buffer import Buffer, WeakBuffer
-from gpualloc._pools import wiring as _wiring  # noqa: F401
-from gpualloc._pools.defaults import default_pool, set_default_pool
-from gpualloc._pools.nursery import Nursery
-from gpualloc._pools.scratch import scratch
+from gpualloc._objects.buffer import Array, Buffer, WeakBuffer
 from gpualloc.devices import Device, SimulatedDevice, Stream, current_device, mem_info
 from gpualloc.integrations import install
 

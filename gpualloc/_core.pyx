@@ -1,20 +1,16 @@
+# cython: auto_pickle=False
 """Pool and Stack, as Python, Cython and C see them."""
 
 cimport cython
 from cpython.number cimport PyIndex_Check, PyNumber_Index
 from cpython.object cimport PyObject
 from cpython.pycapsule cimport PyCapsule_New
-from libc.stdint cimport SIZE_MAX, uintptr_t
+from libc.stdint cimport SIZE_MAX, uint64_t, uintptr_t
 from libc.stdlib cimport free
 
+from gpualloc._bridge.status cimport check_status, info_of, stats_of
 from gpualloc._driver cimport DEVICE_MEMORY
-from gpualloc._objects.buffer cimport Buffer, allocate_buffer
-from gpualloc._objects.elastic cimport find_tag, open_tag, put_to_sleep, set_spill, wake_up
-from gpualloc._objects.internals cimport PoolInternals, StackInternals, open_pool, open_stack
-from gpualloc._objects.readers cimport read_segments, read_stats
-from gpualloc._objects.shortcuts cimport FastCall, install_call
-from gpualloc._objects.sites cimport report_leaks_at_exit
-from gpualloc._objects.status cimport check_status
+from gpualloc._objects.buffer cimport Buffer, Internals, allocate_buffer, empty_array
 from gpualloc.devices.base cimport BaseDevice
 from gpualloc.devices.current cimport resolve_device
 from gpualloc.engine.api cimport FORKED, IN_FORKED_CHILD, LOST_CONTEXT, PAGED, BlockHandle, PoolState, StackState
@@ -24,12 +20,23 @@ from gpualloc.engine.api cimport pool_record_stream, pool_reset_peaks, pool_set_
 from gpualloc.engine.api cimport pool_start_debugging, stack_allocate, stack_copy, stack_free, stack_reset_peaks
 from gpualloc.engine.api cimport Sample, pool_release_unneeded, pool_sample, stack_trim, unlikely
 
-from gpualloc._base import methods
 from gpualloc._base.amounts import parse_release_after, parse_slack
 from gpualloc._base.sizes import format_size, parse_size
-from gpualloc._objects.array import empty
-from gpualloc._objects.idle_watch import IdleWatch
-from gpualloc._objects.internals import BACKINGS, KINDS
+from gpualloc._base.types import BACKINGS, KINDS
+from gpualloc._pools import recording
+from gpualloc._pools.idle_watch import IdleWatch
+from gpualloc._pools.snapshot import Snapshot
+
+# These share the imports above.
+include "_objects/readers.pyx"
+include "_objects/sites.pyx"
+include "_objects/frames.pyx"
+include "_objects/internals.pyx"
+include "_objects/elastic.pyx"
+include "_objects/open_recordings.pyx"
+include "_objects/default_pools.pyx"
+include "_objects/nursery.pyx"
+include "_objects/scratch.pyx"
 
 cdef extern from "gpualloc.h":
     ctypedef struct ga_api:
@@ -124,7 +131,7 @@ cdef class Pool:
 
     def empty(self, shape, dtype, stream=None):
         """An uninitialised Array that other libraries take without a copy."""
-        return empty(self, shape, dtype, stream)
+        return empty_array(self, shape, dtype, stream)
 
     @property
     def device(self):
@@ -285,11 +292,11 @@ cdef class Pool:
 
     def record(self, path, sites=False):
         """A context manager that logs every allocation and free to `path`, in RMM's format."""
-        return methods.record(self, path, sites)
+        return recording.record(self, path, sites)
 
     def snapshot(self):
         """Every block of the pool, as it is now."""
-        return methods.snapshot(self)
+        return Snapshot(self.device.ordinal, tuple([tuple(blocks) for blocks in self._blocks() if blocks]))
 
     def __repr__(self):
         if self.handle == NULL or is_forked(<PoolState*>self.handle):
@@ -303,6 +310,9 @@ cdef class Pool:
 
     def _blocks(self):
         return read_segments(internals_of(self).engine)
+
+    def _record_to(self, descriptor, path, sites, is_held):
+        return Recording(self, descriptor, path, sites, is_held)
 
     def _is_usable(self):
         cdef PoolState* engine = internals_of(self).engine
@@ -338,21 +348,6 @@ cdef class Pool:
         with nogil:
             pool_start_debugging(engine)
         report_leaks_at_exit()
-
-
-cdef FastCall parse_and_allocate = NULL     # Cython's own
-
-
-cdef object allocate_by_position(pool, PyObject** arguments, Py_ssize_t count, PyObject* keywords):
-    """The "call" shortcut (see shortcuts.pyx): `Pool.allocate`, without parsing for the calls that need none."""
-    if unlikely(keywords != NULL or not 1 <= count <= 2 or (<Pool>pool).handle == NULL):
-        return parse_and_allocate(pool, arguments, count, keywords)
-    cdef PyObject* nbytes = arguments[0]
-    cdef PyObject* stream = arguments[1] if count == 2 else <PyObject*>None
-    return allocate_buffer(pool, <PyObject*>(<Pool>pool)._state, <object>nbytes, <object>stream)
-
-
-install_call(Pool.allocate, allocate_by_position, &parse_and_allocate)
 
 
 cdef int call_without_gil(int (*function)(PoolState*) noexcept nogil, PoolState* engine) noexcept:
@@ -394,7 +389,7 @@ cdef class Stack:
     def __init__(self, nbytes, pool=None):
         if self.handle != NULL:
             raise RuntimeError("a Stack cannot be initialised twice")
-        cdef Pool source = methods.pool_or_default(pool)
+        cdef Pool source = pool_or_default(pool)
         cdef size_t size = parse_size(nbytes, "nbytes", internals_of(source).device.context.total_bytes)
         bind_stack(self, source, None, size, None)
 
@@ -417,7 +412,7 @@ cdef class Stack:
             address = PyNumber_Index(ptr)
             if address <= 0 or (address + nbytes).bit_length() > 64:
                 raise ValueError(f"{address:#x} is not the address of {nbytes} bytes")
-        bind_stack(stack, methods.pool_or_default(pool), address, nbytes, owner)
+        bind_stack(stack, pool_or_default(pool), address, nbytes, owner)
         return stack
 
     @cython.binding(False)

@@ -7,13 +7,13 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from compiled.every_pool import check_every_pool
 from kernels import kernels_for
 from support import BACKINGS, MIB
 
 import gpualloc
 from gpualloc import Nursery, Pool, Stack, scratch
 from gpualloc._base.errors import DriverError
-from gpualloc._objects.testing import check_every_pool
 from gpualloc._pools.defaults import forget_device
 from gpualloc.devices import Device, SimulatedDevice, describe_driver
 

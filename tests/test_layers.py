@@ -11,8 +11,8 @@ import pytest
 
 PACKAGE = Path(__file__).parents[1] / "gpualloc"
 # Each may import itself and those before it.
-LAYERS = ["_base", "_driver", "devices", "engine", "_objects", "_core", "_memory", "_pools", "integrations", "traces"]
-LAYERS += ["cli", "__main__"]
+LAYERS = ["_base", "_driver", "devices", "engine", "_bridge", "_memory", "_pools", "_objects", "_core"]
+LAYERS += ["integrations", "traces", "cli", "__main__"]
 DOOR = "gpualloc.engine.api"
 # A function may import a module of ours only to put off loading one of these.
 OPTIONAL_OR_HEAVY = {"cuda", "cupy", "distributed", "matplotlib", "numba", "pycuda", "rich", "rmm", "torch"}
@@ -124,16 +124,16 @@ def test_no_import_of_the_package_goes_unread(sources):
     [
         ("_base/new.py", "import os, gpualloc._pools.defaults as defaults", "points the wrong way"),
         ("_objects/new.py", "from gpualloc import Pool", "points the wrong way"),
-        ("_objects/new.py", "from gpualloc import (\n    _base,  # :)\n    _memory,\n)", "points the wrong way"),
+        ("_bridge/new.py", "from gpualloc import (\n    _base,  # :)\n    _memory,\n)", "points the wrong way"),
         ("devices/new.py", "from .._objects import buffer", "points the wrong way"),
         ("engine/new.pxd", "from gpualloc._objects.buffer cimport Buffer", "points the wrong way"),
         ("engine/new.pyx", "cimport gpualloc._core", "points the wrong way"),
         ("_objects/new.pyx", "from gpualloc.engine.state cimport Block", "passes by the engine's door"),
         ("_objects/new.pyx", "from gpualloc.engine cimport state", "passes by the engine's door"),
-        ("_pools/new.py", "class A:\n    def f(\n    self,\n):\n        import gpualloc._core", "hidden in a function"),
-        ("_pools/new.pyx", "cdef int f() except? 0:\n\n    from gpualloc._core import Pool", "hidden in a function"),
+        ("cli/new.py", "class A:\n    def f(\n    self,\n):\n        import gpualloc._core", "hidden in a function"),
+        ("cli/new.pyx", "cdef int f() except? 0:\n\n    from gpualloc._core import Pool", "hidden in a function"),
         ("_base/sizes.py", "from gpualloc._base import errors", "is a cycle"),
-        ("_objects/streams.pxd", "from gpualloc._objects.buffer cimport Buffer", "is a cycle"),
+        ("_bridge/streams.pxd", "from gpualloc._bridge.queue cimport Queue", "is a cycle"),
         ("loose.py", "from gpualloc._base import sizes", "is outside the layers"),
     ],
 )

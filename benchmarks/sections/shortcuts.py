@@ -1,4 +1,4 @@
-"""What each of the hit's three shortcuts gains: a pair in a process that has it switched off."""
+"""What each of the hit's two shortcuts gains: a pair in a process that has it switched off."""
 
 from argparse import Namespace
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from benchmarks.timing import c_pair, python_pair
 from benchmarks.workers import Workers
 
 CONTENDERS = [OURS, *map(without, SHORTCUTS)]
-HEADINGS = ["With all", "Without the quick call", "Without reused buffers", "Without lock ownership"]
+HEADINGS = ["With all", "Without reused buffers", "Without lock ownership"]
 MORE_ROUNDS = 4  # a gain of a few percent is lost in the noise of the usual number
 
 
@@ -25,5 +25,5 @@ def tables(figures: Figures) -> Iterator[Table]:
         table.add(case, *(row[name] for name in CONTENDERS))
     for name in SHORTCUTS:
         ratio = figures["Python"][without(name)] / figures["Python"][OURS]
-        table.target(f"A pair from Python without `{name}`, over one with it", ratio, "at least", 1.05)
+        table.target(f"A pair from Python without `{name}`, over one with it", ratio, "at least", 1.1)
     yield table

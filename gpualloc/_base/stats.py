@@ -1,15 +1,13 @@
-"""The records that a pool reports.
-
-Programs may unpack them, so each tuple keeps the length that it had in version 0.1.0. As in `os.stat_result`, later
-fields are attributes alone.
-"""
+"""The records that a pool reports."""
 
 from typing import NamedTuple
 
 from gpualloc._base.sizes import format_size
 
 
-class _StatsTuple(NamedTuple):
+class Stats(NamedTuple):
+    """A pool at one moment. Reserved bytes are on the card: live (plus rounding), idle, pending or a graph's."""
+
     live_bytes: int
     reserved_bytes: int
     peak_live_bytes: int
@@ -19,12 +17,7 @@ class _StatsTuple(NamedTuple):
     pending_bytes: int
     graph_bytes: int
     pages_moved: int
-
-
-class Stats(_StatsTuple):
-    """A pool at one moment. Reserved bytes are on the card: live (plus rounding), idle, pending or a graph's."""
-
-    host_bytes: int = 0  # of its addresses, those that host memory backs: asleep or spilled
+    host_bytes: int  # of its addresses, those that host memory backs: asleep or spilled
 
     def __str__(self) -> str:
         return (
@@ -36,19 +29,16 @@ class Stats(_StatsTuple):
         ) + (f", on the host {format_size(self.host_bytes)}" if self.host_bytes else "")
 
 
-class _BlockTuple(NamedTuple):
+class BlockInfo(NamedTuple):
+    """One range of a pool's memory."""
+
     ptr: int
     nbytes: int  # as asked for; 0 unless live
     size: int  # what it occupies
     state: str  # "live", "idle", "pending" or "graph"
     stream: int
     site: str | None  # "file.py:12", in debug mode or while recording sites
-
-
-class BlockInfo(_BlockTuple):
-    """One range of a pool's memory."""
-
-    tag: str | None = None
+    tag: str | None
 
 
 def format_blocks(nbytes: int, blocks: int) -> str:

@@ -1,4 +1,4 @@
-"""`open_buffer`: maps what another process has exported."""
+"""Maps what another process has exported."""
 
 import itertools
 import os
@@ -8,11 +8,9 @@ import weakref
 from contextlib import suppress
 from functools import partial
 
-from gpualloc._base import methods
 from gpualloc._memory import loan_protocol as protocol
 from gpualloc._memory.loan_protocol import is_same_user
-from gpualloc._memory.shared_pages import Mapping, buffer_over
-from gpualloc._objects.buffer import Buffer
+from gpualloc._memory.shared_pages import Mapping
 from gpualloc.devices import BaseDevice
 
 PATIENCE_SECONDS = 60.0
@@ -90,16 +88,6 @@ def borrow(handle: bytes, device: BaseDevice) -> tuple[Mapping, int, int]:
         raise ValueError(_GONE) from None
     except TimeoutError:
         raise TimeoutError(f"the process that exported the buffer did not answer in {PATIENCE_SECONDS:g} s") from None
-
-
-def open_buffer(handle: bytes) -> Buffer:
-    """The memory of another process's `buffer.export()`, on the current device. Its block lives until this is freed."""
-    if not isinstance(handle, bytes):
-        raise TypeError(f"a handle is the bytes that Buffer.export returns, not {type(handle).__name__}")
-    if not is_handle(handle):
-        raise ValueError("these bytes are not a handle from Buffer.export")
-    pool = methods.pool_or_default(None)
-    return buffer_over(*borrow(handle, pool.device), pool)
 
 
 def _disconnect_child() -> None:

@@ -1,6 +1,6 @@
 from collections.abc import Callable
 
-from gpualloc._objects.queue import Queue
+from gpualloc._bridge.queue import Queue
 
 def release_finished(queue: Queue | None = None, *, everywhere: bool = False) -> None: ...
 def run(

@@ -1,4 +1,4 @@
-"""`Buffer.export`, and the thread that gives other processes the pages of what has been exported."""
+"""The thread that gives other processes the pages of what has been exported."""
 
 import atexit
 import os
@@ -13,8 +13,6 @@ from contextlib import suppress
 from gpualloc._memory import loan_protocol as protocol
 from gpualloc._memory.loan_protocol import is_same_user
 from gpualloc._memory.shared_pages import STALE, Loan, Offer
-from gpualloc._objects.buffer import Buffer
-from gpualloc._objects.queue import Queue
 
 _FIRST_TIDY = 64  # offers
 _PAUSE_WITHOUT_DESCRIPTORS = 0.05
@@ -124,14 +122,6 @@ def publish(offer: Offer) -> bytes:
     with _lock:
         _lender = _lender or _Lender()
         return _lender.publish(offer)
-
-
-def export(buffer: Buffer) -> bytes:
-    offer, queue = Offer.of(buffer), Queue.of(buffer)
-    if queue.is_tied_to_capture():
-        raise RuntimeError("a buffer cannot be exported while its stream is being captured")
-    queue.synchronize()  # the stream may still be working on these bytes, for this owner or the one before
-    return publish(offer)
 
 
 def settle() -> None:

@@ -1,16 +1,23 @@
 """From whatever a caller names as one side of a transfer to a contiguous range of bytes."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from gpualloc._base.types import StreamLike
+from gpualloc._bridge.queue import Queue
 from gpualloc._memory.ranges import HostRange, address_space
-from gpualloc._objects.array import Array
-from gpualloc._objects.buffer import Buffer
-from gpualloc._objects.queue import Queue
 from gpualloc.devices import BaseDevice, Stream, current_device
 
 _LEGACY_STREAM = 1
+
+
+class Share(Protocol):
+    """What a transfer needs of pooled memory. A Buffer or an Array gives one from its `_share_for_transfer`."""
+
+    @property
+    def pool(self) -> Any: ...
+    def record_stream(self, other: StreamLike | None) -> None: ...
+    def _queue(self, stream: StreamLike | None = None) -> Queue: ...
 
 
 class Operand(NamedTuple):
@@ -18,24 +25,19 @@ class Operand(NamedTuple):
     nbytes: int
     owner: object  # keeps the range valid: a Buffer, a HostRange or another library's array
     producer: int | None = None  # the stream that another library's array names
-
-    @property
-    def buffer(self) -> Buffer | None:
-        return self.owner if isinstance(self.owner, Buffer) else None
+    buffer: Share | None = None  # the owner, if the memory is a pool's
 
     def own_queue(self, device: BaseDevice) -> Queue | None:
         """The stream that its contents are ordered on, if it has one."""
         if self.buffer is not None:
-            return Queue.of(self.buffer)
+            return self.buffer._queue()
         return None if self.producer is None else Queue.on(device, self.producer)
 
 
-def operand(value: object, role: str, *, written: bool = False) -> Operand:
-    if isinstance(value, Array):
-        value = value.buffer
-    if isinstance(value, Buffer):
-        share = value.view()  # another thread may free the caller's
-        return Operand(share.ptr, share.nbytes, share)
+def operand(value: Any, role: str, *, written: bool = False) -> Operand:
+    if hasattr(value, "_share_for_transfer"):
+        share = value._share_for_transfer()  # another thread may free the caller's
+        return Operand(share.ptr, share.nbytes, share, buffer=share)
     interface = getattr(value, "__cuda_array_interface__", None)
     if interface is not None:
         found, is_contiguous, read_only = _from_interface(value, interface, role)
@@ -89,7 +91,7 @@ def choose_queue(stream: StreamLike | None, *operands: Operand) -> Queue:
     buffers = [side.buffer for side in operands if side.buffer is not None]
     buffers.sort(key=lambda buffer: buffer.pool.kind == "pinned")
     if stream is None and buffers:
-        return Queue.of(buffers[0])
+        return buffers[0]._queue()
     if isinstance(stream, Stream):
         return Queue.on(stream.device, stream)
     if stream is None:

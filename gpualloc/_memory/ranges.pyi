@@ -3,8 +3,6 @@ from typing import final
 from gpualloc._base.types import Kind
 from gpualloc.devices import BaseDevice
 
-KINDS: tuple[str, ...]
-
 @final
 class HostRange:
     def __new__(cls, owner: object) -> HostRange: ...

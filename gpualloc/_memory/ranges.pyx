@@ -8,7 +8,7 @@ from libc.stdint cimport uintptr_t
 from gpualloc._driver cimport PAGEABLE_MEMORY, MemoryKind, Scope
 from gpualloc.devices.base cimport BaseDevice
 
-from gpualloc._objects.internals import KINDS
+from gpualloc._base.types import KINDS
 from gpualloc.devices import SimulatedDevice
 
 

@@ -13,4 +13,4 @@ cdef class Offer:
     cdef readonly size_t nbytes
 
 
-cdef Offer offer_block(PoolState* engine, BlockHandle block)    # of a paged pool that is never destroyed
+cdef Offer offer_block(PoolState* engine, BlockHandle block)    # of a paged pool

@@ -1,16 +1,12 @@
 from collections.abc import Callable
 from typing import final
 
-from gpualloc._core import Pool
-from gpualloc._objects.buffer import Buffer
 from gpualloc.devices import BaseDevice
 
 STALE: str
 
 @final
 class Offer:
-    @staticmethod
-    def of(buffer: Buffer) -> Offer: ...
     @property
     def nbytes(self) -> int: ...
     @property
@@ -29,5 +25,3 @@ class Mapping:
     def base(self) -> int: ...
     def add(self, descriptor: int, size: int) -> None: ...
     def map(self) -> None: ...
-
-def buffer_over(mapping: Mapping, offset: int, nbytes: int, pool: Pool) -> Buffer: ...

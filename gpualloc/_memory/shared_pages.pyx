@@ -4,12 +4,10 @@
 cimport cython
 from libc.stdint cimport uint64_t
 
-from gpualloc._core cimport Pool
-from gpualloc._driver cimport DEVICE_MEMORY, DRIVER_CAPTURE_UNSUPPORTED, DRIVER_OK, Context, Scope
-from gpualloc._objects.buffer cimport Allocation, Buffer, Internals, share_of
-from gpualloc._objects.status cimport check_status
+from gpualloc._driver cimport DRIVER_CAPTURE_UNSUPPORTED, DRIVER_OK, Context, Scope
+from gpualloc._bridge.status cimport check_status
 from gpualloc.devices.base cimport BaseDevice
-from gpualloc.engine.api cimport INVALID_ARGUMENT, PAGED, ExportedPage, Space, export_begin, export_end, export_is_live
+from gpualloc.engine.api cimport INVALID_ARGUMENT, ExportedPage, Space, export_begin, export_end, export_is_live
 from gpualloc.engine.api cimport export_page
 
 STALE = "the handle is stale: its buffer has been freed"
@@ -18,22 +16,6 @@ STALE = "the handle is stale: its buffer has been freed"
 @cython.final
 cdef class Offer:
     """A range that other processes may open for as long as its block lives. It does not keep the block."""
-
-    @staticmethod
-    def of(Buffer buffer not None):
-        cdef Allocation allocation = buffer.allocation()
-        cdef PoolState* engine = allocation.internals.engine
-        if allocation.mapping is not None:
-            raise ValueError("this buffer is another process's: pass on the handle that opened it")
-        if allocation.internals.stack != NULL:
-            raise ValueError("a Stack's buffer cannot be exported: allocate it from the pool")
-        if engine.kind != DEVICE_MEMORY or engine.space.backing != PAGED:
-            raise ValueError("only device memory with the paged backing can be exported; the exact has ipc_handle()")
-        if buffer.block.nbytes == 0:
-            raise ValueError("a buffer of no bytes cannot be exported")
-        cdef Offer offer = offer_block(engine, allocation.block)
-        offer.weak_share, offer.address, offer.nbytes = buffer.weak(), buffer.ptr, buffer.nbytes
-        return offer
 
     @property
     def identity(self):
@@ -60,7 +42,7 @@ cdef class Loan:
     """One opening of an offer. While it lasts, the pages stay on the card, and a Buffer's block stays live."""
 
     cdef Offer offer
-    cdef Buffer share
+    cdef object share
     cdef Space* space
 
     def __cinit__(self, Offer offer not None):
@@ -165,13 +147,3 @@ cdef class Mapping:
             self.mapped += size if code == DRIVER_OK else 0
         code = code or context.driver.set_access(context, self.base, self.size, context.ordinal)
         self.device.leave(&scope, code, "mapping another process's pages")
-
-
-def buffer_over(Mapping mapping not None, size_t offset, size_t nbytes, Pool pool not None):
-    """The pool only resolves its streams: the memory is in none of its figures."""
-    cdef Allocation allocation = Allocation.__new__(Allocation)
-    allocation.internals, allocation.allocator, allocation.mapping = <Internals>pool._state, pool, mapping
-    allocation.shares = 1
-    buffer = share_of(allocation, <void*>(mapping.base + offset), nbytes)
-    allocation.shares = 1
-    return buffer

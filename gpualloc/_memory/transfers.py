@@ -5,23 +5,22 @@ from itertools import pairwise
 from typing import SupportsIndex, TypeVar
 
 from gpualloc._base.types import StreamLike
+from gpualloc._bridge.queue import Queue
 from gpualloc._memory import in_flight
-from gpualloc._memory.operands import Operand, choose_queue, operand, require_reachable
+from gpualloc._memory.operands import Operand, Share, choose_queue, operand, require_reachable
 from gpualloc._memory.page_locks import Claim, claim_locked
 from gpualloc._memory.ranges import HostRange
-from gpualloc._objects.buffer import Buffer
-from gpualloc._objects.queue import Queue
 
 _Destination = TypeVar("_Destination")
 _SOURCE, _DESTINATION = "the source", "the destination"
 
 
-def copy_from(buffer: Buffer, src: object, stream: StreamLike | None) -> None:
-    _copy_and_wait(operand(buffer, _DESTINATION), operand(src, _SOURCE), Queue.of(buffer, stream))
+def copy_from(buffer: Share, src: object, stream: StreamLike | None) -> None:
+    _copy_and_wait(operand(buffer, _DESTINATION), operand(src, _SOURCE), buffer._queue(stream))
 
 
-def copy_to(buffer: Buffer, dst: _Destination, stream: StreamLike | None) -> _Destination:
-    _copy_and_wait(operand(dst, _DESTINATION, written=True), operand(buffer, _SOURCE), Queue.of(buffer, stream))
+def copy_to(buffer: Share, dst: _Destination, stream: StreamLike | None) -> _Destination:
+    _copy_and_wait(operand(dst, _DESTINATION, written=True), operand(buffer, _SOURCE), buffer._queue(stream))
     return dst
 
 

@@ -1,1 +1,1 @@
-"""The Python objects that stand for the engine's blocks, streams and statuses."""
+"""The objects that users hold. `buffer.pyx` is an extension of its own; `_core.pyx` includes the others."""

@@ -3,7 +3,7 @@
 cimport cython
 from cpython.object cimport PyObject
 
-from gpualloc._objects.streams cimport StreamCache, StreamRef
+from gpualloc._bridge.streams cimport StreamCache, StreamRef
 from gpualloc.devices.base cimport BaseDevice
 from gpualloc.engine.api cimport BlockHandle, PoolState, StackState
 
@@ -49,3 +49,4 @@ cdef class Buffer:
 cdef Buffer share_of(Allocation allocation, void* ptr, size_t nbytes)     # None if the memory has gone back
 # `internals` is the allocator's, and borrowed: counting one more reference shows in the time of a hit.
 cdef Buffer allocate_buffer(allocator, PyObject* internals, nbytes, stream)
+cdef object empty_array(pool, shape, dtype, stream)

@@ -1,11 +1,12 @@
 from collections.abc import Sequence
 from typing import Any, SupportsIndex, TypeVar, final
 
+import numpy
 from typing_extensions import Never, Self, disjoint_base
 
 from gpualloc._base.types import StreamLike
 from gpualloc._core import Pool
-from gpualloc._objects.array import Array
+from gpualloc._objects.dtypes import BFloat16
 
 _Destination = TypeVar("_Destination")
 
@@ -46,4 +47,28 @@ class WeakBuffer:
     def __init__(self, *args: Never, **kwargs: Never) -> None: ...  # always raises
     def lock(self) -> Buffer | None: ...
 
-def count_blanks() -> int: ...
+@final
+class Array:
+    def __init__(self, *args: Never, **kwargs: Never) -> None: ...  # always raises
+    @property
+    def buffer(self) -> Buffer: ...
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def dtype(self) -> numpy.dtype[Any] | BFloat16: ...
+    @property
+    def ptr(self) -> int: ...
+    @property
+    def nbytes(self) -> int: ...
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]: ...
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> numpy.ndarray[Any, Any]: ...
+    def __dlpack_device__(self) -> tuple[int, int]: ...
+    def __dlpack__(
+        self,
+        *,
+        stream: StreamLike | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> object: ...

@@ -1,21 +1,28 @@
+"""Buffer and Array: shares of a block, without and with a shape."""
+
 cimport cython
 from cpython.number cimport PyIndex_Check, PyNumber_Index
 from libc.stdint cimport uintptr_t
 
 from gpualloc._driver cimport DEVICE_MEMORY, IPC_HANDLE_BYTES, LEGACY_STREAM, Scope
-from gpualloc._objects.cpython cimport gc_track, gc_untrack, has_weak_references, revive, small_int
+from gpualloc._bridge.queue cimport Queue, new_queue
+from gpualloc._memory.shared_pages cimport Offer, offer_block
+from gpualloc._objects.cpython cimport small_int
 from gpualloc._objects.retry cimport Request, attempt, retry
-from gpualloc._objects.shortcuts cimport Destructor, install_dealloc
-from gpualloc._objects.status cimport check_status
-from gpualloc._objects.streams cimport is_abandoned, resolve_stream
-from gpualloc.engine.api cimport EXACT, OK, handle_clear, likely, pool_end_use, pool_free
+from gpualloc._bridge.status cimport check_status
+from gpualloc._bridge.streams cimport is_abandoned, resolve_stream
+from gpualloc.engine.api cimport EXACT, OK, PAGED, handle_clear, likely, pool_end_use, pool_free
 from gpualloc.engine.api cimport pool_record_stream, pool_try_allocate, pool_try_free, stack_free, stack_try_allocate
-from gpualloc.engine.api cimport stack_try_free, unlikely
+from gpualloc.engine.api cimport stack_try_free
 
 import weakref
 
-from gpualloc._base import methods
 from gpualloc._base.sizes import format_size
+from gpualloc._memory import lending, transfers
+
+# These share the imports above.
+include "array.pyx"
+include "dlpack.pyx"
 
 
 @cython.no_gc_clear
@@ -287,19 +294,35 @@ cdef class Buffer:
 
     def as_array(self, dtype, shape=None):
         """Another share, as an Array; by default of one dimension."""
-        return methods.as_array(self, dtype, shape)
+        return array_over(self, dtype, shape)
 
     def copy_from(self, src, stream=None):
         """Copies a host buffer, a Buffer or a CUDA array to the start of this one, and waits for it."""
-        methods.copy_from(self, src, stream)
+        transfers.copy_from(self, src, stream)
 
     def copy_to(self, dst, stream=None):
         """Copies this buffer to the start of `dst`, waits for it, and returns `dst`."""
-        return methods.copy_to(self, dst, stream)
+        return transfers.copy_to(self, dst, stream)
 
     def export(self):
         """Bytes with which `gpualloc.open_buffer` opens this range in another process. It waits for the stream."""
-        return methods.export(self)
+        cdef Allocation allocation = self.allocation()
+        cdef PoolState* engine = allocation.internals.engine
+        if allocation.mapping is not None:
+            raise ValueError("this buffer is another process's: pass on the handle that opened it")
+        if allocation.internals.stack != NULL:
+            raise ValueError("a Stack's buffer cannot be exported: allocate it from the pool")
+        if engine.kind != DEVICE_MEMORY or engine.space.backing != PAGED:
+            raise ValueError("only device memory with the paged backing can be exported; the exact has ipc_handle()")
+        if self.block.nbytes == 0:
+            raise ValueError("a buffer of no bytes cannot be exported")
+        cdef Offer offer = offer_block(engine, allocation.block)
+        offer.weak_share, offer.address, offer.nbytes = self.weak(), self.ptr, self.nbytes
+        queue = self._queue()
+        if queue.is_tied_to_capture():
+            raise RuntimeError("a buffer cannot be exported while its stream is being captured")
+        queue.synchronize()         # the stream may still be working on these bytes, for this owner or the one before
+        return lending.publish(offer)
 
     def ipc_handle(self):
         """The 64 bytes with which another process opens this allocation. Needs the exact backing."""
@@ -320,65 +343,13 @@ cdef class Buffer:
         device.leave(&scope, code, "cuIpcGetMemHandle")
         return handle[:IPC_HANDLE_BYTES]
 
+    def _queue(self, stream=None):
+        """Its own stream, or else `stream`, which is recorded as a use."""
+        cdef StreamRef ref = self.use_on(stream)
+        return new_queue(self.pool.device, ref)
 
-# The "dealloc" shortcut (see shortcuts.pyx). Even from its freelist, Cython's making and ending of an object costs more
-# than the engine's hit. So a Buffer whose free is a hit is kept as a blank for the next allocation: with no references,
-# its fields None, and hidden from the collector.
-cdef enum:
-    MOST_BLANKS = 64
-
-cdef extern from *:
-    """
-    #define ga_adopt(reference) ((void*)(reference))
-    """
-    Buffer adopt "ga_adopt"(PyObject* reference)    # takes it over, where a cast would count another
-
-cdef PyObject* blanks = NULL        # linked through `block.ptr`
-cdef int blank_count = 0
-cdef Destructor end_buffer = NULL   # Cython's own
-
-
-cdef inline Buffer blank_buffer():
-    global blanks, blank_count
-    cdef PyObject* blank = blanks
-    if unlikely(blank == NULL):
-        return Buffer.__new__(Buffer)
-    blanks = <PyObject*>(<Buffer>blank).block.ptr
-    blank_count -= 1
-    revive(blank)                   # only now, so that tracemalloc names this caller's line
-    gc_track(blank)
-    return adopt(blank)
-
-
-cdef void blank_or_end_buffer(PyObject* dying) noexcept:
-    """`dying` has no references, so it must not be put in a variable that counts one."""
-    global blanks, blank_count
-    cdef BlockHandle* block = &(<Buffer>dying).block
-    if unlikely(
-        blank_count >= MOST_BLANKS or (<Buffer>dying).shared is not None or has_weak_references(dying)
-        or (
-            block.token != 0
-            and not try_give_back((<Buffer>dying).internals.engine, (<Buffer>dying).internals.stack, block)
-        )
-    ):
-        end_buffer(dying)
-        return
-    gc_untrack(dying)
-    (<Buffer>dying).own_stream = None   # each of these may run code that allocates, so it is listed only afterwards
-    (<Buffer>dying).internals = None
-    (<Buffer>dying).allocator = None
-    block.ptr = blanks
-    blanks = dying
-    blank_count += 1
-
-
-def count_blanks():
-    return blank_count
-
-
-# The six pointers are Cython's table of methods, `internals`, `allocator`, `own_stream`, `shared` and `__weakref__`.
-# Before you count a new field here, reset it in `blank_or_end_buffer`.
-install_dealloc(Buffer, sizeof(BlockHandle) + 6 * sizeof(void*), blank_or_end_buffer, &end_buffer)
+    def _share_for_transfer(self):
+        return self.view()
 
 
 @cython.final
@@ -399,3 +370,6 @@ cdef class WeakBuffer:
 
     def __reduce__(self):
         raise TypeError("a WeakBuffer cannot be pickled")
+
+
+include "blanks.pyx"                # last, because it examines the finished Buffer type

@@ -1,7 +1,7 @@
-"""DLPack capsules, versioned and legacy."""
+# DLPack capsules, versioned and legacy.
 
-from cpython.ref cimport Py_INCREF, Py_XDECREF, PyObject
-from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t, uintptr_t
+from cpython.ref cimport Py_INCREF, Py_XDECREF
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 from libc.stdlib cimport calloc, free
 
 from gpualloc.engine.api cimport is_exiting
@@ -83,7 +83,7 @@ cdef int describe(Tensor* tensor, int64_t* extents, tuple shape) except -1:
     return 0
 
 
-def export(owner, uintptr_t address, tuple shape not None, item_type, device, *, bint versioned, bint copied):
+cdef object new_capsule(owner, uintptr_t address, tuple shape, item_type, device, bint versioned, bint copied):
     """A capsule of a C-contiguous tensor, which keeps `owner` until its consumer is done."""
     cdef size_t header = sizeof(Versioned) if versioned else sizeof(Legacy)
     cdef char* managed = <char*>calloc(1, header + 2 * len(shape) * sizeof(int64_t))

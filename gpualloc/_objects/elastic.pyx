@@ -1,18 +1,13 @@
-"""Tags, sleeping, waking and spilling, as Python sees them."""
+# Tags, sleeping, waking and spilling, as Python sees them.
 
-cimport cython
-
-from gpualloc._driver cimport DEVICE_MEMORY
-from gpualloc._objects.status cimport check_status
 from gpualloc.engine.api cimport INVALID_ARGUMENT, INVALID_STREAM, OK, OUT_OF_MEMORY, PAGED
 from gpualloc.engine.api cimport last_failure, pool_find_tag, pool_next_tag, pool_set_spill, pool_sleep, pool_wake
-from gpualloc.engine.api cimport Choice, Route, route_close, route_of_this_thread, route_open
+from gpualloc.engine.api cimport Choice, Route, Space, route_close, route_of_this_thread, route_open
 
 import struct
 import warnings
 
-from gpualloc._base import methods
-from gpualloc._base.sizes import format_size, parse_size
+from gpualloc._memory import lending
 
 
 cdef Space* space_named(PoolState* pool, name, bint makes) except? NULL:
@@ -44,8 +39,8 @@ cdef Space* find_tag(PoolState* pool, name) except NULL:
 
 
 @cython.final
-@cython.auto_pickle(False)
 @cython.no_gc_clear
+@cython.internal
 cdef class Tag:
     """What `Pool.tag` returns. Inside its `with`, this thread's allocations get pages of the tag's own."""
 
@@ -129,7 +124,7 @@ cdef object put_to_sleep(PoolState* pool, tuple names, keep):
     if not isinstance(keep, bool):
         raise TypeError(f"keep must be True or False, not {keep!r}")
     require_pages(pool, "sleep")
-    methods.settle_loans()
+    lending.settle()
     cdef bytes spaces = find_tags(pool, names)
     cdef Choice choice = Choice(<Space**><char*>spaces, len(names))
     cdef bint keeps_bytes = keep

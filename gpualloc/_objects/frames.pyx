@@ -1,18 +1,14 @@
-# cython: auto_pickle=False
-"""`Stack.frame()`, and which open frame an allocation is inside.
+# `Stack.frame()`, and which open frame an allocation is inside.
+#
+# Frames of one thread do not nest in time: a task or a generator may be suspended inside one while other code runs. So
+# a frame belongs to the context that opened it, of which each thread and each task has its own; a copy, such as a new
+# task starts with, is another context. A frame that a generator or coroutine opened counts only while that is running.
+#
+# To keep the two apart, CPython's frame objects are "calls" here.
 
-Frames of one thread do not nest in time: a task or a generator may be suspended inside one while other code runs. So a
-frame belongs to the context that opened it, of which each thread and each task has its own; a copy, such as a new task
-starts with, is another context. A frame that a generator or coroutine opened also counts only while that is running.
-
-To keep the two apart, CPython's frame objects are "calls" here.
-"""
-
-cimport cython
 from cpython.contextvars cimport PyContext_CopyCurrent
 
 from gpualloc._objects.cpython cimport caller_of, can_be_suspended, current_call, current_context
-from gpualloc._objects.status cimport check_status
 
 import weakref
 
@@ -33,6 +29,7 @@ cdef bint is_entering(call) except -1:
 
 
 @cython.final
+@cython.internal
 cdef class Frame:
     """Drops, on leaving, the shares that `allocate` returned inside."""
 
@@ -96,7 +93,11 @@ cdef Frame innermost_of(OpenFrames frames, owner, context):
 
 
 @cython.final
-cdef class OpenFrames:
+@cython.internal
+cdef class OpenFrames:                  # of one Stack
+    cdef dict by_owner                  # id of a generator's call or of a context -> its frames, outermost first
+    cdef Py_ssize_t in_generators
+
     def __cinit__(self):
         self.by_owner = {}
 
@@ -106,6 +107,7 @@ cdef class OpenFrames:
         return frame
 
     cdef int add(self, Buffer buffer) except -1:
+        """To the frame that the running code is inside, if any."""
         cdef Frame frame
         if not self.by_owner:
             return 0

@@ -1,26 +1,16 @@
-cimport cython
+# What a Pool and a Stack keep behind their opaque field, and how each is made and ended.
+
 from cpython.pythread cimport PyThread_get_thread_ident
 from cpython.ref cimport Py_INCREF
-from libc.stdint cimport uintptr_t
 
 from gpualloc._driver cimport DEVICE_MEMORY, PINNED_MEMORY, MemoryKind
-from gpualloc._objects.buffer cimport Buffer
-from gpualloc._objects.sites cimport find_site
-from gpualloc._objects.status cimport check_status
-from gpualloc._objects.streams cimport StreamCache
-from gpualloc.devices.base cimport BaseDevice
+from gpualloc._bridge.streams cimport StreamCache
 from gpualloc.engine.api cimport ALIGNMENT, OUT_OF_HOST_MEMORY, PAGED, SLAB, Backing, BlockHandle, Failure, PoolState
 from gpualloc.engine.api cimport Pressure, has_eased, last_failure, pool_create, pool_pressure, pool_release
 from gpualloc.engine.api cimport SPILL_ALLOWED, SPILL_FAILED, SPILL_GOES_ON, SPILL_OFF, pool_set_budget
 from gpualloc.engine.api cimport pool_spare_end_of_card, pool_trim, pools_reap, stack_create, stack_destroy
 
 import gc
-
-from gpualloc._base.sizes import parse_size
-from gpualloc.devices import resolve_device
-
-KINDS = ("device", "pinned", "managed")     # in the order of MemoryKind
-BACKINGS = ("paged", "slab", "exact")       # and of Backing
 
 
 cdef int choose(str name, value, tuple choices) except -1:
@@ -61,7 +51,12 @@ cdef Pressure pressure_on(PoolState* pool) noexcept:
 
 @cython.final
 @cython.no_gc_clear
+@cython.internal
 cdef class PoolInternals(Internals):
+    cdef object on_out_of_memory
+    cdef set reclaiming_threads
+    cdef object idle_watch
+
     def __dealloc__(self):
         if self.engine != NULL:
             with nogil:
@@ -147,7 +142,13 @@ cdef StackInternals open_stack(pool, Internals pool_internals, address, size_t s
 
 @cython.final
 @cython.no_gc_clear
+@cython.internal
 cdef class StackInternals(Internals):
+    cdef Internals pool_internals
+    cdef object holder              # what keeps a caller's region alive
+    cdef OpenFrames frames
+    cdef bint has_frames            # false until `frame()` is first called, which spares a hit the search
+
     def __dealloc__(self):
         cdef bint is_unused = True
         if self.stack != NULL:

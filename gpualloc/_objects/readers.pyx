@@ -1,10 +1,6 @@
-"""Reads a pool's statistics and blocks."""
+# Reads a pool's statistics and blocks.
 
-from libc.stdlib cimport free
-
-from gpualloc._objects.records cimport info_of, stats_of
-from gpualloc._objects.status cimport check_status
-from gpualloc.engine.api cimport BlockRecord, Usage, pool_records, pool_usage
+from gpualloc.engine.api cimport BlockRecord, Space, Usage, pool_records, pool_usage
 
 
 cdef object read_stats(PoolState* pool, Space* tag):

@@ -1,9 +1,8 @@
-cimport cython
+# Which line of the user's program allocated a block, and through which calls.
+
 from cpython.ref cimport Py_XDECREF, PyObject
-from libc.stdint cimport uint64_t, uintptr_t
 from libc.string cimport memcpy, strlen
 
-from gpualloc._objects.readers cimport read_segments
 from gpualloc.engine.api cimport DEBUGGING, LONGEST_CELLS, PoolState, Site, has_flag, is_exiting, registry_next
 
 import atexit
@@ -36,7 +35,7 @@ cdef dict cache = {}                # `fingerprint()` -> a StoredSite, and the c
 cdef dict sites = {}                # by their stacks. Never emptied: blocks point into them
 cdef object numbers = itertools.count()
 cdef OperatorSource running_operators = NULL
-cdef str OWN_FOLDER = os.path.dirname(os.path.dirname(__file__))
+cdef str OWN_FOLDER = os.path.dirname(__file__)
 cdef tuple LIBRARY_FOLDERS = (OWN_FOLDER + os.sep, os.path.dirname(os.__file__) + os.sep, "<frozen ")
 cdef Py_ssize_t MOST_LISTED = 20
 
@@ -66,6 +65,7 @@ def set_operator_source(uintptr_t function):
 
 
 cdef const char* find_site() noexcept nogil:
+    """Takes the GIL. NULL on a thread that Python does not know."""
     if PyGILState_GetThisThreadState() == NULL or is_exiting():
         return NULL
     with gil:

@@ -1,1 +1,1 @@
-"""What is built on Pool: the default pools, scratch, Nursery, recordings and snapshots."""
+"""What a Pool does in plain Python: its settings, the default pools, the files that it writes, and its idle watch."""

@@ -9,56 +9,43 @@ from typing import Any
 
 from gpualloc._base.sizes import parse_size
 from gpualloc._base.types import Backing, Kind
-from gpualloc._core import Pool
-from gpualloc.devices import BaseDevice, mem_info, resolve_device
+from gpualloc._pools.interface import PoolLike
+from gpualloc.devices import BaseDevice, mem_info
 
-_pools: dict[tuple[BaseDevice, str], Pool] = {}
+_pools: dict[tuple[BaseDevice, str], PoolLike] = {}
 _settings: dict[str, Any] = {}
-_on_create: Callable[[Pool], None] | None = None
-_caps: "weakref.WeakKeyDictionary[Pool, dict[str, int | None]]" = weakref.WeakKeyDictionary()  # by library
+_on_create: Callable[[Any], None] | None = None
+_caps: "weakref.WeakKeyDictionary[PoolLike, dict[str, int | None]]" = weakref.WeakKeyDictionary()  # by library
 _listeners: list[Callable[[], None]] = []
 _lock = threading.RLock()  # re-entrant, because the collector may run a finalizer that allocates
 
 
-def default_pool(device: BaseDevice | int | None = None, *, kind: Kind = "device") -> Pool:
-    """The pool that every integration draws on for `device`, made on first use."""
-    key = resolve_device(device), kind
+def find_or_make(pool_type: Callable[..., PoolLike], device: BaseDevice, kind: Kind) -> PoolLike:
+    key = device, kind
     pool = _pools.get(key)
     if pool is not None:
         return pool
     with _lock:
         if key not in _pools:
             _forget_unusable()
-            _pools[key] = new_pool(key[0], kind)
+            _pools[key] = make(pool_type, device, kind, None)
         return _pools[key]
 
 
-def new_pool(device: BaseDevice, kind: Kind = "device", backing: Backing | None = None) -> Pool:
-    """A pool with the settings of the default ones."""
-    pool = Pool(device, kind=kind, backing=backing or (_settings.get("backing") if kind == "device" else None))
+def make(pool_type: Callable[..., PoolLike], device: BaseDevice, kind: Kind, backing: Backing | None) -> PoolLike:
+    pool = pool_type(device, kind=kind, backing=backing or (_settings.get("backing") if kind == "device" else None))
     # One that its caller wants without pages cannot spill, which is no fault of the settings.
     _apply(pool, {name: value for name, value in _settings.items() if name != "spill" or not backing}, _on_create)
     return pool
 
 
-def pool_or_default(pool: Pool | None) -> Pool:
-    if pool is None:
-        return default_pool()
-    if not isinstance(pool, Pool):
-        raise TypeError(f"pool must be a Pool or None, not {type(pool).__name__}")
-    return pool
-
-
-def set_default_pool(pool: Pool) -> None:
-    """Makes `pool` the default for its device and kind. Buffers of the former default stay valid."""
-    if not isinstance(pool, Pool):
-        raise TypeError(f"expected a Pool, not {type(pool).__name__}")
+def replace(pool: PoolLike) -> None:
     with _lock:
         _pools[pool.device, pool.kind] = pool
     _announce()
 
 
-def configure(settings: dict[str, Any], on_create: Callable[[Pool], None] | None = None) -> None:
+def configure(settings: dict[str, Any], on_create: Callable[[Any], None] | None = None) -> None:
     """Applies the result of `check_settings` to every default pool of device memory, present and future."""
     global _on_create
     with _lock:
@@ -75,7 +62,7 @@ def configure(settings: dict[str, Any], on_create: Callable[[Pool], None] | None
             _apply(pool, settings, on_create)
 
 
-def set_cap(pool: Pool, library: str, nbytes: int | None) -> None:
+def set_cap(pool: PoolLike, library: str, nbytes: int | None) -> None:
     """A library's own limit, or None to lift it. The lowest of these and the configured limit is the pool's."""
     with _lock:
         _caps.setdefault(pool, {})[library] = nbytes
@@ -87,7 +74,7 @@ def locked() -> AbstractContextManager[object]:
     return _lock
 
 
-def existing_pools() -> list[Pool]:
+def existing_pools() -> list[PoolLike]:
     with _lock:
         return [pool for pool in _pools.values() if pool._is_usable()]
 
@@ -114,14 +101,14 @@ def _forget_unusable() -> None:
         forget_device(device)
 
 
-def _lowest_limit(pool: Pool) -> int | None:
+def _lowest_limit(pool: PoolLike) -> int | None:
     limits = [cap for cap in _caps.get(pool, {}).values() if cap is not None]
     if "limit" in _settings:
         limits.append(parse_size(_settings["limit"], "limit", mem_info(pool.device).total))
     return min(limits, default=None)
 
 
-def _apply(pool: Pool, settings: dict[str, Any], on_create: Callable[[Pool], None] | None) -> None:
+def _apply(pool: PoolLike, settings: dict[str, Any], on_create: Callable[[Any], None] | None) -> None:
     if "debug" in settings:
         pool._start_debugging()
     if pool.kind != "device":

@@ -7,8 +7,7 @@ import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from gpualloc._core import Pool
-from gpualloc._pools.open_recordings import Recording
+from gpualloc._pools.interface import PoolLike
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -21,7 +20,7 @@ def _warn(message: str) -> None:
     warnings.warn(message, RuntimeWarning, stacklevel=3)
 
 
-def record(pool: Pool, path: str | os.PathLike[str], sites: bool, tell: Callable[[str], None] = _warn) -> Recording:
+def record(pool: PoolLike, path: str | os.PathLike[str], sites: bool, tell: Callable[[str], None] = _warn) -> object:
     """`tell` is given a sentence if the recording goes to another file than the one that was asked for.
 
     Only `gpualloc run` gives its own. It keeps no Recording, yet its recording must last until the process ends.
@@ -41,7 +40,7 @@ def record(pool: Pool, path: str | os.PathLike[str], sites: bool, tell: Callable
     try:
         if chosen != wanted:
             tell(f"{wanted} is taken, so gpualloc records to {chosen}")
-        return Recording(pool, descriptor, chosen, bool(sites), is_held=tell is not _warn)
+        return pool._record_to(descriptor, chosen, bool(sites), is_held=tell is not _warn)
     except BaseException:
         if is_new:
             chosen.unlink()

@@ -3,13 +3,11 @@
 import operator
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, get_args
+from typing import Any
 
 from gpualloc._base.amounts import parse_release_after, parse_slack
 from gpualloc._base.sizes import Size, parse_size
-from gpualloc._base.types import Backing
-
-BACKINGS: tuple[str, ...] = get_args(Backing)
+from gpualloc._base.types import BACKINGS
 
 
 def _size(name: str, value: Size) -> int | str:

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from gpualloc._base.sizes import format_size
 from gpualloc._base.stats import BlockInfo
-from gpualloc._core import Pool
 
 _VIEWER_PROTOCOL = 4  # the highest that the viewer's own unpickler reads
 
@@ -20,6 +19,9 @@ class Snapshot(NamedTuple):
     @property
     def blocks(self) -> list[BlockInfo]:
         return [block for segment in self.segments for block in segment]
+
+    def _count_idle_blocks(self) -> int:
+        return sum(block.state in ("idle", "pending") for block in self.blocks)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a pickle of plain data that PyTorch's memory viewer and `gpualloc report` open."""
@@ -43,14 +45,6 @@ class Snapshot(NamedTuple):
             f"<gpualloc snapshot of device {self.device}: {format_size(sum(live))} live in {len(live)} blocks, "
             f"{format_size(reserved)} in {len(self.segments)} segments{by_tag}>"
         )
-
-
-def take(pool: Pool) -> Snapshot:
-    return Snapshot(pool.device.ordinal, tuple(tuple(blocks) for blocks in pool._blocks() if blocks))
-
-
-def count_idle_blocks(pool: Pool) -> int:
-    return sum(block.state in ("idle", "pending") for block in take(pool).blocks)
 
 
 def _viewer_segment(device: int, blocks: tuple[BlockInfo, ...]) -> dict[str, object]:

@@ -10,8 +10,9 @@ from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
+from gpualloc._base.types import BACKINGS
 from gpualloc._pools import recording
-from gpualloc._pools.settings import BACKINGS, CHECKS, settings_among
+from gpualloc._pools.settings import CHECKS, settings_among
 from gpualloc.integrations import _settings
 
 

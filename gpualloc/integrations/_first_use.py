@@ -3,8 +3,8 @@
 import weakref
 from collections.abc import Callable
 
-from gpualloc._core import Pool
-from gpualloc._pools.defaults import default_pool, locked, set_cap
+from gpualloc._core import Pool, default_pool
+from gpualloc._pools.defaults import locked, set_cap
 
 
 def adopt_cap(pool: Pool, library: str, nbytes: int | None) -> None:

@@ -9,7 +9,7 @@ import threading
 import weakref
 
 from gpualloc import Buffer, Pool
-from gpualloc._objects.queue import Queue
+from gpualloc._bridge.queue import Queue
 
 _unordered: "weakref.WeakSet[Pool]" = weakref.WeakSet()  # pools that have had a free since their last barrier
 _lock = threading.RLock()  # no other thread may use its memory between the `discard` and the barrier

@@ -8,7 +8,6 @@ import cupy
 from gpualloc import Buffer, OutOfMemoryError, Pool, default_pool, mem_info
 from gpualloc._base.sizes import LARGEST_SIZE
 from gpualloc._pools.defaults import set_cap
-from gpualloc._pools.snapshot import count_idle_blocks
 from gpualloc.integrations._cupy_allocator import Allocator
 from gpualloc.integrations._first_use import LinkedPools, adopt_cap
 
@@ -125,7 +124,7 @@ class _DevicePool(cupy.cuda.MemoryPool):  # type: ignore[misc]
         _current_pool().trim()
 
     def n_free_blocks(self) -> int:
-        return count_idle_blocks(_current_pool())
+        return _current_pool().snapshot()._count_idle_blocks()
 
     def used_bytes(self) -> int:
         return _current_pool().stats().live_bytes
@@ -158,4 +157,4 @@ class _PinnedPool(cupy.cuda.PinnedMemoryPool):  # type: ignore[misc]
         _pinned_pool().trim()
 
     def n_free_blocks(self) -> int:
-        return count_idle_blocks(_pinned_pool())
+        return _pinned_pool().snapshot()._count_idle_blocks()

@@ -4,7 +4,6 @@ from functools import cache
 from typing import Any
 
 from gpualloc import Buffer, OutOfMemoryError, Pool, default_pool
-from gpualloc._pools.snapshot import count_idle_blocks
 from gpualloc.integrations import _streamless
 
 __all__ = ["DeviceMemoryPool"]
@@ -46,7 +45,7 @@ class DeviceMemoryPool:
     @property
     def held_blocks(self) -> int:
         """The number of idle ranges in the pool."""
-        return count_idle_blocks(self._pool)
+        return self._pool.snapshot()._count_idle_blocks()
 
     @property
     def active_blocks(self) -> int:

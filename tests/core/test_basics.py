@@ -330,3 +330,14 @@ def test_bitlog2():
     assert [gpualloc.bitlog2(n) for n in (0, 1, 2, 3, 4, 2**32 - 1, 2**32, 2**63 + 5)] == [0, 0, 1, 1, 2, 31, 32, 63]
     with pytest.raises(ValueError, match="negative"):
         gpualloc.bitlog2(-1)
+
+
+def test_records_keep_every_field_as_tuples_and_as_pickles(sim):
+    pool = Pool(sim)
+    with pool.tag("kv"):
+        buffer = pool.allocate(2 * MIB)
+    block = pool.snapshot().blocks[0]
+    pool.sleep()
+    stats, block = pickle.loads(pickle.dumps((pool.stats(), block)))
+    assert stats._replace(pages_moved=0)._asdict()["host_bytes"] == 2 * MIB
+    assert block == (buffer.ptr, 2 * MIB, 2 * MIB, "live", 0, None, "kv")

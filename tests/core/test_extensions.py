@@ -1,4 +1,4 @@
-"""The two example extensions, compiled as a stranger would: against the installed package, and against 0.1.0."""
+"""The two example extensions, compiled as a stranger would, and the layout that they rely on."""
 
 import ctypes
 import importlib.util
@@ -11,17 +11,18 @@ import sysconfig
 from pathlib import Path
 
 import pytest
+from capsule import CApi, CBlock
 
 import gpualloc
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-RELEASED = Path(__file__).with_name("released")  # the interface of version 0.1.0; never to be edited
 PACKAGE = Path(gpualloc.__file__).parent
+INCLUDE_FLAGS = [f"-I{folder}" for folder in (gpualloc.get_include(), sysconfig.get_paths()["include"])]
 MIB = 1 << 20
 
 
-def build(folder, *command, package=PACKAGE, include=PACKAGE / "include"):
-    paths = [str(package.parent), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
+def build(folder, *command, include=PACKAGE / "include"):
+    paths = [str(PACKAGE.parent), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
     flags = f"-O0 -Wall -Wextra -Werror -I{include}"
     environment = os.environ | {"CFLAGS": flags, "PYTHONPATH": os.pathsep.join(filter(None, paths))}
     done = subprocess.run([sys.executable, *command], cwd=folder, env=environment, capture_output=True, text=True)
@@ -38,18 +39,9 @@ def build_example(example, folder, **interface):
     return build(folder, "setup.py", "build_ext", "--inplace", **interface)
 
 
-def build_for_release(example, folder, changed_files=()):
-    """The build finds a stand-in before the real package, and so sees nothing of today's."""
-    stand_in = shutil.copytree(RELEASED, folder / "gpualloc")
-    for name, text in {"__init__.py": f"def get_include(): return {str(stand_in)!r}", **dict(changed_files)}.items():
-        (stand_in / name).write_text(text)
-    return build_example(example, folder, package=stand_in, include=stand_in)
-
-
-@pytest.fixture(scope="module", params=["cimport", "capsule", "cimport-0.1", "capsule-0.1"])
+@pytest.fixture(scope="module", params=["cimport", "capsule"])
 def extension(request, tmp_path_factory):
-    example, _, release = request.param.partition("-")
-    return (build_for_release if release else build_example)(example, tmp_path_factory.mktemp(request.param))
+    return build_example(request.param, tmp_path_factory.mktemp(request.param))
 
 
 def handle(stream):
@@ -118,17 +110,25 @@ def test_the_wrong_object_is_refused(extension, device):
         extension.run_steps(pool, [-1], do_nothing, 0, 0)
 
 
-@pytest.mark.parametrize(
-    ("example", "name", "old", "new", "error"),
-    [
-        ("cimport", "_core.pxd", "    cdef object _state\n", "    cdef object _state, _more\n", "size changed"),
-        ("capsule", "gpualloc.h", "GA_API_VERSION 1", "GA_API_VERSION 99", "needs version 99"),
-    ],
-    ids=["cimport", "capsule"],
-)
-def test_an_extension_for_another_interface_does_not_load(tmp_path, example, name, old, new, error):
-    with pytest.raises((ValueError, ImportError), match=error):
-        build_for_release(example, tmp_path, {name: (RELEASED / name).read_text().replace(old, new)})
+def test_an_extension_for_a_later_table_does_not_load(tmp_path):
+    header = (PACKAGE / "include/gpualloc.h").read_text()
+    (tmp_path / "gpualloc.h").write_text(header.replace("GA_API_VERSION 1", "GA_API_VERSION 99"))
+    with pytest.raises(ImportError, match="needs version 99"):
+        build_example("capsule", tmp_path, include=tmp_path)
+
+
+def test_the_layout_that_compiled_extensions_rely_on():
+    """tests/capsule.py spells out the table, and the tests of the C API call through it. It may only grow."""
+    checks = [
+        f'_Static_assert(offsetof({struct}, {name}) == {getattr(layout, name).offset}, "{name} has moved");'
+        for struct, layout in (("ga_api", CApi), ("ga_block", CBlock))
+        for name, _ in layout._fields_
+    ]
+    checks.append(f'_Static_assert(sizeof(ga_block) == {ctypes.sizeof(CBlock)}, "a block has grown");')
+    command = ["gcc", "-fsyntax-only", *INCLUDE_FLAGS, "-include", "gpualloc.h", "-xc", "-"]
+    subprocess.run(command, input="\n".join(checks), text=True, check=True)
+    for cimported in (gpualloc.Pool, gpualloc.Stack):
+        assert cimported.__basicsize__ == object.__basicsize__ + 3 * ctypes.sizeof(ctypes.c_void_p)
 
 
 def test_the_pxd_and_the_header_agree(tmp_path):
@@ -169,8 +169,7 @@ def test_the_manuals_cython_sample(sim, tmp_path):
 
 
 def test_the_manuals_c_sample(sim, tmp_path):
-    folders = [f"-I{folder}" for folder in (gpualloc.get_include(), sysconfig.get_paths()["include"])]
-    command = ["gcc", "-Wall", "-Werror", "-shared", "-fPIC", *folders, "-o", tmp_path / "sample.so", "-xc", "-"]
+    command = ["gcc", "-Wall", "-Werror", "-shared", "-fPIC", *INCLUDE_FLAGS, "-o", tmp_path / "sample.so", "-xc", "-"]
     subprocess.run(command, input=manual_sample("c"), text=True, check=True)
     pool = gpualloc.Pool(sim)
     assert ctypes.PyDLL(str(tmp_path / "sample.so")).work(ctypes.py_object(pool), ctypes.c_size_t(100)) == 0

@@ -24,8 +24,9 @@ def with_stand_in(tmp_path):
     )
 
     def run(source):
-        prelude = "import functools, gpualloc; from gpualloc.devices import _probe\n"
-        prelude += "call = functools.partial(_probe.call, gpualloc.Device(0))\n"
+        prelude = f"import functools, sys, gpualloc; sys.path.append({str(Path(__file__).parents[1])!r})\n"
+        prelude += "from compiled import probe\n"
+        prelude += "call = functools.partial(probe.call, gpualloc.Device(0))\n"
         environment = os.environ | {"LD_LIBRARY_PATH": str(tmp_path), PER_THREAD_DEFAULT: "1"}
         command = [sys.executable, "-c", prelude + source]
         return subprocess.check_output(
@@ -51,12 +52,12 @@ def test_stream_0_is_the_legacy_stream_when_the_bindings_default_to_per_thread(g
     monkeypatch.setenv(PER_THREAD_DEFAULT, "1")
     result = run_program(
         """
-        from gpualloc.devices import _probe
+        from compiled import probe
 
-        null, legacy, per_thread = (_probe.call(device, "stream_id", stream)[1] for stream in range(3))
+        null, legacy, per_thread = (probe.call(device, "stream_id", stream)[1] for stream in range(3))
         assert null == legacy != per_thread
         kernels.delay(1, 500)
-        assert _probe.call(device, "stream_query", 0)[0] == 600
+        assert probe.call(device, "stream_query", 0)[0] == 600
         device.synchronize()
         """,
         gpu,

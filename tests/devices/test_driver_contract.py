@@ -11,10 +11,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy
 import pytest
+from compiled import probe
 from kernels import Span, kernels_for
 
 from gpualloc._base.errors import DriverError
-from gpualloc.devices import SimulatedDevice, _probe, mem_info
+from gpualloc.devices import SimulatedDevice, mem_info
 
 MiB = 1 << 20
 PAGE = 2 * MiB
@@ -38,10 +39,10 @@ class Table:
         self.cleanup = contextlib.ExitStack()
 
     def code(self, name, *arguments, **mode):
-        return _probe.call(self.device, name, *arguments, **mode)[0]
+        return probe.call(self.device, name, *arguments, **mode)[0]
 
     def call(self, name, *arguments, **mode):
-        code, result = _probe.call(self.device, name, *arguments, **mode)
+        code, result = probe.call(self.device, name, *arguments, **mode)
         if code:
             raise DriverError(code, name)
         return result
@@ -72,7 +73,7 @@ class Table:
         return address
 
     def new_page(self, nbytes=PAGE, on_host=False):
-        if on_host and not _probe.describe(self.device)["has_host_pages"]:
+        if on_host and not probe.describe(self.device)["has_host_pages"]:
             pytest.skip("this driver has no host pages")
         page = self.host_page_create(nbytes) if on_host else self.page_create(nbytes)
         self.cleanup.callback(self.page_release, page)
@@ -172,7 +173,7 @@ def test_only_whole_allocations_have_ipc_handles(table):
 
 
 def test_pages_come_in_two_mebibytes(table):
-    assert _probe.describe(table.device)["granularity"] == PAGE
+    assert probe.describe(table.device)["granularity"] == PAGE
     assert table.new_addresses(1 << 40) % PAGE == 0
     assert table.code("page_create", MiB) == INVALID_VALUE
 
@@ -682,7 +683,7 @@ def test_a_destructor_runs_for_a_capture_that_gave_no_graph(table, kernels, brok
 def test_a_second_context_shares_the_card_but_no_streams(table, kernels):
     private = kernels.private_context()
     try:
-        ours, theirs = _probe.describe(table.device), _probe.describe(private.device)
+        ours, theirs = probe.describe(table.device), probe.describe(private.device)
         assert (ours["card"], ours["id"] != theirs["id"]) == (theirs["card"], True)
         assert table.code("stream_check_context", private.create_stream()) == INVALID_CONTEXT
         assert table.code("stream_check_context", table.new_stream()) == OK
@@ -804,7 +805,7 @@ def test_host_pages_share_the_hosts_limit_with_pinned_memory(make_sim):
 
 def test_a_device_without_host_pages(make_sim):
     table = Table(make_sim(_host_pages=False))
-    assert not _probe.describe(table.device)["has_host_pages"]
+    assert not probe.describe(table.device)["has_host_pages"]
     assert table.code("host_page_create", PAGE) == NOT_SUPPORTED
 
 
@@ -823,7 +824,7 @@ def test_a_page_costs_host_memory_only_from_its_first_write_to_its_release():
 
 def test_a_device_without_virtual_memory_management(make_sim):
     table = Table(make_sim(_paged=False))
-    assert _probe.describe(table.device)["granularity"] == 0
+    assert probe.describe(table.device)["granularity"] == 0
     assert table.code("address_reserve", PAGE) == table.code("page_create", PAGE) == NOT_SUPPORTED
 
 

@@ -191,7 +191,7 @@ for _ in range(10):
                 refused += "fork" in str(error)
         tag.__exit__(None, None, None)
         asleep.free()
-        gpualloc._objects.idle_watch._stop_all()
+        gpualloc._pools.idle_watch._stop_all()
         os._exit(0 if refused == len(calls) else 9)
     assert os.waitpid(child, 0)[1] == 0
 running = False

@@ -8,7 +8,7 @@ from kernels import kernels_for
 from support import BACKINGS, GIB, KIB, MIB, eventually, host_waits, read_slowly
 
 from gpualloc import OutOfMemoryError, Pool, mem_info
-from gpualloc._objects.idle_watch import IdleWatch, RecentUse
+from gpualloc._pools.idle_watch import IdleWatch, RecentUse
 
 END_OF_CARD = 512 * MIB
 

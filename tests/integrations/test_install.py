@@ -145,7 +145,7 @@ def test_installing_again_keeps_a_limit_that_was_set_on_the_pool(toys):
 def test_spill_and_release_after_reach_the_pools_that_can_have_them(toys):
     toys.script("""
         import gpualloc
-        from gpualloc._pools.defaults import new_pool
+        from gpualloc._core import new_pool
         device = gpualloc.SimulatedDevice()
         present = gpualloc.default_pool(device)
         gpualloc.install(spill="1MiB", release_after=5)

@@ -18,7 +18,7 @@ pytestmark = [
 # Tensors on the CPU never reach a pool, so the operator allocates by hand. Each size tells one case.
 JOB = """\
 import threading, torch, gpualloc
-from gpualloc._pools.open_recordings import watch_sites
+from gpualloc._core import watch_sites
 from gpualloc.integrations.torch._operators import watch_operators
 
 pool = gpualloc.Pool(gpualloc.SimulatedDevice())

@@ -2,7 +2,7 @@
 
 import threading
 
-from gpualloc._pools.open_recordings import watch_sites
+from gpualloc._core import watch_sites
 from gpualloc.integrations.torch._environment import drop_backend, drop_registration
 
 __all__ = ["install"]

@@ -4,7 +4,7 @@ import ctypes
 import functools
 import sys
 
-from gpualloc._objects.sites import set_operator_source
+from gpualloc._core import set_operator_source
 from gpualloc.integrations.torch import _compiler
 
 _is_watching = False

@@ -1,7 +1,7 @@
 """Which pool serves PyTorch on each device, and what PyTorch asks of those pools as a whole."""
 
-from gpualloc._core import Pool
-from gpualloc._pools.defaults import default_pool, locked, new_pool, set_cap
+from gpualloc._core import Pool, default_pool, new_pool
+from gpualloc._pools.defaults import locked, set_cap
 from gpualloc.devices import mem_info, resolve_device
 from gpualloc.integrations._first_use import adopt_cap
 from gpualloc.integrations.torch import _environment

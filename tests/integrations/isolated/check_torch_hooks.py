@@ -29,8 +29,8 @@ from torch_hooks import (
 )
 
 import gpualloc
-from gpualloc._objects.idle_watch import RecentUse
 from gpualloc._pools import defaults
+from gpualloc._pools.idle_watch import RecentUse
 from gpualloc.integrations.torch import _environment, _pools
 
 

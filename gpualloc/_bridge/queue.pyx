@@ -5,10 +5,9 @@ cimport cython
 from libc.stdint cimport uint64_t, uintptr_t
 from libc.stdlib cimport free, malloc
 
-from gpualloc._objects.buffer cimport Buffer
 from gpualloc._driver cimport CAPTURE_BROKEN, CAPTURING, DRIVER_CAPTURE_IMPLICIT, DRIVER_CAPTURE_INVALIDATED
 from gpualloc._driver cimport DRIVER_OK, LEGACY_STREAM, NOT_CAPTURING, CaptureStatus, Context, Scope
-from gpualloc._objects.streams cimport StreamRef, stream_ref
+from gpualloc._bridge.streams cimport StreamRef, stream_ref
 from gpualloc.devices.base cimport BaseDevice
 from gpualloc.engine.api cimport atomic_add, atomic_load, is_exiting
 
@@ -63,19 +62,9 @@ cdef class GraphEnd:
 cdef class Queue:
     """A stream of `device`. Each call makes that context current, and none breaks another stream's capture."""
 
-    cdef readonly BaseDevice device
-    cdef const Context* context
-    cdef StreamRef stream
-
     @staticmethod
     def on(BaseDevice device not None, stream):
         return new_queue(device, stream_ref(&device.context, stream))
-
-    @staticmethod
-    def of(Buffer buffer not None, stream=None):
-        """The buffer's own stream, or else `stream`, which is recorded as a use."""
-        cdef StreamRef ref = buffer.use_on(stream)
-        return new_queue(buffer.pool.device, ref)
 
     @property
     def handle(self):

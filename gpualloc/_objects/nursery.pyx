@@ -1,20 +1,12 @@
-"""An exact-size cache for each context."""
+# An exact-size cache for each context.
 
-cimport cython
-
-from gpualloc._core cimport Pool
-from gpualloc._objects.internals cimport PoolInternals
-from gpualloc.devices.base cimport BaseDevice
-from gpualloc.devices.current cimport resolve_device
 from gpualloc.engine.api cimport is_exiting
 
 from gpualloc._base.errors import DriverError
-from gpualloc._base.sizes import format_size, parse_size
 
 cdef size_t DEFAULT_SHARE_OF_CARD = 8
 
 
-@cython.auto_pickle(False)
 cdef class Nursery:
     """A cache of whole driver allocations, by context and exact size.
 
@@ -57,7 +49,7 @@ cdef class Nursery:
         for pool in self.usable_pools():
             try:
                 # Not `pool.trim()`: that runs Python code, where a Ctrl-C would be raised, and lost inside `__del__`.
-                released += (<PoolInternals>(<Pool>pool)._state).trim(0)
+                released += internals_of(pool).trim(0)
             except DriverError as error:    # one failing context must not keep the others' memory
                 first_error = first_error or error
         if first_error is not None:

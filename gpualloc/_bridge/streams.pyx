@@ -2,7 +2,7 @@ cimport cython
 from cpython.ref cimport Py_DECREF, Py_INCREF, Py_REFCNT
 
 from gpualloc._driver cimport PER_THREAD_STREAM
-from gpualloc._objects.status cimport check_status
+from gpualloc._bridge.status cimport check_status
 from gpualloc.devices.base cimport check_plausible, parse_handle
 from gpualloc.engine.api cimport CONTEXT_LOST, OK, is_forked, may_be_capturing, pool_attach_stream, pool_detach_stream
 from gpualloc.engine.api cimport pool_release, registry_hold

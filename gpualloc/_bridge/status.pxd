@@ -1,3 +1,7 @@
+from gpualloc.engine.api cimport BlockRecord, Usage
+
+cdef object stats_of(Usage* usage)
+cdef object info_of(BlockRecord* record)
 cdef int raise_status(int status) except -1
 
 

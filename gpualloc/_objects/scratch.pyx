@@ -1,17 +1,10 @@
-"""One weakly held workspace for each thread, pool and stream."""
+# One weakly held workspace for each thread, pool and stream.
 
-from cpython.number cimport PyIndex_Check, PyNumber_Index
-from libc.stdint cimport uint64_t, uintptr_t
-
-from gpualloc._objects.buffer cimport Buffer, Internals
-from gpualloc._core cimport Pool
 from gpualloc._driver cimport CAPTURING, DRIVER_OK, NOT_CAPTURING, CaptureStatus, Context, Scope
-from gpualloc._objects.streams cimport StreamRef, resolve_stream
+from gpualloc._bridge.streams cimport StreamRef, resolve_stream
 from gpualloc.engine.api cimport is_forked, is_legacy
 
 import threading
-
-from gpualloc._pools.defaults import pool_or_default
 
 
 class _ThreadState(threading.local):
@@ -51,8 +44,7 @@ def scratch(nbytes, stream=None, pool=None):
 
     The workspace is replaced when it is too small, and goes back to the pool with its last share.
     """
-    if not isinstance(pool, Pool):
-        pool = pool_or_default(pool)
+    pool = pool_or_default(pool)
     cdef Internals internals = <Internals>(<Pool>pool)._state
     size = PyNumber_Index(nbytes) if PyIndex_Check(nbytes) else 0
     if size <= 0 or internals is None or is_forked(internals.engine):

@@ -1,15 +1,12 @@
 from typing import final
 
 from gpualloc._base.types import StreamLike
-from gpualloc._objects.buffer import Buffer
 from gpualloc.devices import BaseDevice
 
 @final
 class Queue:
     @staticmethod
     def on(device: BaseDevice, stream: StreamLike | None) -> Queue: ...
-    @staticmethod
-    def of(buffer: Buffer, stream: StreamLike | None = None) -> Queue: ...
     @property
     def device(self) -> BaseDevice: ...
     @property

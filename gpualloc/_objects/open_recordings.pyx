@@ -1,12 +1,7 @@
-# cython: auto_pickle=False
-"""Starts and ends recordings. It is compiled so that Ctrl-C, which strikes between bytecodes, cannot stop halfway."""
+# Starts and ends recordings. It is compiled so that Ctrl-C, which strikes between bytecodes, cannot stop halfway.
 
 from libc.errno cimport ENOMEM
 
-from gpualloc._core cimport Pool
-from gpualloc._driver cimport DEVICE_MEMORY
-from gpualloc._objects.buffer cimport Internals
-from gpualloc._objects.status cimport check_status
 from gpualloc.engine.api cimport FORKED, PoolState, Recorder, is_forked, pool_start_recording, pool_stop_recording
 from gpualloc.engine.api cimport recorder_close, recorder_open
 
@@ -83,7 +78,7 @@ cdef class Recording:
     cdef _Log log
     cdef object __weakref__
 
-    def __init__(self, Pool pool not None, int descriptor, path, bint sites, *, bint is_held):
+    def __init__(self, Pool pool not None, int descriptor, path, bint sites, bint is_held):
         """Unless `is_held`, a recording whose Recording is gone gives way to the next one.
 
         That is what Ctrl-C leaves if it comes between `pool.record()` and the start of its `with` block.

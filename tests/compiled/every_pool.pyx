@@ -1,6 +1,6 @@
-"""What only the tests call."""
+"""The check that follows each test."""
 
-from gpualloc._objects.status cimport check_status
+from gpualloc._bridge.status cimport check_status
 from gpualloc.engine.api cimport OK, PoolState, pool_check, pools_reap, registry_next
 
 

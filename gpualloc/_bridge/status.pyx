@@ -1,10 +1,9 @@
-"""The engine's statuses, as Python errors."""
+"""The engine's statuses and records, as Python's errors and values."""
 
 from libc.stdint cimport SIZE_MAX, uintptr_t
 from libc.stdlib cimport free
 
 from gpualloc._driver cimport DEVICE_MEMORY, DRIVER_CONTEXT_DESTROYED, PINNED_MEMORY
-from gpualloc._objects.records cimport info_of, stats_of
 from gpualloc.devices.base cimport check_driver
 from gpualloc.devices.gpu cimport is_real
 from gpualloc.engine.api cimport CONTEXT_LOST, CORRUPTED, DEBUGGING, DRIVER_ERROR, FAULT_BYTES, FORKED, INVALID_ARGUMENT
@@ -13,10 +12,36 @@ from gpualloc.engine.api cimport PoolState, Site, Usage, has_flag, last_failure,
 from gpualloc.engine.api cimport Space, pool_next_tag, pool_take_fault, pool_usage, registry_pin, registry_unpin
 
 from gpualloc._base.errors import CorruptionError, DriverError, OutOfMemoryError
+from gpualloc._base.stats import BlockInfo, Stats
 from gpualloc.devices.neighbours import describe_neighbours
 
 cdef enum:
     LARGEST_LISTED = 5
+
+cdef tuple USE_NAMES = ("live", "idle", "pending", "graph")
+
+
+cdef object stats_of(Usage* usage):
+    return Stats(
+        usage.counters.live_bytes,
+        usage.counters.reserved_bytes,
+        usage.counters.peak_live_bytes,
+        usage.counters.peak_reserved_bytes,
+        usage.counters.allocations - usage.counters.frees,
+        usage.idle_bytes,
+        usage.pending_bytes,
+        usage.graph_bytes,
+        usage.counters.pages_moved,
+        usage.counters.host_bytes,
+    )
+
+
+cdef object info_of(BlockRecord* record):
+    site = record.site.decode(errors="replace") if record.site != NULL else None
+    tag = record.tag.decode() if record.tag != NULL else None
+    return BlockInfo(
+        record.address, record.requested, record.size, USE_NAMES[<int>record.use], <uintptr_t>record.stream, site, tag
+    )
 
 
 cdef int raise_status(int status) except -1:

@@ -7,18 +7,12 @@ import time
 import weakref
 from collections import deque
 from contextlib import suppress
-from typing import Protocol
 
 from gpualloc._base.errors import DriverError
+from gpualloc._pools.interface import PoolLike
 
 _LOOKS = 8  # in each period: memory goes back at most two looks late
 _LEAST_PAUSE, _LONGEST_PAUSE = 0.01, 60.0
-
-
-class _Watched(Protocol):
-    def _is_usable(self) -> bool: ...
-    def _sample(self) -> tuple[int, int]: ...
-    def _release_unneeded(self, needed: int, is_in_use: bool) -> None: ...
 
 
 class RecentUse:
@@ -30,7 +24,7 @@ class RecentUse:
         self._live = -1
         self._last_in_use = 0.0
 
-    def look(self, pool: _Watched, now: float) -> None:
+    def look(self, pool: PoolLike, now: float) -> None:
         peak, live = pool._sample()
         if not peak == live == self._live:
             self._last_in_use, self._live = now, live
@@ -45,7 +39,7 @@ class RecentUse:
 class IdleWatch(threading.Thread):
     """Ends when it is stopped, or when its pool is collected or loses its context."""
 
-    def __init__(self, pool: _Watched, seconds: float) -> None:
+    def __init__(self, pool: PoolLike, seconds: float) -> None:
         super().__init__(name="gpualloc release_after", daemon=True)
         self.seconds = seconds
         self._stops: queue.SimpleQueue[object] = queue.SimpleQueue()  # unlike an Event, safe in a finalizer or a fork

@@ -1,6 +1,0 @@
-from gpualloc.devices.base import BaseDevice
-
-def call(
-    device: BaseDevice, name: str, *arguments: int, enter: bool = True, relaxed: bool = True
-) -> tuple[int, object]: ...
-def describe(device: BaseDevice) -> dict[str, int]: ...
