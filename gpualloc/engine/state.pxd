@@ -309,6 +309,7 @@ cdef struct PoolState:
     bint has_spilled
     HostSupply host
     size_t away_bytes               # of all its heaps
+    size_t departures               # counts up whenever a page leaves the card, or one that has left is replaced
     bint is_in_transit              # a thread is moving pages to or from the host, without the lock
 
     bint spares_end_of_card

@@ -7,6 +7,7 @@
 
 cdef void count_page(PoolState* pool, Page page, int sign) noexcept nogil:
     cdef size_t change = sign * page.size
+    pool.departures += page.place != ON_CARD
     if page.place == ON_CARD:
         page.heap.loose_bytes -= change
     elif page.place != DROPPED:

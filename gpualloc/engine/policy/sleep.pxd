@@ -7,3 +7,7 @@ cdef struct Choice:
 
 cdef int pool_sleep(PoolState* pool, Choice choice, bint keeps_bytes, size_t* released) noexcept nogil
 cdef int pool_wake(PoolState* pool, Choice choice) noexcept nogil
+
+# Shows each page that is off the card, under the lock and with no wait. Gives the `departures` of that moment.
+cdef size_t pool_show_departed(PoolState* pool, void* self,
+                               void (*show)(void* self, uintptr_t address, size_t size) noexcept nogil) noexcept nogil

@@ -205,3 +205,19 @@ cdef int pool_sleep(PoolState* pool, Choice choice, bint keeps_bytes, size_t* re
 cdef int pool_wake(PoolState* pool, Choice choice) noexcept nogil:
     cdef size_t released
     return pool_send(pool, choice, ON_CARD, &released)
+
+
+cdef size_t pool_show_departed(PoolState* pool, void* self,
+                               void (*show)(void* self, uintptr_t address, size_t size) noexcept nogil) noexcept nogil:
+    if is_forked(pool):
+        return pool.departures
+    cdef int* ticket = lock_acquire(&pool.lock)
+    cdef Choice everything = Choice(NULL, 0)
+    cdef Page* pages = <Page*>malloc((list_pages(pool, everything, NULL) + 1) * sizeof(Page))
+    cdef size_t position, departures = pool.departures - (pages == NULL)    # so that the caller asks again
+    for position in range(list_pages(pool, everything, pages) if pages != NULL else 0):
+        if pages[position].place != ON_CARD:
+            show(self, pages[position].address, pages[position].size)
+    lock_release(ticket)
+    free(pages)
+    return departures
