@@ -9,8 +9,8 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from benchmarks import machine, markdown, report
-from benchmarks.contenders import CONTENDERS, Setup
-from benchmarks.programs import PROGRAMS
+from benchmarks.contenders import BASELINE, CONTENDERS, Setup
+from benchmarks.programs import MOST_FIGURES, PROGRAMS
 from benchmarks.report import Json
 from benchmarks.results import Table
 from benchmarks.sections import NEVER_SIMULATED, ON_A_GPU, ON_THE_HOST, RUN_PROGRAMS, SECTIONS
@@ -19,10 +19,13 @@ from benchmarks.workers import Workers
 
 GROUPS = {"gpu": ON_A_GPU, "host": ON_THE_HOST}
 ROUNDS = 9  # on a shared host one round can take twice as long as the next, and the best of a few is often a slow one
+SEED = 101  # no trace was recorded with it
 EPILOG = """
 `gpu` and `host` name the sections that use a GPU, and those that need none.
 While tuning:
   python -m benchmarks pairs bulk traces --allocators gpualloc async
+To see what a change costs, beside a built checkout of the commit before it:
+  python -m benchmarks pairs workloads --baseline ../before --allocators gpualloc default
 To see only that the long programs give the same results under `gpualloc run`, and that check() passes:
   python -m benchmarks workloads --workloads long --side-by-side --allocators gpualloc default
 `python -m benchmarks.markdown` and `python -m benchmarks.chart` turn the JSON into the docs' tables and chart.
@@ -37,16 +40,19 @@ def make_parser() -> argparse.ArgumentParser:
         epilog=f"sections:\n{listing}\n{EPILOG}",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    add, families = parser.add_argument, sorted({recipe.family for recipe in CONTENDERS.values()})
+    add, families = parser.add_argument, sorted({recipe.family for recipe in CONTENDERS.values()} - {BASELINE})
     add("sections", nargs="*", metavar="SECTION", help="default: all")
     add("--skip", nargs="+", choices=SECTIONS, default=[], metavar="SECTION", help="leave these out")
     add("--json", type=Path, metavar="PATH", help="add this run to the results in that file, row by row")
     add("--simulate", action="store_true", help="gpualloc alone, on the simulated device")
     add("--quick", action="store_true", help="one round and small sizes, to see that it all runs")
     add("--allocators", nargs="+", choices=families, default=families, metavar="NAME", help=", ".join(families))
+    add("--baseline", type=Path, metavar="FOLDER", help="also measure the build of gpualloc that this folder holds")
+    add("--seed", type=int, default=SEED, metavar="N", help="draws the sizes of the programs, loops and batches")
     add("--trace-folder", type=Path, default=TRACES, metavar="PATH", help="NAME.csv.xz files; a long one is NAME_long")
     add("--traces", nargs="+", metavar="NAME", help="short, long, or names of that folder's")
     add("--workloads", nargs="+", metavar="NAME", help=", ".join(["short", "long", *PROGRAMS]))
+    add("--long-steps", type=int, default=MOST_FIGURES, metavar="N", help="stop each long program after so many")
     add("--side-by-side", action="store_true", help="run each workload on all allocators at once, untimed")
     add("--repeats", type=int, default=1, metavar="N", help="rounds of each trace, loop and workload")
     return parser
@@ -66,8 +72,12 @@ def parse_options() -> argparse.Namespace:
 
     if options.simulate and (impossible := [name for name in options.sections if name in NEVER_SIMULATED]):
         parser.error(f"{impossible[0]} needs a GPU, and cannot be simulated")
-    if options.repeats < 1:
-        parser.error("--repeats must be at least 1")
+    if min(options.repeats, options.long_steps) < 1:
+        parser.error("--repeats and --long-steps must be at least 1")
+    if not 0 <= options.seed < 2**31:
+        parser.error("--seed must be from 0 to 2**31 - 1")
+    if options.baseline and not any(options.baseline.glob("gpualloc/_core.*.so")):
+        parser.error(f"--baseline {options.baseline} has no folder gpualloc that is built in place")
     if not (paths := traces_in(options.trace_folder.resolve())):
         parser.error(f"--trace-folder {options.trace_folder} holds no trace")
     left_out = {*options.skip, *(NEVER_SIMULATED if options.simulate else ())}
@@ -115,6 +125,7 @@ def new_run(options: argparse.Namespace) -> Json:
     words = ["python", "-m", "benchmarks", *sys.argv[1:]]
     shown = [word for word, before in zip(words, ["", *words], strict=False) if "--json" not in (word[:6], before)]
     conditions = {"simulated": options.simulate, "card": described["card"].partition(",")[0], "quick": options.quick}
+    conditions |= {"seed": options.seed, "long steps": options.long_steps}
     conditions["traces"] = "" if options.trace_folder == TRACES else str(options.trace_folder)
     return {"command": shlex.join(shown), "machine": described, "conditions": conditions, "seconds": {}, "figures": {}}
 
@@ -128,14 +139,20 @@ def main() -> int:
 
     asked, programs = set(options.sections), set(RUN_PROGRAMS)
     setup = Setup(options.simulate, calls_from_c=bool(asked - programs), runs_programs=bool(asked & programs))
-    workers, tables = Workers(contenders_of(options.sections), options.allocators, setup), []
+    workers, tables = Workers(contenders_of(options.sections), options.allocators, setup, options.baseline), []
     run["problems"] = workers.problems
     try:
+        for step in ("start_errands", "prepare"):  # untimed work, while the workers start
+            for name in options.sections:
+                getattr(SECTIONS[name], step, lambda *_: None)(workers, options)
         for done, name in enumerate(options.sections):
             workers.keep_only(contenders_of(options.sections[done:]))
             tables += run_section(name, workers, options, runs)
     finally:
-        workers.keep_only([])
+        workers.close()
+    if (baseline := report.against_baseline([run])).rows:
+        print(markdown.render_table(baseline))
+        tables.append(baseline)
     seconds = ", ".join(f"{section} {seconds}" for section, seconds in run["seconds"].items())
     print(markdown.render_summary(tables), f"Seconds: {time.monotonic() - began:.0f} in all; {seconds}.", sep="\n")
     for problem in workers.problems:

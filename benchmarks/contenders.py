@@ -16,8 +16,11 @@ from benchmarks.steps import PythonReplay, Steps
 
 OURS = "gpualloc"
 SIMULATED = "gpualloc, simulated"
+BASELINE = "baseline"  # another build of gpualloc
 ASYNC = "cuMemAllocAsync"
 TORCH, EXPANDABLE, TORCH_ON_OURS = "PyTorch", "PyTorch expandable", "PyTorch on gpualloc"
+TORCH_ON_BASELINE = "PyTorch on the baseline"
+TORCH_WORKERS = {OURS: TORCH_ON_OURS, TORCH: TORCH, BASELINE: TORCH_ON_BASELINE, EXPANDABLE: EXPANDABLE}  # by label
 SHORTCUTS = ("dealloc", "ownership")
 BUSY_STEPS = 2048  # between two delays on every stream
 
@@ -234,6 +237,10 @@ class Torch(CPeer):
     def peak_reserved(self) -> int:
         return int(self.torch.cuda.max_memory_reserved())
 
+    def set_cap(self, nbytes: int | None) -> None:
+        total = self.torch.cuda.get_device_properties(0).total_memory
+        self.torch.cuda.set_per_process_memory_fraction(1.0 if nbytes is None else nbytes / total)
+
 
 class Cupy(Contender):
     def __init__(self, setup: Setup) -> None:
@@ -303,6 +310,9 @@ class OnGpualloc(Contender):
 
     def check(self) -> None:
         gpualloc.default_pool().check()
+
+    def set_cap(self, nbytes: int | None) -> None:
+        gpualloc.default_pool().limit = nbytes  # which is what `--limit` sets
 
     def empty(self, nbytes: int) -> Statement:
         eval(*(statement := super().empty(nbytes)))
@@ -393,13 +403,16 @@ CONTENDERS = {
     OURS: _OURS,
     SIMULATED: _OURS._replace(create=lambda setup: Gpualloc(setup._replace(simulated=True))),
     **{without(name): _OURS._replace(environment={"GPUALLOC_NO_SHORTCUTS": name}) for name in SHORTCUTS},
+    BASELINE: _OURS._replace(family=BASELINE),
     ASYNC: Recipe(CuMemAllocAsync, "async"),
     TORCH: Recipe(Torch, "default", ("torch",)),
     EXPANDABLE: Recipe(Torch, "expandable", ("torch",), {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}),
     TORCH_ON_OURS: Recipe(TorchOnGpualloc, "gpualloc", ("torch",), under_gpualloc_run=True),
+    TORCH_ON_BASELINE: Recipe(TorchOnGpualloc, BASELINE, ("torch",), under_gpualloc_run=True),
     "CuPy": Recipe(Cupy, "default", ("cupy",)),
     "CuPy async": Recipe(CupyAsync, "async", ("cupy",)),
     "CuPy on gpualloc": Recipe(CupyOnGpualloc, "gpualloc", ("cupy",), under_gpualloc_run=True),
+    "CuPy on the baseline": Recipe(CupyOnGpualloc, BASELINE, ("cupy",), under_gpualloc_run=True),
     "cuda.core": Recipe(CudaCore, "cuda.core", ("cuda.core",)),
     "RMM": Recipe(Rmm, "rmm", ("rmm",)),
     "PyCUDA": Recipe(Pycuda, "pycuda", ("pycuda",)),

@@ -10,7 +10,7 @@ from benchmarks import report
 from benchmarks.report import Json
 from benchmarks.results import Table, Target
 
-PAGE = ["workloads", "long_workloads", "batches", "loops", "bulk"]
+PAGE = ["workloads", "long_workloads", "server", "batches", "loops", "bulk"]
 PAGE += ["trace_memory", "limits", "trace_time", "pairs", "threads"]
 
 

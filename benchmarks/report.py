@@ -7,11 +7,13 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from benchmarks.contenders import OURS
+from benchmarks.contenders import BASELINE, OURS
 from benchmarks.results import MISSING, Figures, Row, Table, best_of
-from benchmarks.sections import ON_A_GPU, SECTIONS, traces, workloads
+from benchmarks.sections import ON_A_GPU, RUN_PROGRAMS, SECTIONS, traces, workloads
+from benchmarks.targets import TIME
 
 Json = dict[str, Any]
+TIMES = ("first", "later", "seconds")  # the figures by which programs are held to the baseline
 
 
 def row_to_json(row: Mapping[str, float]) -> Json:
@@ -71,7 +73,30 @@ def headlines(tables: dict[str, Table]) -> Table:
     return table
 
 
+def against_baseline(runs: list[Json]) -> Table:
+    """Of the last run that had a baseline: only figures from one run can be compared."""
+    note = "Each figure that both builds have, in its section's unit. Less is better, except for the batch found."
+    columns = {OURS: ",.4g", BASELINE: ",.4g", "Ratio": ".3f"}
+    for number, run in reversed(list(enumerate(runs))):
+        table = Table("baseline", "Beside the baseline build", "Figure", columns, note, runs=[number])
+        table.simulated = run["conditions"]["simulated"]
+        for section, cases in run["figures"].items():
+            for case, row in cases.items():
+                for what in (name.removeprefix(BASELINE) for name in row if name.startswith(BASELINE)):
+                    ours, theirs = row.get(OURS + what), row[BASELINE + what]
+                    if theirs and not what.endswith("difference"):
+                        line, ours = f"{section}, {case}{what}", MISSING if ours is None else ours
+                        table.add(line, ours, theirs, ours / theirs)
+                        if section == "pairs" or (section in RUN_PROGRAMS and what.endswith(TIMES)):
+                            table.target(line, ours / theirs, "at most", TIME)
+        if table.rows:
+            break
+    return table
+
+
 def tables_of(runs: list[Json]) -> dict[str, Table]:
     tables = {table.key: table for name in SECTIONS for table in section_tables(name, runs)}
     tables["headlines"] = headlines(tables)
+    if runs:
+        tables["baseline"] = against_baseline(runs)
     return {key: table for key, table in tables.items() if table.rows}

@@ -6,6 +6,7 @@ import json
 import math
 import multiprocessing
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -14,11 +15,12 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from benchmarks.contenders import CONTENDERS, Setup
+from benchmarks.contenders import BASELINE, CONTENDERS, Setup
 from benchmarks.results import MISSING
 
 ROOT = Path(__file__).parent.parent
 START_SECONDS = 120
+ERRAND_SECONDS = 150
 CALL_SECONDS = 20
 MOST_STARTS = 3  # a worker that crashed or hung is started again, so that one fault costs one figure
 ALLOCATOR_VARIABLES = (
@@ -36,9 +38,11 @@ class Failure(Exception):
 
 
 class Worker:
-    def __init__(self, name: str, setup: Setup) -> None:
+    def __init__(self, name: str, setup: Setup, root: Path = ROOT) -> None:
+        """`root` holds the packages `benchmarks` and, unless it is installed, `gpualloc`."""
         recipe = CONTENDERS[name]
         environment = {key: value for key, value in os.environ.items() if key not in ALLOCATOR_VARIABLES}
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(root), os.environ.get("PYTHONPATH")]))
         launcher = ["-m", "gpualloc", "run"] if recipe.under_gpualloc_run else []
         self.ready = False
         self.connection, theirs = multiprocessing.Pipe()
@@ -46,7 +50,7 @@ class Worker:
         with theirs:
             self.process = subprocess.Popen(
                 [sys.executable, *launcher, "-m", "benchmarks.worker", str(theirs.fileno()), name, json.dumps(setup)],
-                cwd=ROOT,
+                cwd=root,
                 env=environment | dict(recipe.environment),
                 pass_fds=[theirs.fileno()],
                 stdout=self.log,
@@ -85,8 +89,12 @@ class Worker:
 class Workers:
     """Calls return None, and leave a line in `problems`, where a contender is absent or fails."""
 
-    def __init__(self, names: Iterable[str], families: Collection[str], setup: Setup) -> None:
-        self._families = families
+    def __init__(
+        self, names: Iterable[str], families: Collection[str], setup: Setup, baseline: Path | None = None
+    ) -> None:
+        self._families = {*families, BASELINE} if baseline else set(families)
+        self._baseline_root = _root_with(baseline) if baseline else None
+        self._errands: list[tuple[str, Worker]] = []
         self._setup = setup
         self.problems: list[dict[str, str]] = []
         self._running: dict[str, Worker] = {}
@@ -128,8 +136,7 @@ class Workers:
             try:
                 results[name] = worker.receive(seconds)
             except Failure as failure:
-                given = ", ".join(str(each) for each in arguments if isinstance(each, str | int | Path))
-                self.report(f"{name}, {function.__name__}({given})", *failure.args)
+                self.report(_describe(name, function, arguments), *failure.args)
                 if not worker.ready:
                     self._restart(name)
         return results
@@ -143,9 +150,33 @@ class Workers:
                 least[label] = min(result, least[label])  # in this order, NaN wins
         return least
 
+    def start_errand(self, name: str, function: Callable[..., Any], *arguments: Any) -> None:
+        """Runs it in one more process of that contender, beside all else. Nothing is timed until it has ended."""
+        if name in self._running:
+            worker = Worker(name, self._setup._replace(calls_from_c=False))
+            worker.connection.send((function, arguments))
+            self._errands.append((_describe(name, function, arguments), worker))
+
     def settle(self) -> None:
         for name in list(self._running):
             self._ready(name)
+        while self._errands:
+            who, worker = self._errands[0]
+            try:
+                worker.ready = worker.receive(START_SECONDS)
+                worker.receive(ERRAND_SECONDS)
+            except Failure as failure:
+                self.report(who, *failure.args)
+            del self._errands[0]
+            if not worker.log.closed:
+                worker.stop()
+
+    def close(self) -> None:
+        while self._errands:
+            self._errands.pop()[1].stop()
+        self.keep_only([])
+        if self._baseline_root:
+            shutil.rmtree(self._baseline_root)
 
     def keep_only(self, names: Iterable[str]) -> None:
         leaving = [self._running.pop(name) for name in set(self._running) - set(names)]
@@ -163,7 +194,8 @@ class Workers:
 
     def _start(self, name: str) -> None:
         self._starts[name] += 1
-        self._running[name] = Worker(name, self._setup)
+        root = self._baseline_root if CONTENDERS[name].family == BASELINE else None
+        self._running[name] = Worker(name, self._setup, root or ROOT)
 
     def _restart(self, name: str) -> None:
         del self._running[name]
@@ -179,6 +211,19 @@ class Workers:
                 self.report(name, *failure.args)
                 del self._running[name]
         return self._running.get(name)
+
+
+def _root_with(build: Path) -> Path:
+    """A folder with that build's gpualloc and these benchmarks, so that the same code measures both builds."""
+    root = Path(tempfile.mkdtemp(prefix="gpualloc-baseline-"))
+    (root / "gpualloc").symlink_to(build.resolve() / "gpualloc")
+    (root / "benchmarks").symlink_to(ROOT.resolve() / "benchmarks")
+    return root
+
+
+def _describe(name: str, function: Callable[..., Any], arguments: Iterable[Any]) -> str:
+    given = ", ".join(str(each) for each in arguments if isinstance(each, str | int | Path))
+    return f"{name}, {function.__name__}({given})"
 
 
 def _installed(module: str) -> bool:

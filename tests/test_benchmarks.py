@@ -50,7 +50,7 @@ def test_a_simulated_run_measures_gpualloc_everywhere_and_says_that_it_is_simula
         assert all(value > 0 for value in tables[key].rows["gpualloc"].values()), key
     memory = tables["trace_memory"].rows["cupy_analytics"]
     assert 1 <= memory["gpualloc"] <= memory["gpualloc, slack=1"] and math.isnan(memory["RMM"])
-    assert {target.met for target in tables["pairs"].targets if "peer" in target.what} == {None}  # no peer ran
+    assert "baseline" not in tables
 
 
 def test_a_later_run_adds_to_the_results_file(results_path, tmp_path):
@@ -60,6 +60,28 @@ def test_a_later_run_adds_to_the_results_file(results_path, tmp_path):
     assert (tables["pairs"].runs, tables["bulk"].runs) == ([0], [1])
     page = python("-m", "benchmarks.markdown", path).stdout
     assert "2. `python -m benchmarks bulk --simulate" in page and "From run 2." in page and str(path) not in page
+
+
+@pytest.fixture
+def other_build(tmp_path):
+    """A copy of this one, which leaves a mark when it is imported."""
+    import gpualloc
+
+    package = shutil.copytree(Path(gpualloc.__file__).parent, tmp_path / "other" / "gpualloc")
+    with (package / "__init__.py").open("a") as source:
+        source.write(f"import sys\nprint(sys.orig_argv[-2], file=open({str(tmp_path / 'marks')!r}, 'a'), flush=True)\n")
+    return package.parent
+
+
+def test_a_baseline_is_measured_in_the_same_run_by_its_own_workers(other_build, tmp_path):
+    done = python("-m", "benchmarks", "pairs", "traces", *QUICK, "--baseline", other_build, "--json", tmp_path / "r")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert (tmp_path / "marks").read_text() == "baseline\n"
+    tables = tables_in(tmp_path / "r")
+    assert tables["baseline"].rows["traces, cupy_analytics: memory"]["Ratio"] == 1
+    hits = {target.what for target in tables["baseline"].targets if target.value > 0}
+    assert {"pairs, Python, held", "pairs, C, legacy", "pairs, C, legacy, Stack"} <= hits
+    assert "baseline" not in tables["pairs"].rows
 
 
 def test_a_file_of_something_else_is_not_overwritten(tmp_path):
@@ -130,7 +152,10 @@ def test_the_chart_shows_each_allocator_that_was_measured():
     assert names == [["CuPy", "gpualloc"], ["gpualloc", "RMM"], ["gpualloc", "RMM"]]
 
 
-@pytest.mark.parametrize("arguments", [["nonsense"], ["workloads", "--simulate"], ["--repeats", "0"]])
+@pytest.mark.parametrize(
+    "arguments",
+    [["nonsense"], ["workloads", "--simulate"], ["--repeats", "0"], ["--baseline", "docs"], ["--seed", "-1"]],
+)
 def test_bad_arguments_are_refused(arguments):
     done = python("-m", "benchmarks", *arguments)
     assert done.returncode == 2 and arguments[0] in done.stderr.splitlines()[-1]
@@ -160,6 +185,50 @@ def test_a_worker_that_fails_crashes_or_hangs_costs_one_figure(monkeypatch, tmp_
         workers.keep_only([])
     summaries = [problem["summary"].partition(":")[0] for problem in workers.problems]
     assert summaries == ["ZeroDivisionError", "exited with status 7", "no answer in 0.2 s"]
+
+
+def test_an_errand_ends_before_anything_is_timed_and_its_failure_is_reported(monkeypatch, tmp_path):
+    from benchmarks.contenders import Setup
+    from benchmarks.workers import Workers
+
+    (tmp_path / "errands.py").write_text(
+        "import time\n"
+        "def write(_, path): time.sleep(0.5); path.write_text('done')\n"
+        "def read(_, path): return path.read_text()\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    import errands
+
+    workers = Workers(["gpualloc"], ["gpualloc"], Setup(simulated=True))
+    try:
+        workers.start_errand("gpualloc", errands.read, tmp_path / "absent")
+        workers.start_errand("gpualloc", errands.write, tmp_path / "note")
+        assert workers.call("gpualloc", errands.read, tmp_path / "note") == "done"
+    finally:
+        workers.close()
+    assert [problem["summary"].partition(":")[0] for problem in workers.problems] == ["FileNotFoundError"]
+
+
+def test_the_server_is_capped_at_twice_the_defaults_live_bytes_and_a_wrong_answer_is_reported():
+    from benchmarks import report
+    from benchmarks.sections import server
+
+    caps, problems = [], []
+
+    def call(name, function, *arguments, **_):
+        if function is server.serve:
+            caps.append(cap := arguments[1])
+            is_ours = name != server.TORCH
+            figures = {"seconds": 1, "p99": 3 if is_ours else 2, "reserved": 12, "live": 10 + is_ours, "failures": 0}
+            return figures, [1.0, None if is_ours else 2.0, 3.0 + bool(is_ours and cap)]
+
+    workers = Namespace(call=call, report=lambda *problem: problems.append(problem[1]))
+    workers.present = lambda names: [name for name in names if name in ("PyTorch", "PyTorch on gpualloc")]
+    figures = dict(server.measure(workers, Namespace(repeats=1, seed=1)))
+    assert caps == [None, None, 20, 20] and problems == ["1 answers on gpualloc differ from the default's"]
+    targets = report.tables_of([run_of({"server": figures})])["server"].targets
+    assert [target.what for target in targets if not target.met] == ["Capped: p99 over PyTorch's"]
 
 
 @pytest.mark.parametrize(
@@ -195,8 +264,8 @@ def test_workloads_take_turns_at_going_first_and_keep_their_least_times():
         return {names[0]: workloads.Outcome(next(seconds), [1.0])}
 
     workers = Namespace(call_untimed=call_untimed, settle=lambda: None)
-    workers.present = lambda names: [name for name in names if name != workloads.EXPANDABLE]
-    options = Namespace(workloads=["gpt2_ragged"], repeats=2, side_by_side=False)
+    workers.present = lambda names: [name for name in names if name in (workloads.TORCH_ON_OURS, workloads.TORCH)]
+    options = Namespace(workloads=["gpt2_ragged"], repeats=2, side_by_side=False, seed=1, long_steps=1)
     ((_, row),) = workloads.measure(workers, options)
     assert order == [workloads.TORCH_ON_OURS, workloads.TORCH, workloads.TORCH, workloads.TORCH_ON_OURS]
     assert [row[f"{who}: {run}"] for who in ("gpualloc", "default") for run in ("first", "later")] == [2, 2, 1, 3]

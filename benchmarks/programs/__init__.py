@@ -5,7 +5,6 @@ Each yields device scalars that depend on what it computed. Together they are it
 
 import contextlib
 import itertools
-import pkgutil
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -16,15 +15,6 @@ from benchmarks.results import MISSING
 
 MOST_FIGURES = 4096
 CHECK_EVERY = 200  # figures
-MODELS = (
-    "transformers:GPT2LMHeadModel",
-    "transformers:LlamaForCausalLM",
-    "transformers:BertModel",
-    "peft:get_peft_model",
-    "timm:create_model",
-    "torchvision.models:resnet50",
-    "torch_geometric.nn:GAT",
-)
 
 
 class Program(NamedTuple):
@@ -68,12 +58,6 @@ def configure_torch() -> None:
 
     # cuDNN plans its attention anew for every shape, which takes ten times as long as these programs' own work.
     torch.backends.cuda.enable_cudnn_sdp(False)
-
-
-def import_models() -> None:
-    for name in MODELS:
-        with contextlib.suppress(Exception):  # the program that needs it fails, and says why
-            pkgutil.resolve_name(name)
 
 
 def run(name: str, seed: int, most_figures: int = MOST_FIGURES, check: Callable[[], None] = lambda: None) -> Run:

@@ -1,6 +1,7 @@
 """Two programs that run as trees of CUDA graphs. Each keeps its model, so that only its warm-up compiles."""
 
 import functools
+import gc
 from collections.abc import Iterator
 from typing import Any
 
@@ -61,3 +62,4 @@ def forget() -> None:
         encoder.cache_clear()
         decoder.cache_clear()
         torch.compiler.reset()
+        gc.collect()

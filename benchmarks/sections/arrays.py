@@ -23,5 +23,4 @@ def tables(figures: Figures) -> Iterator[Table]:
     for call, names in CALLS.items():
         own, ours = (figures[call][name] for name in names)
         table.add(call, own, ours)
-        table.target(f"`{call}`: time on gpualloc over time on its own allocator", ours / own, "at most", 1)
     yield table

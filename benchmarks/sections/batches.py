@@ -7,12 +7,14 @@ from argparse import Namespace
 from collections.abc import Iterator
 from typing import Any
 
-from benchmarks.contenders import OURS, TORCH, TORCH_ON_OURS
+from benchmarks.contenders import BASELINE, OURS, TORCH, TORCH_WORKERS
 from benchmarks.results import MISSING, Figures, Measured, Table, least_of
-from benchmarks.sections.workloads import FIRST_SEED, RUN_SECONDS
+from benchmarks.sections.workloads import RUN_SECONDS, release
+from benchmarks.targets import TIME
 from benchmarks.workers import Workers
 
-WORKERS = {OURS: TORCH_ON_OURS, TORCH: TORCH}
+SHOWN = OURS, TORCH
+WORKERS = {label: TORCH_WORKERS[label] for label in (*SHOWN, BASELINE)}
 CONTENDERS = list(WORKERS.values())
 MIB = 1 << 20
 PREFETCHED = 8  # as by a DataLoader with four workers
@@ -23,10 +25,10 @@ CASES = {
 FAILED = dict.fromkeys(["first", "later", "memory"], MISSING)
 
 
-def pin_batches(_: Any, most_bytes: int, count: int, has_step: bool) -> dict[str, float]:
+def pin_batches(_: Any, seed: int, most_bytes: int, count: int, has_step: bool) -> dict[str, float]:
     import torch
 
-    source, sizes = torch.ones(most_bytes, dtype=torch.uint8), random.Random(FIRST_SEED)
+    source, sizes = torch.ones(most_bytes, dtype=torch.uint8), random.Random(seed)
     target, seconds, peak_live = source.cuda(), [], 0
     matrix = torch.ones(8192, 8192, dtype=torch.bfloat16, device="cuda")
     torch.mm(matrix, matrix)
@@ -54,10 +56,11 @@ def measure(workers: Workers, options: Namespace) -> Measured:
     present = {label: name for label, name in WORKERS.items() if workers.present([name])}
     for case, arguments in CASES.items():
         rounds = [
-            (label, workers.call(name, pin_batches, *arguments, seconds=RUN_SECONDS, missing=FAILED))
+            (label, workers.call(name, pin_batches, options.seed, *arguments, seconds=RUN_SECONDS, missing=FAILED))
             for label, name in [*present.items()] * options.repeats
         ]
         yield case, least_of(rounds)
+    workers.call_untimed(list(present.values()), release)
 
 
 def tables(figures: Figures) -> Iterator[Table]:
@@ -67,12 +70,11 @@ def tables(figures: Figures) -> Iterator[Table]:
         "Memory is peak pinned / peak live. The first run starts with nothing pinned."
     )
     headings = {"memory": "Memory", "first": "First run, s", "later": "Later run, s"}
-    columns = {f"{heading}: {label}": ".2f" for heading in headings.values() for label in WORKERS}
+    columns = {f"{heading}: {label}": ".2f" for heading in headings.values() for label in SHOWN}
     table = Table("batches", "Pinned batches", "Batch", columns, note)
     for case, row in figures.items():
-        table.add(case, *(row[f"{label}: {what}"] for what in headings for label in WORKERS))
-        table.target(f"{case}: pinned / live", row[f"{OURS}: memory"], "at most", 1.1)
+        table.add(case, *(row[f"{label}: {what}"] for what in headings for label in SHOWN))
         for run in ("first", "later"):
             ratio = row[f"{OURS}: {run}"] / row[f"{TORCH}: {run}"]
-            table.target(f"{case}, {run} run: time over {TORCH}'s", ratio, "at most", 1.02)
+            table.target(f"{case}, {run} run: time over {TORCH}'s", ratio, "at most", TIME)
     yield table

@@ -15,7 +15,7 @@ from benchmarks.workers import Workers
 CONTENDERS = [OURS, ASYNC, TORCH, EXPANDABLE]
 NBYTES = 60 << 30
 ROUNDS = 2
-BOUNDS = {"Allocate": 52, "Trim": 41}  # ms: a tenth of what version 0.1.0 took on an H100
+STEPS = "Allocate", "Trim"
 
 
 def allocate_and_trim(contender: Any) -> tuple[float, float]:
@@ -32,14 +32,12 @@ def allocate_and_trim(contender: Any) -> tuple[float, float]:
 def measure(workers: Workers, options: Namespace) -> Measured:
     for name in workers.present(CONTENDERS):
         rounds = [workers.call(name, allocate_and_trim, missing=(MISSING, MISSING)) for _ in range(ROUNDS)]
-        yield name, dict(zip(BOUNDS, np.min(rounds, axis=0).tolist(), strict=True))
+        yield name, dict(zip(STEPS, np.min(rounds, axis=0).tolist(), strict=True))
 
 
 def tables(figures: Figures) -> Iterator[Table]:
     note = f"ms for one block of {NBYTES >> 30} GiB from an empty pool; the best of {ROUNDS}."
-    table = Table("bulk", "Growing and shrinking at once", "Allocator", dict.fromkeys(BOUNDS, ".1f"), note)
+    table = Table("bulk", "Growing and shrinking at once", "Allocator", dict.fromkeys(STEPS, ".1f"), note)
     for name, row in figures.items():
-        table.add(name, *(row[heading] for heading in BOUNDS))
-    for heading, bound in BOUNDS.items():
-        table.target(f"{heading}, ms", figures[OURS][heading], "at most", bound)
+        table.add(name, *(row[heading] for heading in STEPS))
     yield table

@@ -68,5 +68,4 @@ def tables(figures: Figures) -> Iterator[Table]:
     for case, seconds in figures.items():
         ours, raw = (NBYTES / 1e9 / seconds[call] for call in CALLS)
         table.add(case, ours, raw)
-        table.target(f"{case}: share of cuMemcpyAsync's bandwidth", ours / raw, "at least", 0.95)
     yield table

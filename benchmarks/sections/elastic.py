@@ -34,8 +34,6 @@ def tables(figures: Figures) -> Iterator[Table]:
     table.add("A plain pinned copy", seconds["copy out"], seconds["copy in"])
     table.add("The first `sleep`, which makes the host pages", seconds["first sleep"], seconds["wake"])
     table.add('`model.to("cpu")` and back', seconds["to cpu"], seconds["to cuda"])
-    table.target("sleep over a pinned copy", seconds["sleep"] / seconds["copy out"], "at most", 1.5)
-    table.target("wake over a pinned copy", seconds["wake"] / seconds["copy in"], "at most", 1.5)
     yield table
 
     runs = figures["spill"]
@@ -49,13 +47,10 @@ def tables(figures: Figures) -> Iterator[Table]:
     for name in ("unlimited", "spilling"):
         times = (1000 * runs[f"{name}: {what}"] for what in ("ordinary", "first spike", "later spike"))
         table.add(name, *times, runs[f"{name}: reserved"])
-    ratio = runs["spilling: ordinary"] / runs["unlimited: ordinary"]
-    table.target("ordinary steps over the unlimited run's", ratio, "at most", 1.02)
     yield table
 
     note = "One process takes 90% of the card, frees it and idles. A second asks for as much, until it gets it."
     table = Table("release", "Idle memory for another process", "Setting", {"GiB": ".1f", "Seconds": ".2f"}, note)
     handed = figures["follow_a_burst"]
     table.add(f"`--release-after {parking.RELEASE_AFTER}`", handed["GiB"], handed["seconds"])
-    table.target("seconds until the second process has it", handed["seconds"], "at most", 2 * parking.RELEASE_AFTER)
     yield table

@@ -1,19 +1,22 @@
 """Costs that must not grow with what a program has made before. Always simulated, so they are the pool's own."""
 
+import ctypes
+import gc
 import mmap
 import time
 from argparse import Namespace
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import gpualloc
 from benchmarks.contenders import SIMULATED
 from benchmarks.results import MISSING, Figures, Measured, Table, median
+from benchmarks.sections.leaks import resident_kibibytes
 from benchmarks.workers import Workers
 
 CONTENDERS = [SIMULATED]
 MIB = 1 << 20
-GROWTH, MOST_COST = 100, 3  # at so many times the count, an operation may cost so many times as much
+MOST_COST = 3  # among many, an operation may cost so many times what it does among few
 ROUNDS, CALLS = 5, 20
 
 
@@ -135,37 +138,80 @@ def miss_after_closed_streams(_: Any, count: int) -> float:
     return seconds_a_miss(device, pool)
 
 
+def use_busy_streams(count: int) -> tuple[Any, ...]:
+    """Each stream allocates and frees once. Returns the driver calls and the KiB of host memory for each."""
+    device, pool = new_pool()
+    streams = [device.stream() for _ in range(count)]
+    for stream in streams:
+        stream._delay()
+    ctypes.CDLL(None).malloc_trim(0)  # or the pool would grow unseen, into what earlier cases have freed
+    calls, kibibytes = device._counts()["calls"], resident_kibibytes()
+    for stream in streams:
+        pool.allocate(4 * MIB, stream).free()
+    return (device._counts()["calls"] - calls) / count, (resident_kibibytes() - kibibytes) / count
+
+
+def calls_among_busy_streams(_: Any, count: int) -> float:
+    return float(use_busy_streams(count)[0])
+
+
+def memory_among_busy_streams(_: Any, count: int) -> float:
+    return max(1.0, use_busy_streams(count)[1])  # less than that is noise
+
+
+def eviction_by_callback(_: Any, count: int) -> float:
+    """A request for the whole limit, which a cache fills, and gives up one block at a time."""
+    _, pool = new_pool()
+    gc.freeze()  # a collection should cost what the cache adds to it, and not what Python has imported
+    try:
+        cache = [pool.allocate(2 * MIB) for _ in range(count)]
+        pool.limit = pool.stats().reserved_bytes
+        pool.on_out_of_memory = lambda *_: bool(cache and cache.pop())
+        return seconds_of(lambda: pool.allocate(2 * MIB * count)) / count
+    finally:
+        gc.unfreeze()
+
+
+class Case(NamedTuple):
+    cost: Callable[[Any, int], float]
+    few: int
+    growth: int = 100
+    scale: float = 1e6  # from seconds
+
+
 CASES = {
-    "A miss, among live graphs": (miss_among_graphs, 100),
-    "A trim, for each destroyed graph": (trim_after_graphs, 100),
-    "`host_unregister`, among registrations": (unregister_among_registrations, 100),
-    "A Nursery hit, among sizes": (nursery_hit_among_sizes, 500),
-    "Growth, among holes": (growth_among_holes, 100),
-    "A miss, after closed streams that used one buffer": (miss_after_closed_streams, 200),
+    "A miss, among live graphs, us": Case(miss_among_graphs, 100),
+    "A trim, for each destroyed graph, us": Case(trim_after_graphs, 100),
+    "`host_unregister`, among registrations, us": Case(unregister_among_registrations, 100),
+    "A Nursery hit, among sizes, us": Case(nursery_hit_among_sizes, 500),
+    "Growth, among holes, us": Case(growth_among_holes, 100),
+    "A miss, after closed streams that used one buffer, us": Case(miss_after_closed_streams, 200),
+    "Eviction by callback, for each block, us": Case(eviction_by_callback, 400, growth=10),
+    "A busy stream, driver calls": Case(calls_among_busy_streams, 200, growth=10, scale=1),
+    "A busy stream, KiB of host memory": Case(memory_among_busy_streams, 200, growth=10, scale=1),
 }
 
 
 def measure(workers: Workers, options: Namespace) -> Measured:
-    for case, (function, few) in CASES.items():
-        counts = {"few": few // (20 if options.quick else 1)}
-        counts["many"] = GROWTH * counts["few"]
-        times = {
-            f"{which}, us": 1e6 * workers.call(SIMULATED, function, count, seconds=120, missing=MISSING)
+    for name, case in CASES.items():
+        counts = {"Few": case.few // (20 if options.quick else 1)}
+        counts["Many"] = case.growth * counts["Few"]
+        costs = {
+            f"{which}: cost": case.scale * workers.call(SIMULATED, case.cost, count, seconds=120, missing=MISSING)
             for which, count in counts.items()
         }
-        yield case, counts | times
+        yield name, counts | costs
 
 
 def tables(figures: Figures) -> Iterator[Table]:
-    columns = {"few": ",.0f", "few, us": ",.2f", "many": ",.0f", "many, us": ",.2f"}
+    columns = {"Few": ",.0f", "Few: cost": ",.2f", "Many": ",.0f", "Many: cost": ",.2f"}
     note = (
-        f"From Python; the best of {ROUNDS} rounds, so the processor's caches are warm. A trim is timed only once. "
+        f"From Python; the best of {ROUNDS} rounds, so the processor's caches are warm. A trim and an eviction are "
+        "timed only once. "
         "With cold caches, an operation among many takes several times as long."
     )
     table = Table("history", "Costs that could grow with history", "Operation", columns, note, simulated=True)
     for case, row in figures.items():
         table.add(case, *(row[heading] for heading in columns))
-        table.target(
-            f"{case}: cost at {GROWTH} times the count", row["many, us"] / row["few, us"], "at most", MOST_COST
-        )
+        table.target(f"{case}: among many over among few", row["Many: cost"] / row["Few: cost"], "at most", MOST_COST)
     yield table

@@ -34,5 +34,4 @@ def tables(figures: Figures) -> Iterator[Table]:
     table = Table("imports", "Import time", "Import", {"ms": ".1f"}, "The best of several new interpreters.")
     for name, value in figures["ms"].items():
         table.add(name, value)
-    table.target("ms beyond cuda-bindings' own import", figures["ms"]["gpualloc, after it"], "below", 50)
     yield table

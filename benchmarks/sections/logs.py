@@ -59,6 +59,5 @@ def tables(figures: Figures) -> Iterator[Table]:
     for row in figures.values():
         table.add(f"{row['rows']:,.0f}", row["seconds"], row["MiB"])
     short, long = figures["short"], figures["long"]
-    table.target(f"Seconds for {long['rows']:,.0f} rows", long["seconds"], "below", 30)
     table.target("Host memory for the long log over that for the short one", long["MiB"] / short["MiB"], "at most", 1.1)
     yield table

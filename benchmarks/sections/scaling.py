@@ -18,7 +18,6 @@ BATCH = 500  # freed together, which is more than the bins hold, so the heap is 
 BATCHES = 100
 NODE_WORDS = 16  # 128 bytes: about a block's record in the pool and the caller's handle
 HOPS = 200_000
-MISSES_AN_OPERATION = 2  # the caller's handle, then the block's record; its neighbours' can load meanwhile
 
 
 def replacements(live: int, rounds: int) -> Steps:
@@ -65,9 +64,4 @@ def tables(figures: Figures) -> Iterator[Table]:
     table = Table("scaling", "From few live blocks to many", "Live blocks", columns, note)
     for live, row in figures.items():
         table.add(live, row["operation"], row["load"])
-    most = list(figures)[-1]
-    few, many = figures["1,000"], figures[most]
-    what = f"ns an operation at {most} blocks, against that at 1,000 plus {MISSES_AN_OPERATION} cache misses"
-    bound = few["operation"] + MISSES_AN_OPERATION * (many["load"] - few["load"])
-    table.target(what, many["operation"], "at most", bound)
     yield table

@@ -44,8 +44,4 @@ def tables(figures: Figures) -> Iterator[Table]:
     table = Table("threads", "Several threads", "Threads", dict.fromkeys(map(str, THREAD_COUNTS), ".2f"), note)
     for name in CONTENDERS:
         table.add(name, *(1e-6 / figures["seconds a pair"][f"{name}, {count}"] for count in THREAD_COUNTS))
-    ours, theirs = table.rows[OURS], table.rows[ASYNC]
-    table.target("Throughput from 8 threads over that from one", ours["8"] / ours["1"], "at least", 1)
-    for count in table.columns:
-        table.target(f"Times {ASYNC}'s throughput, from {count}", ours[count] / theirs[count], "at least", 5)
     yield table

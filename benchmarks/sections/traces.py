@@ -5,23 +5,24 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from benchmarks.contenders import ASYNC, EXPANDABLE, OURS, TORCH
-from benchmarks.results import MISSING, Figures, Measured, Row, Table, best_of, least_of, mean, median, worst
+from benchmarks.contenders import ASYNC, BASELINE, EXPANDABLE, OURS, TORCH
+from benchmarks.results import MISSING, Figures, Measured, Row, Table, best_of, least_of, median, worst
 from benchmarks.steps import SYNTHETIC, is_long, load
+from benchmarks.targets import MEDIAN_MEMORY, WORST_MEMORY
 from benchmarks.timing import NANOSECONDS
 from benchmarks.workers import Workers
 
 PEERS = [ASYNC, TORCH, EXPANDABLE, "RMM", "CuPy"]
-CONTENDERS = [OURS, *PEERS]
+CONTENDERS = [OURS, BASELINE, *PEERS]
 ROOMY = f"{OURS}, slack=1"
 ENTRANTS = {OURS: (OURS, {}), ROOMY: (OURS, {"slack": 1.0}), **{peer: (peer, {}) for peer in PEERS}}
 WARM_PASSES = 3  # of a short trace; a long one is steady enough with one
-TIMED_TRACE = "gpt2_ragged"
 FAILED = dict.fromkeys(["memory", "first", "warm", "first moves", "warm moves"], MISSING)
 
 
-def length(_: Any, path: Path) -> int:
-    return load(path).length
+def read_all(_: Any, paths: list[Path]) -> None:
+    for path in paths:
+        load(path)
 
 
 def passes(contender: Any, path: Path, warm_passes: int, settings: dict[str, Any]) -> dict[str, float]:
@@ -45,11 +46,14 @@ def passes(contender: Any, path: Path, warm_passes: int, settings: dict[str, Any
         contender.reset()
 
 
+def prepare(workers: Workers, options: Namespace) -> None:
+    workers.call_untimed(workers.present(CONTENDERS), read_all, list(options.traces.values()), seconds=120)
+
+
 def measure(workers: Workers, options: Namespace) -> Measured:
     for trace, path in options.traces.items():
-        workers.call_untimed(workers.present(CONTENDERS), length, path)  # they all read it at once
         warm_passes, rounds = 1 if is_long(trace) else WARM_PASSES, []
-        for label, (name, settings) in [*ENTRANTS.items()] * options.repeats:
+        for label, (name, settings) in [*ENTRANTS.items(), (BASELINE, (BASELINE, {}))] * options.repeats:
             if workers.present([name]):
                 rounds.append((label, workers.call(name, passes, path, warm_passes, settings, missing=FAILED)))
         yield trace, least_of(rounds)
@@ -69,14 +73,9 @@ def memory_table(real: Figures) -> Table:
     for trace, row in real.items():
         table.add(trace, *of_each(row, "memory").values())
     table.summarize(real)
-    ours = {trace: table.rows[trace][OURS] for trace in real}
-    short = [ratio for trace, ratio in ours.items() if not is_long(trace)]
-    table.target("Short traces: mean", mean(short), "at most", 1.02)
-    table.target("Short traces: worst", worst(short), "at most", 1.15)
-    table.target("Long traces: mean", mean(map(ours.__getitem__, filter(is_long, real))), "at most", 1.08)
-    for trace in filter(is_long, real):
-        rival, ratio = best_of(table.rows[trace], PEERS)
-        table.target(f"{trace}: against the tightest peer ({rival})", ours[trace], "at most", ratio)
+    ours = [table.rows[trace][OURS] for trace in real]
+    table.target("Median", median(ours), "at most", MEDIAN_MEMORY)
+    table.target("Worst", worst(ours), "at most", WORST_MEMORY)
     return table
 
 
@@ -89,14 +88,9 @@ def time_table(real: Figures) -> Table:
     table = Table("trace_time", "Traces: time", "Trace", dict.fromkeys(headings, ",.0f"), note)
     for trace, row in real.items():
         first, warm = of_each(row, "first"), of_each(row, "warm")
-        rival, fastest = best_of(warm, PEERS)
+        _, fastest = best_of(warm, PEERS)
         table.add(trace, first[OURS], first[ASYNC], warm[OURS], warm[ASYNC], warm[ROOMY], fastest)
-        table.target(f"{trace}, first pass: against {ASYNC}", first[OURS], "at most", first[ASYNC])
-        table.target(f"{trace}, warm: against {ASYNC}", warm[OURS], "at most", warm[ASYNC])
-        table.target(f"{trace}, warm, slack=1: against the fastest peer ({rival})", warm[ROOMY], "below", fastest)
-        table.target(f"{trace}, warm, slack=1: pages moved", row[f"{ROOMY}: warm moves"], "at most", 0)
     table.summarize(real)
-    table.target(f"{TIMED_TRACE}, warm: ns an operation", real[TIMED_TRACE][f"{OURS}: warm"], "at most", 80)
     return table
 
 

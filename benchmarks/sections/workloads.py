@@ -9,18 +9,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from benchmarks import programs
-from benchmarks.contenders import EXPANDABLE, OURS, TORCH, TORCH_ON_OURS
+from benchmarks.contenders import BASELINE, EXPANDABLE, OURS, TORCH, TORCH_ON_BASELINE, TORCH_ON_OURS
 from benchmarks.results import MISSING, Figures, Measured, Row, Table, least_of, mean
 from benchmarks.steps import is_long
+from benchmarks.targets import SERVER_MEMORY, TIME
 from benchmarks.workers import Workers
 
 DEFAULT, TIGHT = PEERS = "default", "tight"
-TORCH_WORKERS = {OURS: TORCH_ON_OURS, DEFAULT: TORCH, TIGHT: EXPANDABLE}
-CUPY_WORKERS = {OURS: "CuPy on gpualloc", DEFAULT: "CuPy", TIGHT: "CuPy async"}
+TORCH_WORKERS = {OURS: TORCH_ON_OURS, DEFAULT: TORCH, BASELINE: TORCH_ON_BASELINE, TIGHT: EXPANDABLE}
+CUPY_WORKERS = {OURS: "CuPy on gpualloc", DEFAULT: "CuPy", BASELINE: "CuPy on the baseline", TIGHT: "CuPy async"}
 CONTENDERS = [*TORCH_WORKERS.values(), *CUPY_WORKERS.values()]
-RUN_SECONDS = 90
+RUN_SECONDS, WARM_UP_SECONDS = 45, 120
 NOISE_MARGIN = 10
-WARM_UP_SEED, FIRST_SEED = 100, 101  # no trace was recorded with these
+WARM_UP_SEED = 100  # its first steps are small enough for all the allocators to take them at once
 WARM_UP_FIGURES = 4
 
 
@@ -40,23 +41,40 @@ def release(contender: Any) -> None:
     contender.reset()
 
 
+def fill_compilers_cache(_: Any, name: str, seed: int) -> None:
+    """Or the allocator that is timed first would fill it for all."""
+    programs.run(name, WARM_UP_SEED, WARM_UP_FIGURES)
+    programs.run(name, seed, WARM_UP_FIGURES if is_long(name) else programs.MOST_FIGURES)
+
+
+def start_errands(workers: Workers, options: Namespace) -> None:
+    for name in options.workloads:
+        if programs.uses_cupy(name) or hasattr(programs.compiled, name):
+            for worker in workers.present(workers_of(name).values())[:1]:
+                workers.start_errand(worker, fill_compilers_cache, name, options.seed)
+
+
+def workers_of(name: str) -> dict[str, str]:
+    """A long program does without the tight allocator, which would add a minute: the long traces give its memory."""
+    by_allocator = CUPY_WORKERS if programs.uses_cupy(name) else TORCH_WORKERS
+    return {who: worker for who, worker in by_allocator.items() if who != TIGHT or not is_long(name)}
+
+
 def warm_up(_: Any, name: str) -> None:
     """Loads the program's kernels with its first few steps."""
-    programs.import_models()
-    if hasattr(programs.compiled, name):  # or the allocator that is timed first would fill the compiler's cache for all
-        programs.run(name, FIRST_SEED)
-    programs.compiled.forget()
     gc.unfreeze()
+    programs.compiled.forget()
+    programs.run(name, WARM_UP_SEED, WARM_UP_FIGURES)
     gc.collect()
     gc.freeze()  # or each collection between two runs would walk all that the libraries have imported
-    programs.run(name, WARM_UP_SEED, WARM_UP_FIGURES)
 
 
-def run_program(contender: Any, name: str, count: int) -> Outcome:
+def run_program(contender: Any, name: str, first_seed: int, long_steps: int) -> Outcome:
+    count, steps = (1, long_steps) if is_long(name) else (2, programs.MOST_FIGURES)
     runs = []
-    for seed in range(FIRST_SEED, FIRST_SEED + count):
+    for seed in range(first_seed, first_seed + count):
         gc.collect()  # or a run would start with the last one's model still live
-        runs.append(programs.run(name, seed, check=contender.check))
+        runs.append(programs.run(name, seed, steps, contender.check))
     checksum = [figure for run in runs for figure in run.checksum]
     return Outcome([run.seconds for run in runs], checksum, contender.peak_reserved(), contender.peak_live())
 
@@ -87,17 +105,18 @@ def allowed_difference(name: str, row: Row) -> float:
     return max(filter(math.isfinite, bounds), default=MISSING)
 
 
-def one_round(workers: Workers, name: str, by_allocator: dict[str, str], is_side_by_side: bool) -> Row:
+def one_round(workers: Workers, name: str, by_allocator: dict[str, str], options: Namespace) -> Row:
     present = workers.present(by_allocator.values())
-    workers.call_untimed(present, warm_up, name, seconds=RUN_SECONDS)
+    workers.settle()
+    workers.call_untimed(present, warm_up, name, seconds=WARM_UP_SECONDS)
     workers.call_untimed(present, release)
-    found = {}
-    for together in [present] if is_side_by_side else [[worker] for worker in present]:
+    found, seconds = {}, RUN_SECONDS * (len(present) if options.side_by_side else 1)
+    for together in [present] if options.side_by_side else [[worker] for worker in present]:
         workers.settle()
-        found |= workers.call_untimed(together, run_program, name, 1 if is_long(name) else 2, seconds=RUN_SECONDS)
+        found |= workers.call_untimed(together, run_program, name, options.seed, options.long_steps, seconds=seconds)
         workers.call_untimed(together, release)
     outcomes = {allocator: found[worker] or FAILED for allocator, worker in by_allocator.items() if worker in found}
-    row = row_of(outcomes, is_timed=not is_side_by_side)
+    row = row_of(outcomes, is_timed=not options.side_by_side)
     if (difference := row[f"{OURS}: difference"]) > allowed_difference(name, row):
         workers.report(name, *[f"the results on gpualloc differ from the default's by {difference:.1e}"] * 2)
     return row
@@ -106,11 +125,9 @@ def one_round(workers: Workers, name: str, by_allocator: dict[str, str], is_side
 def measure(workers: Workers, options: Namespace) -> Measured:
     """The order changes from round to round, since whoever follows the warm-up meets a busier host."""
     for name in options.workloads:
-        by_allocator, rows = dict(CUPY_WORKERS if programs.uses_cupy(name) else TORCH_WORKERS), []
-        if is_long(name):
-            del by_allocator[TIGHT]  # it would add a minute, and the long traces give its memory
+        by_allocator, rows = workers_of(name), []
         for _ in range(options.repeats):
-            rows.append(one_round(workers, name, by_allocator, options.side_by_side))
+            rows.append(one_round(workers, name, by_allocator, options))
             by_allocator = dict(reversed(by_allocator.items()))
         timed = [who for who in by_allocator if f"{who}: first" in rows[0]]
         times = [(who, {run: row[f"{who}: {run}"] for run in ("first", "later")}) for row in rows for who in timed]
@@ -119,6 +136,14 @@ def measure(workers: Workers, options: Namespace) -> Measured:
 
 def memory(row: Row, allocator: str) -> float:
     return row[f"{allocator}: reserved"] / row["live"]
+
+
+def add_targets(table: Table, name: str, row: Row, *runs: str) -> None:
+    for run in runs:
+        ratio = row[f"{OURS}: {run}"] / row[f"{DEFAULT}: {run}"]
+        table.target(f"{name}, {run} run: time over the default allocator's", ratio, "at most", TIME)
+    if name.startswith("serve"):
+        table.target(f"{name}: reserved / live", memory(row, OURS), "at most", SERVER_MEMORY)
 
 
 def short_table(figures: Figures) -> Table:
@@ -130,18 +155,13 @@ def short_table(figures: Figures) -> Table:
     )
     times = [(which, allocator) for which in ("first", "later") for allocator in (OURS, TIGHT)]
     headings = [f"{which.title()} run: {allocator}" for which, allocator in times]
-    columns = dict.fromkeys([*headings, *(f"Memory: {allocator}" for allocator in TORCH_WORKERS)], ".2f")
+    columns = dict.fromkeys([*headings, *(f"Memory: {allocator}" for allocator in (OURS, *PEERS))], ".2f")
     table = Table("workloads", "Programs of a second or two", "Program", columns, note)
     for name, row in figures.items():
         ratios = {(which, who): row[f"{who}: {which}"] / row[f"{DEFAULT}: {which}"] for which, who in times}
-        table.add(name, *ratios.values(), *(memory(row, allocator) for allocator in TORCH_WORKERS))
-        table.target(f"{name}, later run: time over the default allocator's", ratios["later", OURS], "at most", 1.02)
-        if hasattr(programs.compiled, name):
-            table.target(f"{name}: memory, against the default's", memory(row, OURS), "at most", memory(row, DEFAULT))
+        table.add(name, *ratios.values(), *(memory(row, allocator) for allocator in (OURS, *PEERS)))
+        add_targets(table, name, row, "first", "later")
     table.summarize(figures)
-    for peer in PEERS if figures else ():
-        ours, theirs = (table.rows["Median"][f"Memory: {allocator}"] for allocator in (OURS, peer))
-        table.target(f"Median memory, against the {peer} allocator's", ours, "below", theirs)
     return table
 
 
@@ -152,7 +172,7 @@ def long_table(figures: Figures) -> Table:
     for name, row in figures.items():
         ours, theirs = row[f"{OURS}: first"], row[f"{DEFAULT}: first"]
         table.add(name, ours, theirs, memory(row, OURS), memory(row, DEFAULT))
-        table.target(f"{name}: time over the default allocator's", ours / theirs, "at most", 1.02)
+        add_targets(table, name, row, "first")
     return table
 
 

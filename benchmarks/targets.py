@@ -1,0 +1,6 @@
+"""What gpualloc aims for. The targets are few and leave room, since a fine one invites a rule that serves one row."""
+
+TIME = 1.05  # of any program or loop, over the default allocator's; and of those and a hit, over a baseline build's
+CAPPED_LATENCY = 1  # a capped server's p99, over the default allocator's
+MEDIAN_MEMORY, WORST_MEMORY = 1.06, 1.15  # peak reserved / peak live on the traces, with the card free
+SERVER_MEMORY = 1.3  # the same for a server with several streams, whose frees wait for work that is still queued
