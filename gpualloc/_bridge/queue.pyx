@@ -23,7 +23,8 @@ cdef class Event:
 
     def __dealloc__(self):
         cdef Scope scope
-        if self.handle != NULL and self.device.try_enter(&scope):
+        # Nobody is left to be told of a failure, so it gets a second try.
+        if self.handle != NULL and (self.device.try_enter(&scope) or self.device.try_enter(&scope)):
             self.device.context.driver.event_destroy(&self.device.context, self.handle)
             self.device.context.driver.leave(&self.device.context, &scope)
 

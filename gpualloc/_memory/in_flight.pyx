@@ -1,7 +1,7 @@
 """Queues work, and keeps objects alive for as long as that work, or its graph, may touch their memory.
 
-No thread watches for the end. What has finished is let go by later transfers, and by each full garbage collection,
-which a pool runs before it reports that it is out of memory.
+No thread watches for the end. What has finished is let go by later transfers, by each full garbage collection, and
+by a pool that is out of memory.
 """
 
 cimport cython
@@ -10,6 +10,11 @@ import gc
 import os
 import threading
 from collections import deque
+from functools import partial
+
+from gpualloc._base.errors import DriverError
+from gpualloc._memory import clean_ups
+from gpualloc._memory.ranges import is_callable
 
 cdef enum:
     OLDEST_GENERATION = 2
@@ -85,9 +90,27 @@ def _on_collection(phase, details):
         release_finished(everywhere=True)
 
 
+cdef int wait_or_keep(queue, list kept) except -1:
+    """If the wait fails, its error is raised, and `kept` lasts until a wait for the whole device has succeeded."""
+    try:
+        queue.synchronize()
+    except DriverError:
+        clean_ups.finish(partial(_outlast_all_work, queue.device, kept))
+        raise
+    return 0
+
+
+def _outlast_all_work(device, kept):
+    if is_callable(device):
+        device.synchronize()
+
+
 def run(queue, work, list calls not None, list kept not None, list followers not None):
-    """Calls `work`, a method of `queue`, with each tuple of `calls`. The queues in `followers` then wait for it."""
-    capture_id = queue.capture_id() if kept else None
+    """Calls `work`, a method of `queue`, with each tuple of `calls`.
+
+    `followers` has (queue, owner) for each side that is not in `kept`, since its own queue can wait for the work.
+    """
+    capture_id = queue.capture_id() if kept else None     # there are no followers during a capture
     if kept and _on_collection not in gc.callbacks:
         gc.callbacks.append(_on_collection)
     if capture_id is not None:
@@ -101,17 +124,17 @@ def run(queue, work, list calls not None, list kept not None, list followers not
         try:
             if kept and capture_id is None:
                 streams.arrivals.append(((queue.device, queue.handle), queue.record(), kept))
-            for follower in followers:
+            for follower, _ in followers:
                 follower.follow(queue)
         except BaseException:
             if capture_id is None:  # nothing else protects the memory now
-                queue.synchronize()
+                wait_or_keep(queue, [kept, followers])
             raise
 
 
-def run_and_wait(queue, work, list calls not None):
+def run_and_wait(queue, work, list calls not None, list kept not None):
     try:
         for arguments in calls:
             work(*arguments)
     finally:
-        queue.synchronize()
+        wait_or_keep(queue, kept)

@@ -18,7 +18,7 @@ from gpualloc.engine.api cimport is_exiting
 import os
 
 from gpualloc._base.errors import DriverError
-from gpualloc._memory import ranges
+from gpualloc._memory import clean_ups, ranges
 
 cdef struct Span:
     size_t space                    # see `ranges.address_space`
@@ -131,10 +131,7 @@ cdef class Claim:
 
     def __del__(self):
         if self.segments and not is_exiting():
-            try:
-                self.release()
-            except DriverError:
-                pass
+            clean_ups.finish(self.release)
 
     cdef int add(self, Segment segment) except -1:
         if segment.claims:          # the collector may have dropped its last claim since it was looked up

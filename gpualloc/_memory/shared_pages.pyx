@@ -4,11 +4,13 @@
 cimport cython
 from libc.stdint cimport uint64_t
 
-from gpualloc._driver cimport DRIVER_CAPTURE_UNSUPPORTED, DRIVER_OK, Context, Scope
+from gpualloc._driver cimport DRIVER_OK, Context, Scope
 from gpualloc._bridge.status cimport check_status
-from gpualloc.devices.base cimport BaseDevice
+from gpualloc.devices.base cimport BaseDevice, check_driver
 from gpualloc.engine.api cimport INVALID_ARGUMENT, ExportedPage, Space, export_begin, export_end, export_is_live
 from gpualloc.engine.api cimport export_page
+
+from gpualloc._memory import clean_ups
 
 STALE = "the handle is stale: its buffer has been freed"
 
@@ -81,69 +83,82 @@ cdef int check_live(int status) except -1:
     return check_status(status)
 
 
-cdef list put_off = []              # mappings that were dropped during a capture, which forbids the wait
-
-
 @cython.final
+@cython.internal
 @cython.no_gc                       # or the collector could close the loan's socket while the pages are still mapped
-cdef class Mapping:
-    """Another process's pages, side by side. Dropping it waits for the device, unmaps them, and calls `give_back`."""
+cdef class ImportedPages:
+    """What a Mapping has taken from the driver so far. It outlives the Mapping if giving that back fails."""
 
     cdef BaseDevice device
     cdef object give_back
-    cdef list imported              # (handle, size) of each page
-    cdef readonly uintptr_t base
+    cdef list handles               # (handle, size) of each page
+    cdef uintptr_t base
     cdef size_t size, mapped
 
+    def release(self):
+        cdef Context* context = &self.device.context
+        cdef Scope scope
+        if not self.device.may_call():
+            return
+        cdef bint is_alive = context.driver.is_alive(context)   # pages outlive their context
+        if is_alive and self.mapped > 0:
+            self.device.synchronize()
+        if is_alive:
+            self.device.enter(&scope)
+        try:
+            if self.mapped > 0:
+                check_driver(context.driver.page_unmap(context, self.base, self.mapped), "cuMemUnmap")
+                self.mapped = 0
+            while self.handles:
+                check_driver(context.driver.page_release(context, self.handles[-1][0]), "cuMemRelease")
+                self.handles.pop()
+            if self.base != 0:
+                check_driver(context.driver.address_free(context, self.base, self.size), "cuMemAddressFree")
+                self.base = 0
+        finally:
+            if is_alive:
+                context.driver.leave(context, &scope)
+        self.give_back()
+
+
+@cython.final
+@cython.no_gc
+cdef class Mapping:
+    """Another process's pages, side by side. Dropping it waits for the device, unmaps them, and calls `give_back`."""
+
+    cdef ImportedPages pages
+
     def __cinit__(self, BaseDevice device not None, give_back):
-        self.device, self.give_back, self.imported = device, give_back, []
+        self.pages = ImportedPages()
+        self.pages.device, self.pages.give_back, self.pages.handles = device, give_back, []
 
     def __dealloc__(self):
-        cdef Mapping heir
-        if self.give_back is None or not self.device.may_call():
-            return
-        if self.unmap():
-            self.give_back()
-        else:
-            heir = Mapping(self.device, self.give_back)
-            heir.base, heir.size, heir.mapped = self.base, self.size, self.mapped
-            put_off.append(heir)
+        if self.pages is not None and self.pages.device.may_call():
+            clean_ups.finish(self.pages.release)
 
-    cdef bint unmap(self) noexcept:
-        cdef Context* context = &self.device.context
-        cdef Scope scope
-        cdef bint is_entered = self.device.try_enter(&scope)    # pages outlive their context
-        cdef int code = DRIVER_OK
-        if is_entered and self.mapped > 0:
-            with nogil:
-                code = context.driver.synchronize(context)
-        for handle, _ in self.imported:
-            context.driver.page_release(context, handle)
-        if code != DRIVER_CAPTURE_UNSUPPORTED and self.mapped > 0:
-            context.driver.page_unmap(context, self.base, self.mapped)
-        if code != DRIVER_CAPTURE_UNSUPPORTED and self.base != 0:
-            context.driver.address_free(context, self.base, self.size)
-        if is_entered:
-            context.driver.leave(context, &scope)
-        return code != DRIVER_CAPTURE_UNSUPPORTED
+    @property
+    def base(self):
+        return self.pages.base
 
     def add(self, int descriptor, size_t size):
+        cdef BaseDevice device = self.pages.device
         cdef uint64_t handle = 0
         cdef Scope scope
-        self.device.enter(&scope)
-        cdef int code = self.device.context.driver.page_import(&self.device.context, descriptor, size, &handle)
-        self.device.leave(&scope, code, "cuMemImportFromShareableHandle")
-        self.imported.append((handle, size))
-        self.size += size
+        device.enter(&scope)
+        cdef int code = device.context.driver.page_import(&device.context, descriptor, size, &handle)
+        device.leave(&scope, code, "cuMemImportFromShareableHandle")
+        self.pages.handles.append((handle, size))
+        self.pages.size += size
 
     def map(self):
-        cdef Context* context = &self.device.context
+        cdef ImportedPages pages = self.pages
+        cdef Context* context = &pages.device.context
         cdef Scope scope
-        put_off.clear()
-        self.device.enter(&scope)
-        cdef int code = context.driver.address_reserve(context, self.size, &self.base)
-        for handle, size in self.imported:
-            code = code or context.driver.page_map(context, self.base + self.mapped, size, handle)
-            self.mapped += size if code == DRIVER_OK else 0
-        code = code or context.driver.set_access(context, self.base, self.size, context.ordinal)
-        self.device.leave(&scope, code, "mapping another process's pages")
+        clean_ups.resume()
+        pages.device.enter(&scope)
+        cdef int code = context.driver.address_reserve(context, pages.size, &pages.base)
+        for handle, size in pages.handles:
+            code = code or context.driver.page_map(context, pages.base + pages.mapped, size, handle)
+            pages.mapped += size if code == DRIVER_OK else 0
+        code = code or context.driver.set_access(context, pages.base, pages.size, context.ordinal)
+        pages.device.leave(&scope, code, "mapping another process's pages")

@@ -60,7 +60,9 @@ def memset_async(
         in_flight.run(queue, queue.fill, [fill], kept, followers)
 
 
-def order_operands(queue: Queue, stream: StreamLike | None, *operands: Operand) -> tuple[list[object], list[Queue]]:
+def order_operands(
+    queue: Queue, stream: StreamLike | None, *operands: Operand
+) -> tuple[list[object], list[tuple[Queue, object]]]:
     """Readies `queue` for work on the operands. Returns what to keep until it ends, and which queues must follow it."""
     in_flight.release_finished(queue)
     capture_id = queue.capture_id()
@@ -78,7 +80,7 @@ def order_operands(queue: Queue, stream: StreamLike | None, *operands: Operand) 
         elif own is None:
             side.buffer.record_stream(stream)
         else:  # not a recorded use, since the other side's stream need not outlive this one
-            followers.append(own)
+            followers.append((own, side.owner))
     return kept, followers
 
 
@@ -90,8 +92,8 @@ def _copy_and_wait(target: Operand, source: Operand, queue: Queue) -> None:
     own_queues = filter(None, (side.own_queue(queue.device) for side in (target, source)))
     if queue.is_tied_to_capture() or not all(map(queue.follow, own_queues)):
         raise RuntimeError("a copy cannot be waited for while its stream captures a graph: use copy_async")
-    pieces, _claims = _plan_copy(queue, target, source)
-    in_flight.run_and_wait(queue, queue.copy, pieces)
+    pieces, claims = _plan_copy(queue, target, source)
+    in_flight.run_and_wait(queue, queue.copy, pieces, [target, source, *claims])
     in_flight.release_finished(queue)
 
 
