@@ -5,7 +5,7 @@
 # What that assumes of CPython and Cython is checked at import. If it does not hold, Cython's destructor stays: users
 # lose only speed, and test_shortcuts.py fails.
 
-from gpualloc._objects.cpython cimport gc_track, gc_untrack, has_weak_references, revive
+from gpualloc._objects.cpython cimport gc_track, gc_untrack, has_weak_references, new_reference, revive
 from gpualloc.engine.api cimport unlikely
 
 import os
@@ -15,7 +15,6 @@ ctypedef void (*Destructor)(PyObject* dying) noexcept
 cdef extern from "Python.h":
     """
     #define ga_has_gil (!CYTHON_COMPILING_IN_CPYTHON_FREETHREADING)
-    #define ga_adopt(reference) ((void*)(reference))
     """
     const bint HAS_GIL "ga_has_gil"
     enum:
@@ -24,7 +23,6 @@ cdef extern from "Python.h":
         Destructor tp_dealloc
         Destructor tp_finalize
         Destructor tp_del
-    Buffer adopt "ga_adopt"(PyObject* reference)    # takes it over, where a cast would count another
 
 cdef enum:
     MOST_BLANKS = 64
@@ -34,19 +32,20 @@ cdef int blank_count = 0
 cdef Destructor end_buffer = NULL   # Cython's own
 
 
-cdef inline Buffer blank_buffer():
+cdef inline PyObject* blank_buffer() except NULL:
+    """A new reference."""
     global blanks, blank_count
     cdef PyObject* blank = blanks
     if unlikely(blank == NULL):
-        return Buffer.__new__(Buffer)
+        return new_reference(Buffer.__new__(Buffer))
     blanks = <PyObject*>(<Buffer>blank).block.ptr
     blank_count -= 1
     revive(blank)                   # only now, so that tracemalloc names this caller's line
     gc_track(blank)
-    return adopt(blank)
+    return blank
 
 
-cdef void blank_or_end_buffer(PyObject* dying) noexcept:
+cdef void blank_or_end_buffer "ga_blank_or_end_buffer"(PyObject* dying) noexcept:
     """`dying` has no references, so it must not be put in a variable that counts one."""
     global blanks, blank_count
     cdef BlockHandle* block = &(<Buffer>dying).block
@@ -60,7 +59,8 @@ cdef void blank_or_end_buffer(PyObject* dying) noexcept:
         end_buffer(dying)
         return
     gc_untrack(dying)
-    (<Buffer>dying).own_stream = None   # each of these may run code that allocates, so it is listed only afterwards
+    if (<Buffer>dying).own_stream is not None:
+        (<Buffer>dying).own_stream = None   # each of these may run code that allocates, so it is listed only afterwards
     (<Buffer>dying).internals = None
     (<Buffer>dying).allocator = None
     block.ptr = blanks

@@ -48,5 +48,5 @@ cdef class Buffer:
 
 cdef Buffer share_of(Allocation allocation, void* ptr, size_t nbytes)     # None if the memory has gone back
 # `internals` is the allocator's, and borrowed: counting one more reference shows in the time of a hit.
-cdef Buffer allocate_buffer(allocator, PyObject* internals, nbytes, stream)
+cdef object allocate_buffer "ga_allocate_buffer"(allocator, PyObject* internals, nbytes, stream)
 cdef object empty_array(pool, shape, dtype, stream)

@@ -7,7 +7,7 @@ from libc.stdint cimport uintptr_t
 from gpualloc._driver cimport DEVICE_MEMORY, IPC_HANDLE_BYTES, LEGACY_STREAM, Scope
 from gpualloc._bridge.queue cimport Queue, new_queue
 from gpualloc._memory.shared_pages cimport Offer, offer_block
-from gpualloc._objects.cpython cimport small_int
+from gpualloc._objects.cpython cimport adopt, small_int
 from gpualloc._objects.retry cimport Request, attempt, retry
 from gpualloc._bridge.status cimport check_status
 from gpualloc._bridge.streams cimport is_abandoned, resolve_stream
@@ -23,6 +23,13 @@ from gpualloc._memory import lending, transfers
 # These share the imports above.
 include "array.pyx"
 include "dlpack.pyx"
+
+# Left to itself, the compiler calls the engine's hits although they are inline, which costs a pair 40 instructions.
+cdef extern from *:
+    """
+    static PyObject* ga_allocate_buffer(PyObject*, PyObject*, PyObject*, PyObject*) __attribute__((flatten));
+    static void ga_blank_or_end_buffer(PyObject*) __attribute__((flatten));
+    """
 
 
 @cython.no_gc_clear
@@ -42,36 +49,43 @@ cdef size_t request_size(nbytes) except? 0:
     return nbytes
 
 
-cdef Buffer allocate_buffer(allocator, PyObject* internals, nbytes, stream):
+cdef object allocate_buffer "ga_allocate_buffer"(allocator, PyObject* internals, nbytes, stream):
     cdef Py_ssize_t small = small_int(nbytes) if likely(type(nbytes) is int) else -1
     cdef size_t size = <size_t>small if likely(small >= 0) else request_size(nbytes)
+    if stream is None:
+        return allocate_on(allocator, internals, size, None)
+    return allocate_on(allocator, internals, size, resolve_stream((<Internals>internals).streams, stream))
+
+
+cdef inline object allocate_on(allocator, PyObject* internals, size_t size, StreamRef stream):
+    cdef PyObject* buffer = blank_buffer()      # as a Buffer, it would be counted up and down again on return
+    cdef BlockHandle* block = &(<Buffer>buffer).block
+    cdef StackState* stack = (<Internals>internals).stack
     cdef void* handle = NULL
-    cdef Buffer buffer = blank_buffer()
-    buffer.internals = <Internals>internals
-    buffer.allocator = allocator
+    (<Buffer>buffer).internals = <Internals>internals
+    (<Buffer>buffer).allocator = allocator
     if stream is not None:
-        buffer.own_stream = resolve_stream(buffer.internals.streams, stream)
-        handle = buffer.own_stream.handle
-    cdef StackState* stack = buffer.internals.stack
+        (<Buffer>buffer).own_stream = stream
+        handle = stream.handle
     if likely(
-        pool_try_allocate(buffer.internals.engine, size, handle, &buffer.block) if stack == NULL
-        else stack_try_allocate(stack, size, handle, &buffer.block)
+        pool_try_allocate((<Internals>internals).engine, size, handle, block) if stack == NULL
+        else stack_try_allocate(stack, size, handle, block)
     ):
-        return buffer
-    allocate_slowly(buffer, size, handle)
-    return buffer
+        return adopt(buffer)
+    return allocate_slowly(<Buffer>adopt(buffer), size, handle)
 
 
 cdef int reclaim_for(buffer, size_t size) except -1:
     return (<Buffer>buffer).internals.reclaim((<Buffer>buffer).allocator, size)
 
 
-cdef int allocate_slowly(Buffer buffer, size_t size, void* stream) except -1:
+cdef Buffer allocate_slowly(Buffer buffer, size_t size, void* stream):
     cdef Request request = Request(buffer.internals.engine, buffer.internals.stack, 0, size, stream, &buffer.block, 0)
     cdef int status
     with nogil:
         status = attempt(&request)
-    return check_status(retry(&request, status, reclaim_for, buffer))
+    check_status(retry(&request, status, reclaim_for, buffer))
+    return buffer
 
 
 cdef inline bint try_give_back(PoolState* engine, StackState* stack, BlockHandle* block) noexcept:

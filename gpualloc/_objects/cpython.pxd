@@ -11,6 +11,7 @@ cdef extern from *:
     #else
     #define ga_small_int(x) (Py_SIZE(x) == 1 ? (Py_ssize_t)((PyLongObject*)x)->ob_digit[0] : -1)
     #endif
+    #define ga_adopt(x) (x)
     #define ga_revive(x) PyObject_Init(x, Py_TYPE(x))
     #define ga_has_weak_references(x) (*(PyObject**)((char*)(x) + Py_TYPE(x)->tp_weaklistoffset) != NULL)
 
@@ -26,6 +27,8 @@ cdef extern from *:
     }
     """
     Py_ssize_t small_int "ga_small_int"(object value)   # its value if that is below 2**30, else negative
+    object adopt "ga_adopt"(PyObject* reference)        # takes it over, where a cast would count another
+    PyObject* new_reference "Py_NewRef"(object value)
     void revive "ga_revive"(PyObject* dead)             # gives it one reference again
     bint has_weak_references "ga_has_weak_references"(PyObject* instance)
     void gc_track "PyObject_GC_Track"(PyObject* instance)
