@@ -31,6 +31,7 @@ from gpualloc._pools.snapshot import Snapshot
 include "_objects/readers.pyx"
 include "_objects/sites.pyx"
 include "_objects/frames.pyx"
+include "_objects/reclaim.pyx"
 include "_objects/internals.pyx"
 include "_objects/elastic.pyx"
 include "_objects/open_recordings.pyx"
@@ -214,17 +215,17 @@ cdef class Pool:
     @property
     def on_out_of_memory(self):
         """`f(pool, nbytes) -> bool`, called when nothing else helped. True asks for another try."""
-        cdef PoolInternals internals = internals_of(self)
-        with cython.critical_section(internals):
-            return internals.on_out_of_memory
+        cdef Reclaimer reclaimer = internals_of(self).reclaimer
+        with cython.critical_section(reclaimer):
+            return reclaimer.callback
 
     @on_out_of_memory.setter
     def on_out_of_memory(self, callback):
-        cdef PoolInternals internals = internals_of(self)
+        cdef Reclaimer reclaimer = internals_of(self).reclaimer
         if callback is not None and not callable(callback):
             raise TypeError(f"on_out_of_memory must be callable or None, not {type(callback).__name__}")
-        with cython.critical_section(internals):
-            _former, internals.on_out_of_memory = internals.on_out_of_memory, callback    # it dies once out of sight
+        with cython.critical_section(reclaimer):
+            _former, reclaimer.callback = reclaimer.callback, callback    # it dies once out of sight
 
     def tag(self, name):
         """A context manager inside which this thread's allocations, from any library, get pages of their own."""
@@ -313,6 +314,10 @@ cdef class Pool:
 
     def _record_to(self, descriptor, path, sites, is_held):
         return Recording(self, descriptor, path, sites, is_held)
+
+    def _reclaim_cheaply(self, size_t nbytes):
+        """`ga_pool_reclaim` for a library whose own allocator never collects, so that no program counts on it."""
+        return internals_of(self).reclaimer.reclaim(self, nbytes, False)
 
     def _is_usable(self):
         cdef PoolState* engine = internals_of(self).engine
@@ -419,7 +424,7 @@ cdef class Stack:
     def allocate(self, nbytes, stream=None):
         """allocate($self, /, nbytes, stream=None)\n--\n\nA 256-byte aligned Buffer, ready for use on `stream`."""
         cdef StackInternals internals = internals_of_stack(self)
-        cdef Buffer buffer = allocate_buffer(self, <PyObject*>internals, nbytes, stream)
+        cdef Buffer buffer = <Buffer>allocate_buffer(self, <PyObject*>internals, nbytes, stream)
         if unlikely(internals.has_frames):
             internals.frames.add(buffer)
         return buffer

@@ -5,12 +5,9 @@ from cpython.ref cimport Py_INCREF
 
 from gpualloc._driver cimport DEVICE_MEMORY, PINNED_MEMORY, MemoryKind
 from gpualloc._bridge.streams cimport StreamCache
-from gpualloc.engine.api cimport ALIGNMENT, OUT_OF_HOST_MEMORY, PAGED, SLAB, Backing, BlockHandle, Failure, PoolState
-from gpualloc.engine.api cimport Pressure, has_eased, last_failure, pool_create, pool_pressure, pool_release
-from gpualloc.engine.api cimport SPILL_ALLOWED, SPILL_FAILED, SPILL_GOES_ON, SPILL_OFF, pool_set_budget
-from gpualloc.engine.api cimport pool_spare_end_of_card, pool_trim, pools_reap, stack_create, stack_destroy
-
-import gc
+from gpualloc.engine.api cimport ALIGNMENT, OUT_OF_HOST_MEMORY, SLAB, Backing, pool_create, pool_release
+from gpualloc.engine.api cimport pool_set_budget, pool_spare_end_of_card, pool_trim, pools_reap, stack_create
+from gpualloc.engine.api cimport stack_destroy
 
 
 cdef int choose(str name, value, tuple choices) except -1:
@@ -40,21 +37,16 @@ cdef PoolInternals open_pool(device, kind, backing):
         check_status(OUT_OF_HOST_MEMORY)
     internals.streams = StreamCache()
     internals.streams.pool = internals.engine
-    internals.reclaiming_threads = set()
+    internals.reclaimer = Reclaimer()
+    internals.reclaimer.engine = internals.engine
     return internals
-
-
-cdef Pressure pressure_on(PoolState* pool) noexcept:
-    with nogil:
-        return pool_pressure(pool)
 
 
 @cython.final
 @cython.no_gc_clear
 @cython.internal
 cdef class PoolInternals(Internals):
-    cdef object on_out_of_memory
-    cdef set reclaiming_threads
+    cdef Reclaimer reclaimer
     cdef object idle_watch
 
     def __dealloc__(self):
@@ -77,6 +69,7 @@ cdef class PoolInternals(Internals):
         cdef size_t released
         cdef int status
         self.streams.clear()
+        clean_ups.resume()
         with nogil:
             pools_reap()
             status = pool_trim(self.engine, keep, &released)
@@ -84,34 +77,7 @@ cdef class PoolInternals(Internals):
         return released
 
     cdef int reclaim(self, pool, size_t nbytes) except -1:
-        """Runs the collector, then the callback, stopping at the first that makes room. Failing those, it lets the next
-        attempt spill."""
-        cdef Failure failure = last_failure()[0]
-        thread = PyThread_get_thread_ident()
-        if (failure.pool == self.engine and not failure.can_reclaim) or thread in self.reclaiming_threads:
-            return 0
-        cdef Pressure before = pressure_on(self.engine)
-        self.reclaiming_threads.add(thread)
-        try:
-            # A spike may spill hundreds of blocks. Its first had a full collection, and so will one that cannot spill.
-            gc.collect(1 if failure.spill == SPILL_GOES_ON else 2)
-            if has_eased(before, pressure_on(self.engine)):
-                return 1
-            if failure.spill == SPILL_FAILED:       # the callback has had its turn
-                failure.is_declined = True
-                return 0
-            with cython.critical_section(self):
-                callback = self.on_out_of_memory
-            failure.is_declined = callback is not None and not callback(pool, nbytes)
-            if not failure.is_declined and has_eased(before, pressure_on(self.engine)):
-                return 1
-            if failure.spill == SPILL_OFF or failure.pool != self.engine:
-                return 0
-            failure.spill, failure.is_declined = SPILL_ALLOWED, False
-            return 1
-        finally:
-            self.reclaiming_threads.discard(thread)
-            last_failure()[0] = failure     # the callback's own allocations may have failed too
+        return self.reclaimer.reclaim(pool, nbytes, True)
 
 
 cdef StackInternals open_stack(pool, Internals pool_internals, address, size_t size, holder):

@@ -24,7 +24,7 @@ from libcpp.vector cimport vector
 from posix.time cimport CLOCK_REALTIME, clock_gettime, timespec
 
 from gpualloc._core cimport GA_CORRUPTED, GA_OK, GA_OUT_OF_MEMORY, Pool, ga_block, ga_check, ga_pool
-from gpualloc._core cimport ga_pool_attach_stream, ga_pool_free, ga_pool_reclaim, ga_pool_record_stream
+from gpualloc._core cimport ga_pool_attach_stream, ga_pool_free, ga_pool_record_stream
 from gpualloc._driver cimport IPC_HANDLE_BYTES, Scope
 from gpualloc._memory.shared_pages cimport offer_block
 from gpualloc._objects.retry cimport Request, attempt, retry

@@ -137,7 +137,7 @@ cdef void unlock_and_attach(Ledger* ledger, Source* source, Stream stream) noexc
 
 
 cdef int reclaim(pool, size_t nbytes) except -1:
-    return ga_pool_reclaim(pool, nbytes)
+    return pool._reclaim_cheaply(nbytes)
 
 
 cdef Outcome recover(Request* request, int status, Source* source, Ledger* ledger) noexcept with gil:

@@ -1,0 +1,108 @@
+# The remedies for a lack of memory that need Python: the collector, the callback, and leave to spill.
+
+from gpualloc.engine.api cimport SPILL_ALLOWED, SPILL_FAILED, SPILL_OFF, SPILL_POSSIBLE, Counters, Failure, Pressure
+from gpualloc.engine.api cimport has_eased, last_failure, pool_counters, pool_pressure
+
+import gc
+import threading
+import time
+
+from gpualloc._memory import clean_ups, in_flight
+
+# A full collection takes tenths of a second once large libraries are imported. After one that made no room, those
+# that nothing promises are left out for this many times as long as it took, so they cost at most 1% of the time.
+cdef double REST_PER_FRUITLESS_SECOND = 100
+# An attempt that fails costs time in proportion to the pool's blocks. So each time the callback has been called this
+# often for one request, it is called once more between attempts: at most 3% too often, for few attempts.
+cdef size_t CALLS_PER_EXTRA_CALL = 32
+
+
+@cython.final
+@cython.internal
+cdef class Reclaimer:
+    cdef PoolState* engine
+    cdef object callback
+    cdef set busy_threads
+    cdef double rests_until         # on the monotonic clock
+    cdef size_t calls               # of the callback, since the pool last allocated or gave up
+    cdef uint64_t allocations       # the pool's count when the callback last returned
+
+    def __cinit__(self):
+        self.busy_threads = set()
+
+    cdef int reclaim(self, pool, size_t nbytes, bint must_collect) except -1:
+        """1 if another attempt is worthwhile. With `must_collect`, it never gives up without a full collection."""
+        cdef Failure failure = last_failure()[0]
+        thread = threading.get_ident()
+        if (failure.pool == self.engine and not failure.can_reclaim) or thread in self.busy_threads:
+            return 0
+        self.busy_threads.add(thread)
+        try:
+            if self.make_room(pool, nbytes, must_collect, &failure):
+                failure.is_declined = False
+                return 1
+            if failure.spill in (SPILL_OFF, SPILL_FAILED) or failure.pool != self.engine:
+                return 0
+            failure.spill, failure.is_declined = SPILL_ALLOWED, False
+            return 1
+        finally:
+            self.busy_threads.discard(thread)
+            last_failure()[0] = failure     # the callback's own allocations may have failed too
+
+    cdef bint make_room(self, pool, size_t nbytes, bint must_collect, Failure* failure) except -1:
+        cdef Pressure before = self.pressure()
+        cdef bint is_last_chance = failure.spill in (SPILL_OFF, SPILL_FAILED)
+        cdef bint collects_first = time.monotonic() >= self.rests_until
+        clean_ups.resume()
+        in_flight.release_finished(everywhere=True)
+        gc.collect(1)               # cheap, since an object is young only once
+        if has_eased(before, self.pressure()) or (collects_first and self.collect_all()):
+            return True
+        failure.is_declined = failure.spill == SPILL_FAILED     # the callback has had its turn
+        if not failure.is_declined and self.evict(pool, nbytes, failure):
+            return True
+        # A spike may spill hundreds of blocks, and only its first is worth a collection.
+        must_collect = must_collect if is_last_chance else failure.spill == SPILL_POSSIBLE
+        return must_collect and not collects_first and self.collect_all()
+
+    cdef bint collect_all(self) except -1:
+        cdef Pressure before = self.pressure()
+        began = time.monotonic()
+        gc.collect()
+        if has_eased(before, self.pressure()):
+            return True
+        ended = time.monotonic()
+        self.rests_until = ended + REST_PER_FRUITLESS_SECOND * (ended - began)
+        return False
+
+    cdef bint evict(self, pool, size_t nbytes, Failure* failure) except -1:
+        """Whether the callback made room and asked for another attempt."""
+        cdef size_t earlier, done = 0
+        cdef Pressure before
+        with cython.critical_section(self):
+            callback = self.callback
+        if callback is None:
+            return False
+        earlier = self.calls if self.count_allocations() == self.allocations else 0
+        while done <= earlier // CALLS_PER_EXTRA_CALL:
+            before = self.pressure()
+            try:
+                failure.is_declined = not callback(pool, nbytes)
+            except Exception:
+                if done == 0:
+                    raise
+                break               # an extra call, perhaps on a cache that is empty: the request may fit by now
+            if failure.is_declined or not has_eased(before, self.pressure()):
+                break
+            done += 1
+        self.calls, self.allocations = earlier + done if done else 0, self.count_allocations()
+        return done > 0
+
+    cdef Pressure pressure(self) noexcept:
+        with nogil:
+            return pool_pressure(self.engine)
+
+    cdef uint64_t count_allocations(self) noexcept:
+        cdef Counters counters
+        with nogil:
+            return counters.allocations if pool_counters(self.engine, &counters) == 0 else 0
