@@ -2,20 +2,17 @@
 
 import os
 import threading
-import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
-from gpualloc._base.sizes import parse_size
 from gpualloc._base.types import Backing, Kind
 from gpualloc._pools.interface import PoolLike
-from gpualloc.devices import BaseDevice, mem_info
+from gpualloc.devices import BaseDevice
 
 _pools: dict[tuple[BaseDevice, str], PoolLike] = {}
 _settings: dict[str, Any] = {}
 _on_create: Callable[[Any], None] | None = None
-_caps: "weakref.WeakKeyDictionary[PoolLike, dict[str, int | None]]" = weakref.WeakKeyDictionary()  # by library
 _listeners: list[Callable[[], None]] = []
 _lock = threading.RLock()  # re-entrant, because the collector may run a finalizer that allocates
 
@@ -62,13 +59,6 @@ def configure(settings: dict[str, Any], on_create: Callable[[Any], None] | None 
             _apply(pool, settings, on_create)
 
 
-def set_cap(pool: PoolLike, library: str, nbytes: int | None) -> None:
-    """A library's own limit, or None to lift it. The lowest of these and the configured limit is the pool's."""
-    with _lock:
-        _caps.setdefault(pool, {})[library] = nbytes
-        pool.limit = _lowest_limit(pool)
-
-
 def locked() -> AbstractContextManager[object]:
     """For a caller that prepares a pool. With a lock of its own, a finalizer could take the two in either order."""
     return _lock
@@ -101,13 +91,6 @@ def _forget_unusable() -> None:
         forget_device(device)
 
 
-def _lowest_limit(pool: PoolLike) -> int | None:
-    limits = [cap for cap in _caps.get(pool, {}).values() if cap is not None]
-    if "limit" in _settings:
-        limits.append(parse_size(_settings["limit"], "limit", mem_info(pool.device).total))
-    return min(limits, default=None)
-
-
 def _apply(pool: PoolLike, settings: dict[str, Any], on_create: Callable[[Any], None] | None) -> None:
     if "debug" in settings:
         pool._start_debugging()
@@ -115,7 +98,7 @@ def _apply(pool: PoolLike, settings: dict[str, Any], on_create: Callable[[Any], 
         return
     for name, value in settings.items():
         if name not in ("debug", "backing"):  # the others are writable attributes
-            setattr(pool, name, _lowest_limit(pool) if name == "limit" else value)
+            setattr(pool, name, value)
     if on_create is not None:
         on_create(pool)
 

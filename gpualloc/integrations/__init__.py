@@ -100,11 +100,11 @@ def _hook(names: tuple[str, ...]) -> None:
         library = _LIBRARIES[name]
         if sys.modules.get(library.trigger) is not None:
             try:
-                _hook_now(library, named=bool(names))
+                _hook_now(name)
             except RuntimeError as error:
                 failures.append(error)
         else:
-            _import_hook.after_import(library.trigger, partial(_hook_on_import, name, named=bool(names)))
+            _import_hook.after_import(library.trigger, partial(_hook_on_import, name))
             _import_hook.postpone_during(library.integration)
     if len(failures) > 1:
         raise RuntimeError("\n".join(map(str, failures))) from failures[0]
@@ -112,17 +112,17 @@ def _hook(names: tuple[str, ...]) -> None:
         raise failures[0]
 
 
-def _hook_now(library: _Library, *, named: bool) -> None:
-    integration = importlib.import_module(library.integration)
-    # A build of a library that cannot use a GPU is an error only for someone who asked for it by name.
-    if named or getattr(integration, "_has_cuda", lambda: True)():
+def _hook_now(name: str) -> None:
+    integration = importlib.import_module(_LIBRARIES[name].integration)
+    # A build of a library that cannot be served in full is left alone, unless it was asked for by name.
+    if _settings.is_named(name) or getattr(integration, "_suits_every_program", lambda: True)():
         integration.install()
 
 
-def _hook_on_import(name: str, *, named: bool) -> None:
+def _hook_on_import(name: str) -> None:
     # An exception here would fail the script's `import`, and few of these libraries survive being imported twice.
     try:
-        _hook_now(_LIBRARIES[name], named=named)
+        _hook_now(name)
     except Exception as error:
         warnings.warn(
             f"gpualloc is not installed into {name}, which keeps its own allocator: {error}", RuntimeWarning, 1

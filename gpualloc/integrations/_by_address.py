@@ -1,9 +1,7 @@
 """For RMM and cuda.core, which free an address on a stream of their choice."""
 
 from gpualloc import Buffer
-from gpualloc.integrations._first_use import LinkedPools
-
-_pool_of = LinkedPools()
+from gpualloc.integrations._peers import linked_pool
 
 
 class AddressTable:
@@ -15,7 +13,7 @@ class AddressTable:
 
     def allocate(self, nbytes: int, stream: int, stream_owner: object = None) -> int:
         """`stream_owner` is kept until the memory has gone back."""
-        buffer = _pool_of(self.ordinal).allocate(nbytes, stream)
+        buffer = linked_pool(self.ordinal).allocate(nbytes, stream)
         if buffer.ptr:
             self._live[buffer.ptr] = buffer, stream, stream_owner
         return buffer.ptr

@@ -3,12 +3,16 @@
 cimport cython
 from cpython.object cimport PyObject, PyTypeObject
 from cpython.ref cimport Py_INCREF, Py_XDECREF
-from libc.stdint cimport intptr_t
+from libc.stdint cimport SIZE_MAX, intptr_t
 
-from gpualloc._objects.buffer cimport Buffer
+from gpualloc._core cimport Pool
+from gpualloc._objects.buffer cimport Buffer, allocate_buffer
+from gpualloc.engine.api cimport PoolState
+from gpualloc.integrations._growth cimport keep_cache_within, reserved_by
 
-from gpualloc._pools.defaults import on_replacement
 from gpualloc._base.errors import OutOfMemoryError
+from gpualloc._pools.defaults import locked, on_replacement
+from gpualloc.integrations import _caps, _peers
 
 cdef enum:
     ALIGNMENT = 512                 # what CuPy's pool gives, and what a texture over an array needs
@@ -65,41 +69,93 @@ cdef inline size_t padding(size_t value) noexcept:
 
 @cython.final
 @cython.auto_pickle(False)
+cdef class Account:
+    """CuPy's memory on one device."""
+
+    cdef readonly Pool pool         # None once it may have been replaced
+    cdef readonly size_t live_bytes, cap
+    cdef bint is_cap_chosen         # by the program, so the environment no longer counts
+
+    def choose_cap(self, size_t cap):
+        self.cap, self.is_cap_chosen = cap, True
+        self.shed_cache(self.pool, 0)
+
+    cdef bint charge(self, size_t nbytes) noexcept:
+        """In advance, or two threads could both take the last of the room."""
+        cdef bint fits
+        with cython.critical_section(self):
+            fits = self.cap == 0 or nbytes <= self.cap - min(self.cap, self.live_bytes)
+            self.live_bytes += nbytes if fits else 0
+        return fits
+
+    cdef void shed_cache(self, Pool pool, size_t least) noexcept:
+        cdef size_t cap = self.cap, live_bytes = self.live_bytes
+        if cap != 0 and pool is not None:
+            with nogil:
+                keep_cache_within(<PoolState*>pool.handle, cap, live_bytes, least)
+
+
+@cython.final
+@cython.freelist(64)
+@cython.no_gc
+@cython.auto_pickle(False)
+cdef class Charge:
+    """The owner of an array's memory."""
+
+    cdef readonly Buffer buffer
+    cdef Account account
+    cdef size_t nbytes
+
+    def __dealloc__(self):
+        if self.account is not None:
+            with cython.critical_section(self.account):
+                self.account.live_bytes -= self.nbytes
+
+
+@cython.final
+@cython.auto_pickle(False)
 cdef class Allocator:
     """Takes what it needs of CuPy once, so that a call looks nothing up."""
 
-    cdef object current_device, current_stream, null_stream, memory_type, pointer_type, pool_of, translate
-    cdef dict allocators            # by ordinal: the default pool's `allocate`
+    cdef object current_device, current_stream, null_stream, memory_type, pointer_type, error_type, read_cap
+    cdef readonly dict accounts     # by ordinal
     cdef readonly bint fills_fields
 
-    def __init__(self, cuda, translate, pool_of):
+    def __init__(self, cuda, read_cap):
+        """`read_cap(pool)` gives the environment's cap, or 0."""
         self.current_device = cuda.runtime.getDevice
         self.current_stream = cuda.get_current_stream
         self.null_stream = cuda.Stream.null
         self.memory_type = cuda.UnownedMemory
         self.pointer_type = cuda.MemoryPointer
         self.fills_fields = has_known_layout(self.memory_type, self.pointer_type)
-        self.translate = translate
-        self.pool_of = pool_of
-        self.allocators = {}
+        self.error_type = cuda.memory.OutOfMemoryError
+        self.read_cap = read_cap
+        self.accounts = {}
         on_replacement(self._forget_pools)
 
     def _forget_pools(self):
-        with cython.critical_section(self):
-            _former, self.allocators = self.allocators, {}  # a lookup that is under way stores into the former
+        with locked():
+            for account in list(self.accounts.values()):
+                with cython.critical_section(account):
+                    (<Account>account).pool = None
 
-    cdef object allocator_of(self, ordinal):
-        with cython.critical_section(self):
-            allocators = self.allocators
-        allocate = allocators.get(ordinal)
-        if allocate is None:
-            allocate = allocators[ordinal] = self.pool_of(ordinal).allocate
-        return allocate
+    cpdef Account account_of(self, ordinal):
+        """As late as CuPy's own pool, it reads the environment: a script may set the variable after its imports."""
+        cdef Account account = self.accounts.get(ordinal)
+        if account is None or account.pool is None:
+            with locked():
+                account, pool = self.accounts.setdefault(ordinal, Account()), _peers.linked_pool(ordinal)
+                if not account.is_cap_chosen:
+                    account.cap = self.read_cap(pool)
+                account.pool = pool
+        return account
 
-    cdef object wrap(self, Buffer buffer, size_t size, int ordinal):
-        cdef intptr_t ptr = <intptr_t>buffer.block.ptr + padding(<size_t>buffer.block.ptr)
+    cdef object wrap(self, Charge owner, int ordinal):
+        cdef intptr_t ptr = <intptr_t>owner.buffer.block.ptr + padding(<size_t>owner.buffer.block.ptr)
+        cdef size_t size = owner.nbytes
         if not self.fills_fields:
-            return self.pointer_type(self.memory_type(ptr, size, buffer, ordinal), 0)
+            return self.pointer_type(self.memory_type(ptr, size, owner, ordinal), 0)
         memory = blank(self.memory_type)
         pointer = blank(self.pointer_type)
         cdef UnownedMemoryFields* inner = <UnownedMemoryFields*>fields_of(memory)
@@ -107,12 +163,11 @@ cdef class Allocator:
         inner.ptr = outer.ptr = ptr
         inner.device_id = outer.device_id = ordinal
         inner.size = size
-        store(&inner.owner, buffer)
+        store(&inner.owner, owner)
         store(&outer.memory, memory)
         return pointer
 
     def malloc(self, size):
-        cdef Buffer buffer
         cdef size_t nbytes = size
         if padding(nbytes):         # whole units keep the next block aligned too
             size = <object>nbytes + padding(nbytes)
@@ -121,12 +176,39 @@ cdef class Allocator:
         stream = self.current_stream(ordinal)
         if stream is self.null_stream:
             stream = None
-        allocate = self.allocator_of(ordinal)
+        cdef Charge owner = Charge.__new__(Charge)
+        cdef Account account
+        cdef Pool pool = None
+        while pool is None:
+            account = self.account_of(ordinal)
+            with cython.critical_section(account):
+                pool = account.pool
+        while not account.charge(nbytes):
+            self.make_room(account, pool, stream, size)
+        owner.account, owner.nbytes = account, nbytes
+        cdef size_t reserved = reserved_by(<PoolState*>pool.handle)
         try:
-            buffer = allocate(size, stream)
-            if padding(<size_t>buffer.block.ptr):   # it lies behind another library's block
-                buffer.free()
-                buffer = allocate(size + ALIGNMENT, stream)
+            owner.buffer = allocate_buffer(pool, <PyObject*>pool._state, size, stream)
+            if padding(<size_t>owner.buffer.block.ptr):     # it lies behind another library's block
+                owner.buffer.free()
+                owner.buffer = pool.allocate(size + ALIGNMENT, stream)
         except OutOfMemoryError as error:
-            raise self.translate(error) from error
-        return self.wrap(buffer, nbytes, ordinal)
+            raise self.refusal(str(error), size, error.stats.reserved_bytes, error.limit or 0) from error
+        if reserved_by(<PoolState*>pool.handle) > reserved:
+            account.shed_cache(pool, reserved)
+        return self.wrap(owner, ordinal)
+
+    cdef int make_room(self, account, pool, stream, size) except -1:
+        def excess():
+            return account.live_bytes + size - (account.cap or SIZE_MAX)
+
+        if size > account.cap or not _caps.make_room(pool, stream, size, excess):
+            held, cap = account.live_bytes, account.cap
+            why = _caps.describe_refusal("CuPy", "set_limit or CUPY_GPU_MEMORY_LIMIT", size, held, cap)
+            raise self.refusal(why, size, held, cap)
+        return 0
+
+    cdef object refusal(self, why, size, total, limit):
+        error = self.error_type(size, total, limit)
+        error.args = (why,)
+        return error

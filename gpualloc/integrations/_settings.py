@@ -56,6 +56,10 @@ def export(given: Settings) -> None:
     os.environ["PYTHONPATH"] = os.pathsep.join([_STARTUP_FOLDER, *others])
 
 
+def is_named(library: str) -> bool:
+    return library in _current.libraries
+
+
 def inherited() -> Settings | None:
     """What a parent process exported, if one did."""
     text = os.environ.get(_VARIABLE)

@@ -7,9 +7,8 @@ import cupy
 
 from gpualloc import Buffer, OutOfMemoryError, Pool, default_pool, mem_info
 from gpualloc._base.sizes import LARGEST_SIZE
-from gpualloc._pools.defaults import set_cap
-from gpualloc.integrations._cupy_allocator import Allocator
-from gpualloc.integrations._first_use import LinkedPools, adopt_cap
+from gpualloc.integrations import _peers
+from gpualloc.integrations._cupy_allocator import Account, Allocator
 
 __all__ = ["install"]
 
@@ -23,6 +22,7 @@ def install() -> None:
         cupy._default_memory_pool = _DevicePool(cupy.get_default_memory_pool())
         cupy._default_pinned_memory_pool = _PinnedPool(cupy.get_default_pinned_memory_pool())
     cupy.cuda.memory.OutOfMemoryError.__reduce__ = _reduce_with_message
+    cupy.cuda.runtime.deviceEnablePeerAccess = _enable_peer_access
     cupy.cuda.set_allocator(_allocator.malloc)
     cupy.cuda.set_pinned_memory_allocator(_allocate_pinned)
     if _has_context():
@@ -37,7 +37,7 @@ def _has_context() -> bool:
         return False
 
 
-def _cap_in_bytes(pool: Pool, size: float | None, fraction: float | None) -> int | None:
+def _cap_in_bytes(pool: Pool, size: float | None, fraction: float | None) -> int:
     if fraction is not None:
         if size is not None:
             raise ValueError("give set_limit a size or a fraction, not both")
@@ -46,35 +46,33 @@ def _cap_in_bytes(pool: Pool, size: float | None, fraction: float | None) -> int
         size = mem_info(pool.device).total * fraction
     if size is not None and size < 0:
         raise ValueError(f"a memory limit cannot be negative, but got {size}")
-    return min(int(size or 0), LARGEST_SIZE) or None  # CuPy takes floats, and 0 for no limit
+    return min(int(size or 0), LARGEST_SIZE)  # CuPy takes floats, and 0 for no limit
 
 
-def _adopt_environment(pool: Pool) -> None:
-    """As late as CuPy's own pool reads it, since a script may set the variable after its imports."""
+def _cap_from_environment(pool: Pool) -> int:
     try:
-        adopt_cap(pool, "cupy", _cap_in_bytes(pool, **cupy.cuda.memory._parse_limit_string()))
+        return _cap_in_bytes(pool, **cupy.cuda.memory._parse_limit_string())
     except ValueError as error:
         text = os.environ.get("CUPY_GPU_MEMORY_LIMIT")
         raise ValueError(f"CUPY_GPU_MEMORY_LIMIT must be a number of bytes or a percentage, not {text!r}") from error
 
 
-_pool_of = LinkedPools(_adopt_environment)
-
-
 def _current_pool() -> Pool:
-    return _pool_of(cupy.cuda.runtime.getDevice())
+    return _peers.linked_pool(cupy.cuda.runtime.getDevice())
+
+
+def _current_account() -> Account:
+    return _allocator.account_of(cupy.cuda.runtime.getDevice())
+
+
+def _enable_peer_access(peerDevice: int) -> None:
+    """The GPU that asks may never allocate."""
+    _own_enable_peer_access(peerDevice)
+    _current_pool()
 
 
 def _pinned_pool() -> Pool:
     return default_pool(cupy.cuda.runtime.getDevice(), kind="pinned")
-
-
-def _as_cupy_error(error: OutOfMemoryError) -> BaseException:
-    translated: BaseException = cupy.cuda.memory.OutOfMemoryError(
-        error.requested_bytes, error.stats.reserved_bytes, error.limit or 0
-    )
-    translated.args = (str(error),)
-    return translated
 
 
 def _reduce_with_message(error: BaseException) -> tuple[Any, ...]:
@@ -83,7 +81,8 @@ def _reduce_with_message(error: BaseException) -> tuple[Any, ...]:
 
 
 _reduce_error = cupy.cuda.memory.OutOfMemoryError.__reduce__
-_allocator = Allocator(cupy.cuda, _as_cupy_error, _pool_of)
+_own_enable_peer_access = cupy.cuda.runtime.deviceEnablePeerAccess
+_allocator = Allocator(cupy.cuda, _cap_from_environment)
 
 
 class _PinnedMemory:
@@ -112,7 +111,7 @@ def _allocate_pinned(size: int) -> Any:
 
 
 class _DevicePool(cupy.cuda.MemoryPool):  # type: ignore[misc]
-    """The current device's default pool, with the methods of CuPy's. Its figures cover every library."""
+    """The current device's default pool, with the methods of CuPy's. Its figures leave out other libraries' blocks."""
 
     def __init__(self, former: Any) -> None:
         super().__init__()
@@ -121,27 +120,27 @@ class _DevicePool(cupy.cuda.MemoryPool):  # type: ignore[misc]
 
     def free_all_blocks(self, stream: object = None) -> None:
         self.former.free_all_blocks()
-        _current_pool().trim()
+        _peers.empty_cache(_current_pool())
 
     def n_free_blocks(self) -> int:
         return _current_pool().snapshot()._count_idle_blocks()
 
     def used_bytes(self) -> int:
-        return _current_pool().stats().live_bytes
+        return _current_account().live_bytes
 
     def free_bytes(self) -> int:
         stats = _current_pool().stats()
-        return stats.reserved_bytes - stats.live_bytes
+        return max(stats.reserved_bytes - stats.live_bytes, stats.idle_bytes + stats.pending_bytes)
 
     def total_bytes(self) -> int:
-        return _current_pool().stats().reserved_bytes
+        return self.used_bytes() + self.free_bytes()
 
     def set_limit(self, size: int | None = None, fraction: float | None = None) -> None:
-        pool = _current_pool()
-        set_cap(pool, "cupy", _cap_in_bytes(pool, size, fraction))
+        _current_account().choose_cap(_cap_in_bytes(_current_pool(), size, fraction))
 
     def get_limit(self) -> int:
-        return _current_pool().limit or 0
+        """Or the pool's, if that is lower: programs size themselves by it."""
+        return min(filter(None, (_current_account().cap, _current_pool().limit)), default=0)
 
 
 class _PinnedPool(cupy.cuda.PinnedMemoryPool):  # type: ignore[misc]

@@ -1,15 +1,18 @@
 """Numba's device arrays, from the default pools."""
 
+import contextlib
 import ctypes
 import weakref
 from functools import partial
 from typing import Any
 
+from cuda.bindings.driver import CUresult
 from numba import cuda
 from numba.cuda.cudadrv import driver
 
-from gpualloc import Buffer, OutOfMemoryError, default_pool, mem_info
-from gpualloc.integrations import _streamless
+from gpualloc import Buffer, DriverError, OutOfMemoryError, default_pool, mem_info
+from gpualloc._pools.defaults import forget_device
+from gpualloc.integrations import _peers, _streamless
 
 __all__ = ["install"]
 
@@ -25,13 +28,35 @@ def install() -> None:
             "before the first use of numba.cuda, or start the script with `gpualloc run`"
         )
     cuda.set_memory_manager(_Manager)
+    driver.Device.reset = _reset_device
+    driver.Context.enable_peer_access = _enable_peer_access
 
 
 def _has_cuda() -> bool:
     return hasattr(cuda, "set_memory_manager")
 
 
+_suits_every_program = _has_cuda
 _HostOnlyManager: Any = cuda.HostOnlyCUDAMemoryManager if _has_cuda() else object
+if _has_cuda():
+    _own_reset_device, _own_enable_peer_access = driver.Device.reset, driver.Context.enable_peer_access
+
+
+def _reset_device(device: Any) -> None:
+    """Programs call `cuda.close()` to empty the card of every library's memory, but mapped pages outlive a context."""
+    pool = None if device.primary_context is None else default_pool(device.id)
+    if pool is not None and pool.backing == "paged":
+        with contextlib.suppress(RuntimeError, ValueError):  # a reset is also how a broken context is mended
+            pool.sleep(keep=False)
+    _own_reset_device(device)
+    if pool is not None:
+        forget_device(pool.device)
+
+
+def _enable_peer_access(context: Any, peer_context: Any, flags: int = 0) -> None:
+    """The GPU that asks may never allocate."""
+    _own_enable_peer_access(context, peer_context, flags)
+    _peers.linked_pool(context.memory_manager._ordinal)
 
 
 class _Manager(_HostOnlyManager):  # type: ignore[misc]
@@ -45,9 +70,9 @@ class _Manager(_HostOnlyManager):  # type: ignore[misc]
 
     def memalloc(self, size: int) -> Any:
         try:
-            buffer = _streamless.allocate(default_pool(self._ordinal), size)
+            buffer = _streamless.allocate(_peers.linked_pool(self._ordinal), size)
         except OutOfMemoryError as error:
-            raise driver.CudaAPIError(driver.binding.CUresult.CUDA_ERROR_OUT_OF_MEMORY, str(error)) from error
+            raise driver.CudaAPIError(CUresult.CUDA_ERROR_OUT_OF_MEMORY, str(error)) from error
         memory = driver.AutoFreePointer(
             weakref.proxy(self.context), ctypes.c_void_p(buffer.ptr), size, finalizer=partial(self._free, buffer)
         )
@@ -57,6 +82,11 @@ class _Manager(_HostOnlyManager):  # type: ignore[misc]
     def _free(self, buffer: Buffer) -> None:
         self.allocations.pop(id(buffer), None)
         _streamless.free(buffer)
+
+    def reset(self) -> None:
+        super().reset()
+        with contextlib.suppress(DriverError):
+            _peers.empty_cache(default_pool(self._ordinal))
 
     def get_memory_info(self) -> Any:
         """Counts what the pool has cached as free, since an array could have it."""

@@ -3,8 +3,8 @@
 from functools import cache
 from typing import Any
 
-from gpualloc import Buffer, OutOfMemoryError, Pool, default_pool
-from gpualloc.integrations import _streamless
+from gpualloc import Buffer, OutOfMemoryError, Pool
+from gpualloc.integrations import _peers, _streamless
 
 __all__ = ["DeviceMemoryPool"]
 
@@ -35,7 +35,7 @@ class DeviceMemoryPool:
 
     def free_held(self) -> None:
         """Gives the pool's idle memory back to the driver."""
-        self._pool.trim()
+        _peers.empty_cache(self._pool)
 
     def stop_holding(self) -> None:
         """Does `free_held()` now, and after every later free."""
@@ -64,14 +64,14 @@ class DeviceMemoryPool:
 
     @property
     def _pool(self) -> Pool:
-        return default_pool() if self._given_pool is None else self._given_pool
+        return _peers.linked_pool(None) if self._given_pool is None else self._given_pool
 
     def _free(self, buffer: Buffer) -> None:
         pool = buffer.pool
         del self._active_sizes[id(buffer)]
         _streamless.free(buffer)
         if not self._holding:
-            pool.trim()
+            _peers.empty_cache(pool)
 
 
 class _Allocation:

@@ -182,19 +182,6 @@ def test_a_backing_is_for_device_memory_and_must_come_first(toys):
     """)
 
 
-def test_a_later_limit_does_not_lift_a_librarys_cap(toys):
-    toys.script("""
-        import gpualloc
-        from gpualloc._pools.defaults import set_cap
-        pool = gpualloc.default_pool(gpualloc.SimulatedDevice())
-        set_cap(pool, "toy", 2**27)
-        gpualloc.install(limit=2**28)
-        assert pool.limit == 2**27
-        set_cap(pool, "toy", None)
-        assert pool.limit == 2**28
-    """)
-
-
 @pytest.mark.parametrize(("given", "result"), [({}, "0"), ({"NCCL_GRAPH_REGISTER": "1"}, "1")])
 def test_nccl_registers_no_captured_buffers_unless_it_is_told_to(toys, given, result):
     toys.environment.pop("NCCL_GRAPH_REGISTER", None)

@@ -1,6 +1,7 @@
 """The PyTorch integration. The checks that change a process for good are in isolated/."""
 
 import importlib.util
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -89,6 +90,13 @@ def test_without_a_working_compiler_it_warns_once_and_uses_the_plain_hooks(sandb
 
 
 @needs_torch
+def test_without_a_compiler_a_program_that_did_not_name_pytorch_keeps_its_allocator(sandbox):
+    sandbox.write("script.py", BACKEND)
+    result = sandbox.gpualloc_run("script.py", XDG_CACHE_HOME=str(sandbox.folder / "cache"), CXX="no-such-compiler")
+    assert (result.stdout, result.stderr.count("PyTorch keeps its own")) == ("native False\n", 1)
+
+
+@needs_torch
 @pytest.mark.parametrize("backend", ["native", "cudaMallocAsync"])
 def test_a_backend_left_in_the_environment_trips_no_assertion(sandbox, backend):
     sandbox.write(
@@ -158,7 +166,10 @@ def test_installing_too_late_says_what_to_do(sandbox):
 @pytest.mark.parametrize("group", GROUPS)
 def test_on_a_gpu(sandbox, group):
     variables = {"TORCHINDUCTOR_COMPILE_THREADS": "1", "PYTHONFAULTHANDLER": "1"}
+    options = ["-m", group]
     if group == "plain":
+        sandbox.write("by_name.py", "import gpualloc; gpualloc.install('torch')")
+        options += ["-p", "by_name"]
         variables |= {"XDG_CACHE_HOME": str(sandbox.folder / "cache"), "CXX": "no-such-compiler"}
     if group == "peers":
         try:
@@ -166,7 +177,7 @@ def test_on_a_gpu(sandbox, group):
         except (ValueError, gpualloc.DriverError):
             pytest.skip("there is only one GPU")
     checks = ISOLATED / "check_torch.py", ISOLATED / "check_torch_pools.py", ISOLATED / "check_torch_pinned.py"
-    sandbox.pytest(*checks, "-m", group, launcher=["-m", "gpualloc", "run"], **variables)
+    sandbox.pytest(*checks, *options, launcher=["-m", "gpualloc", "run"], **variables)
 
 
 @needs_torch
@@ -188,6 +199,42 @@ def test_a_backend_and_a_fraction_in_the_environment(sandbox, backend, is_late):
         """,
     )
     sandbox.gpualloc_run("script.py", **({} if is_late else {"PYTORCH_CUDA_ALLOC_CONF": options}))
+
+
+@needs_torch
+@pytest.mark.gpu
+def test_what_a_memory_saver_intercepts_comes_from_cuda_malloc(sandbox):
+    """The stand-in says where its regions are, as torch_memory_saver does."""
+    sandbox.write("saver.c", "char is_inside; _Bool tms_get_interesting_region(void) { return is_inside; }")
+    subprocess.run(["gcc", "-shared", "-fPIC", "saver.c", "-o", "saver.so"], cwd=sandbox.folder, check=True)
+    sandbox.write(
+        "script.py",
+        """
+        import ctypes, gpualloc, torch
+        from cuda.bindings import runtime
+
+        def is_from_cuda_malloc(tensor):
+            return int(runtime.cudaIpcGetMemHandle(tensor.data_ptr())[0]) == 0
+
+        outside = torch.ones(1 << 24, device="cuda")
+        is_inside, private = ctypes.c_bool.in_dll(ctypes.CDLL(None), "is_inside"), torch.cuda.MemPool()
+        is_inside.value = True
+        ordinary = outside + 1
+        with torch.cuda.use_mem_pool(private):
+            in_pool = ordinary + 1
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            in_graph = in_pool + 1
+        is_inside.value = False
+        graph.replay()
+        assert in_graph[-1].item() == 4
+        assert all(map(is_from_cuda_malloc, (ordinary, in_pool, in_graph)))
+        assert gpualloc.default_pool(0).stats().live_bytes == outside.nbytes
+        del ordinary, in_pool, in_graph, graph, private
+        torch.cuda.empty_cache()
+        assert torch.cuda.memory_reserved() < 2 * outside.nbytes
+        """,
+    )
+    sandbox.gpualloc_run("script.py", LD_PRELOAD=str(sandbox.folder / "saver.so"))
 
 
 @needs_torch

@@ -1,6 +1,8 @@
 """PyTorch's CUDA tensors, from the default pools."""
 
+import functools
 import threading
+import warnings
 
 from gpualloc._core import watch_sites
 from gpualloc.integrations.torch._environment import drop_backend, drop_registration
@@ -39,6 +41,26 @@ def install() -> None:
             drop()
             torch.cuda._lazy_call(drop)  # once more as CUDA starts, for a script that sets it after its imports
     watch_sites(watch_operators)
+
+
+@functools.cache
+def _suits_every_program() -> bool:
+    """The plain hooks do not, so they are only for someone who has asked for PyTorch by name."""
+    if not _has_cuda():
+        return False
+    from gpualloc.integrations.torch._compiler import CompileError, load_allocator
+
+    try:
+        load_allocator()
+    except CompileError as error:
+        warnings.warn(
+            f"gpualloc cannot build its PyTorch allocator ({error}), so PyTorch keeps its own. "
+            "gpualloc.install('torch') uses PyTorch's plain hooks instead, which need no compiler but do less.",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+        return False
+    return True
 
 
 def _has_cuda() -> bool:

@@ -29,7 +29,7 @@ class CompileError(Exception):
 def load_allocator() -> ctypes.CDLL:
     if torch.__version__ < _OLDEST:
         raise CompileError(f"it needs PyTorch {_OLDEST} or newer, and this is {torch.__version__}")
-    libraries = ["-lc10", "-lc10_cuda", "-ltorch_cpu", "-ltorch_cuda"]  # these bring the CUDA runtime
+    libraries = ["-lc10", "-lc10_cuda", "-ltorch_cpu", "-ltorch_cuda", "-ldl"]  # these bring the CUDA runtime
     return load("allocator.cpp", [*libraries, _hooks.__file__])
 
 

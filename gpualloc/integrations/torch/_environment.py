@@ -26,13 +26,13 @@ def drop_registration() -> None:
         os.environ.pop(variable, None)
 
 
-def memory_fraction() -> float | None:
+def memory_fraction() -> float:
     variable = next(filter(os.environ.__contains__, _VARIABLES), None)
     if variable is None:
-        return None
+        return 1
     text = dict(option.partition(":")[::2] for option in _options(variable)).get("per_process_memory_fraction")
     if text is None:
-        return None
+        return 1
     # PyTorch reads it with C's function, which takes spellings that `float` does not.
     strtod = ctypes.CFUNCTYPE(ctypes.c_double, ctypes.c_char_p, ctypes.c_void_p)(("strtod", ctypes.CDLL(None)))
     digits, rest = os.fsencode(text), ctypes.c_char_p()

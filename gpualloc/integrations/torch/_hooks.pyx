@@ -9,8 +9,8 @@ allocator.cpp is linked to it, and finds it by its soname wherever Python has lo
 from cpython.exc cimport PyErr_SetInterrupt
 from cpython.mem cimport PyMem_RawCalloc
 from cpython.ref cimport Py_DECREF, Py_INCREF, PyObject
-from cython.operator cimport dereference, predecrement
-from libc.stdint cimport int64_t, uint32_t, uint64_t, uintptr_t
+from cython.operator cimport dereference, predecrement, preincrement
+from libc.stdint cimport SIZE_MAX, int64_t, uint32_t, uint64_t, uintptr_t
 from libc.stdlib cimport free
 from libc.string cimport memcpy
 from libcpp cimport bool as cbool
@@ -34,12 +34,16 @@ from gpualloc.engine.api cimport Counters, PoolState, allocation_of, atomic_load
 from gpualloc.engine.api cimport pool_attach_stream, pool_collect_returns, pool_counters, pool_free, pool_record_stream
 from gpualloc.engine.api cimport pool_records, pool_reset_peaks, pool_trim, private_borrow, private_claim
 from gpualloc.engine.api cimport private_enter, private_hold, private_leave, private_owners, private_release
-from gpualloc.engine.api cimport private_set_lending, unlikely
+from gpualloc.engine.api cimport private_set_lending, pool_show_departed, pool_usage, unlikely
+from gpualloc.engine.api cimport Usage as PoolUsage
+from gpualloc.integrations._growth cimport glimpse, keep_cache_within, reserved_by
 
 from gpualloc._base.errors import OutOfMemoryError
 from gpualloc._base.sizes import format_size
 from gpualloc._memory import borrowing, lending
 from gpualloc._pools.defaults import locked, on_replacement
+from gpualloc.devices import mem_info
+from gpualloc.integrations import _caps
 from gpualloc.integrations.torch import _pools
 
 include "glue/types.pxd"
@@ -47,7 +51,9 @@ include "glue/threads.pxd"
 include "glue/failures.pyx"
 include "glue/ledger.pyx"
 include "glue/statistics.pyx"
+include "glue/departed.pyx"
 include "glue/layout.pyx"
+include "glue/cap.pyx"
 include "glue/history.pyx"
 include "glue/blocks.pyx"
 include "glue/private.pyx"

@@ -1,15 +1,15 @@
 """Which pool serves PyTorch on each device, and what PyTorch asks of those pools as a whole."""
 
 from gpualloc._core import Pool, default_pool, new_pool
-from gpualloc._pools.defaults import locked, set_cap
+from gpualloc._pools.defaults import locked
 from gpualloc.devices import mem_info, resolve_device
-from gpualloc.integrations._first_use import adopt_cap
+from gpualloc.integrations import _peers
 from gpualloc.integrations.torch import _environment
 
 pools_used: list[Pool] = []  # former defaults too, since tensors may still lie in them
 uncached: dict[int, Pool] = {}  # by device: PyTorch's own while its caching is off, so the other libraries keep theirs
-_peers: set[tuple[int, int]] = set()  # (device, peer): PyTorch asks once, but a device's pool may be replaced
-_fractions: dict[int, float] = {}  # by device
+_granted: set[tuple[int, int]] = set()  # (device, peer): PyTorch asks once, but a device's pool may be replaced
+fractions: dict[int, float] = {}  # by device: those that the program has set
 _is_caching = True
 _PINNED_SLACK = 0.09  # with the pages that live blocks cover in part, it stays within a tenth of the peak
 
@@ -23,26 +23,19 @@ def pool_of(device: int) -> Pool:
                 uncached[device] = new_pool(resolve_device(device), backing="exact")
             pool = uncached[device]
         if pool not in pools_used:
-            _prepare(pool, device)
+            for owner, peer in _granted:
+                if owner == device:
+                    _peers.grant(pool, resolve_device(peer))
             pools_used.append(pool)
         return pool
-
-
-def _prepare(pool: Pool, device: int) -> None:
-    fraction = _environment.memory_fraction()
-    if fraction is not None:
-        adopt_cap(pool, "torch", int(fraction * mem_info(pool.device).total))
-    for owner, peer in _peers:
-        if owner == device:
-            pool.grant_access(resolve_device(peer))
 
 
 def grant_peer(device: int, peer: int) -> None:
     with locked():
         for pool in {pool_of(device), *pools_used}:
             if pool.device.ordinal == device and pool._is_usable():
-                pool.grant_access(resolve_device(peer))
-        _peers.add((device, peer))
+                _peers.grant(pool, resolve_device(peer))
+        _granted.add((device, peer))
 
 
 def open_pinned(device: int) -> Pool | None:
@@ -58,23 +51,24 @@ def open_pinned(device: int) -> Pool | None:
 def trim() -> None:
     for pool in pools_used:
         if pool._is_usable():
-            pool.trim()
+            _peers.empty_cache(pool)
+
+
+def fraction_of(device: int) -> float:
+    return fractions[device] if device in fractions else _environment.memory_fraction()
+
+
+def cap_of(device: int) -> int:
+    return round(fraction_of(device) * mem_info(resolve_device(device)).total)
 
 
 def get_fraction(device: int) -> float:
+    """Or the pool's limit, if that is lower: programs size themselves by it."""
     pool = pool_of(device)
-    return 1 if pool.limit is None else min(pool.limit / mem_info(pool.device).total, 1)
-
-
-def set_fraction(device: int, fraction: float) -> None:
-    pool = pool_of(device)
-    set_cap(pool, "torch", int(fraction * mem_info(pool.device).total))
-    _fractions[device] = fraction
+    return min(fraction_of(device), 1 if pool.limit is None else pool.limit / mem_info(pool.device).total)
 
 
 def set_caching(is_on: bool) -> None:
     global _is_caching
     with locked():
         _is_caching = is_on
-        for device, fraction in list(_fractions.items()):
-            set_fraction(device, fraction)

@@ -2,6 +2,7 @@
 // on first use, against the PyTorch that is installed. Whatever needs none of PyTorch's headers belongs in _hooks.pyx.
 
 #include <c10/core/impl/GPUTrace.h>
+#include <c10/cuda/CUDAAllocatorConfig.h>
 #include <c10/util/env.h>
 #include <torch/csrc/cuda/CUDAPluggableAllocator.h>
 
@@ -15,6 +16,7 @@
 #include "filters.h"
 #include "foreign_uses.h"
 #include "history.h"
+#include "memory_saver.h"
 #include "native.h"
 #include "nccl.h"
 #include "pinned.h"
@@ -49,9 +51,14 @@ void report_to_profiler(void* ptr, int64_t change, int device) {
     }
 }
 
-// Never destroyed: tensors outlive static destructors.
-Filters& filters = *new Filters;
-NativePools* native_pools;
+NativePools* native_pools;  // never destroyed: tensors outlive static destructors
+
+bool give_back(void* ptr) {
+    int device;
+    size_t nbytes = ga_torch_free(ptr, &device);
+    if (nbytes != 0) report_to_profiler(ptr, -static_cast<int64_t>(nbytes), device);
+    return nbytes != 0;
+}
 
 bool release_if_ours(void* ptr) {
     if (native_pools->free(ptr, filters.any())) return true;
@@ -59,14 +66,20 @@ bool release_if_ours(void* ptr) {
     if (auto* sanitizer = c10::impl::GPUTrace::get_trace(); C10_UNLIKELY(sanitizer && ptr)) {
         (*sanitizer)->trace_gpu_memory_deallocation(c10::kCUDA, reinterpret_cast<uintptr_t>(ptr));
     }
-    foreign_uses.await(ptr);
-    int device;
-    size_t nbytes = ga_torch_free(ptr, &device);
-    if (nbytes != 0) report_to_profiler(ptr, -static_cast<int64_t>(nbytes), device);
-    return nbytes != 0;
+    return foreign_uses.put_off(ptr, [](void* ptr) { give_back(ptr); }) || give_back(ptr);
 }
 
 void release(void* ptr) { release_if_ours(ptr); }
+
+c10::DataPtr owning(void* ptr, DeviceIndex device) { return {ptr, ptr, &release, c10::Device(c10::kCUDA, device)}; }
+
+void report_allocation(void* ptr, size_t nbytes, DeviceIndex device) {
+    if (ptr == nullptr) return;
+    report_to_profiler(ptr, static_cast<int64_t>(nbytes), device);
+    if (auto* sanitizer = c10::impl::GPUTrace::get_trace(); C10_UNLIKELY(sanitizer)) {
+        (*sanitizer)->trace_gpu_memory_allocation(c10::kCUDA, reinterpret_cast<uintptr_t>(ptr));
+    }
+}
 
 template <class StatArray>
 void fill(StatArray& stats, const Tally* tallies) {
@@ -105,22 +118,56 @@ struct AnyRelease<caching::SnapshotInfo (Pluggable::*)(Snapshot...), void (Plugg
 
     // With a pool's id it concerns that pool alone, and one of ours gives its memory back by itself.
     void emptyCache(Empty... pool) override {
-        if (((space_of(pool) == 0) && ...)) check(ga_torch_trim());
+        // With peer access a trim waits for the other GPUs, which would break a capture there.
+        if (((space_of(pool) == 0) && ...) && !(has_peers_ && filters.any())) {
+            foreign_uses.collect(true);
+            check(ga_torch_trim());
+        }
         if (auto* native = native_pools->in_use()) native->emptyCache(pool...);
     }
 
     // Releases that do not pass a pool's allocator here tell only their own allocator of it.
     void createOrIncrefPool(DeviceIndex device, PoolId id, Create... allocator) override {
-        if (((allocator != nullptr) && ...) || native_pools->owner_of(device, id)) {
+        if (((allocator != nullptr) && ...) || is_native(device, id)) {
             native_pools->create(device, id, allocator...);
         } else {
             check(ga_torch_hold_space(device, space_of(id)));
         }
     }
+
+    static bool is_native(DeviceIndex device, PoolId id) {
+        return memory_saver::is_loaded() || native_pools->owner_of(device, id);
+    }
+
+    std::atomic<bool> has_peers_{false};
 };
 
-class Allocator final : public AnyRelease<decltype(&Pluggable::snapshot), decltype(&Pluggable::recordHistory),
-                                          decltype(&Pluggable::emptyCache), decltype(&Pluggable::createOrIncrefPool)> {
+using Common = AnyRelease<decltype(&Pluggable::snapshot), decltype(&Pluggable::recordHistory),
+                          decltype(&Pluggable::emptyCache), decltype(&Pluggable::createOrIncrefPool)>;
+
+// Loading a saved graph makes segments at its old addresses, in a new MemPool. That pool is PyTorch's allocator's.
+template <class Native, class Method>
+struct Restoring : Common {};
+
+template <class Native, class... Segment>
+struct Restoring<Native, void (Native::*)(DeviceIndex, Segment...)> : Common {
+    void restoreExpandableSegment(DeviceIndex device, Segment... segment) override {
+        PoolId id;
+        auto pick = [&](const auto& field) {
+            if constexpr (std::is_same_v<decltype(field), const PoolId&>) id = field;
+        };
+        (pick(segment), ...);
+        Native* native = space_of(id) != 0 ? native_pools->take_over(device, id) : native_pools->replaced();
+        native->restoreExpandableSegment(device, segment...);
+    }
+};
+
+template <class Native>
+Restoring<Native, decltype(&Native::restoreExpandableSegment)> with_restoring(Native*);
+template <class... Any>
+Common with_restoring(Any...);  // in a release that has no such method
+
+class Allocator final : public decltype(with_restoring(caching::get())) {
 public:
     std::string name() override { return "gpualloc"; }
 
@@ -133,8 +180,7 @@ public:
 
     c10::DataPtr allocate(size_t nbytes) override {
         DeviceIndex device = current_device();
-        void* ptr = allocate_on(nbytes, device, describe(c10::cuda::getCurrentCUDAStream(device)));
-        return {ptr, ptr, &release, c10::Device(c10::kCUDA, device)};
+        return owning(allocate_on(nbytes, device, describe(c10::cuda::getCurrentCUDAStream(device))), device);
     }
 
     void* raw_alloc(size_t nbytes) override { return allocate(nbytes).release_context(); }
@@ -168,8 +214,8 @@ public:
     // Private pools: those of graphs, and MemPools. The methods without `override` are not in every release.
 
     void beginAllocateToPool(DeviceIndex device, PoolId id, Filters::Filter filter) override {
-        if (auto* native = native_pools->owner_of(device, id)) {
-            native->beginAllocateToPool(device, id, filter);
+        if (is_native(device, id)) {
+            native_pools->begin(device, id, filter);
         } else {
             check(ga_torch_enter_space(device, space_of(id), describe(c10::cuda::getCurrentCUDAStream(device))));
         }
@@ -182,6 +228,36 @@ public:
         ga_torch_leave_space(device, space_of(id));
         if (!filters.any()) native_pools->free_those_put_off();
     }
+
+#if GPUALLOC_TORCH_SINCE(13)
+    // Just after each capture has begun or ended, those of conditional nodes too. The outermost lies between the two
+    // calls above. PyTorch's allocator must know, or it would query events during one.
+    void markCaptureBegin(DeviceIndex device) override { native_pools->replaced()->markCaptureBegin(device); }
+
+    void markCaptureEnd(DeviceIndex device) override { native_pools->replaced()->markCaptureEnd(device); }
+#endif
+
+    bool isCaptureContext(DeviceIndex device) {
+        auto status = cudaStreamCaptureStatusNone;
+        if (filters.any()) C10_CUDA_CHECK(cudaStreamIsCapturing(c10::cuda::getCurrentCUDAStream(device), &status));
+        return status != cudaStreamCaptureStatusNone;
+    }
+
+#if GPUALLOC_TORCH_SINCE(13)
+    // For a tensor that a graph knows by its address, and that was freed between replays.
+    c10::DataPtr allocateWithAddress(size_t nbytes, void* address) override {
+        DeviceIndex device = current_device();
+        Placement block{address, nbytes, c10::cuda::getCurrentCUDAStream(device).stream()};
+        if (native_pools->spans(address)) {
+            auto data = native_pools->in_use()->allocateWithAddress(nbytes, address);
+            return owning(native_pools->adopt(data.release_context()), device);
+        }
+        if (nbytes == 0) return owning(nullptr, device);
+        check(ga_torch_allocate_at(device, &block));
+        report_allocation(address, nbytes, device);
+        return owning(address, device);
+    }
+#endif
 
     void releasePool(DeviceIndex device, PoolId id) override {
         if (native_pools->owner_of(device, id)) native_pools->release(device, id);
@@ -198,18 +274,13 @@ public:
     void setUseOnOOM(DeviceIndex device, PoolId id, bool lends) {
         if (native_pools->owner_of(device, id)) native_pools->set_lending(device, id, lends);
         ga_torch_set_lending(device, space_of(id), lends);
-        latest_lender = lends ? id : PoolId();
+        NativePools::latest_lender = lends ? id : PoolId();
     }
 
 #if GPUALLOC_TORCH_SINCE(10)
     // A MemPool's constructor calls this last, so the pool is still empty.
     void setNoSplit(DeviceIndex device, PoolId id) override {
-        if (!native_pools->owner_of(device, id)) {
-            native_pools->create(device, id);
-            native_pools->set_lending(device, id, latest_lender == id);
-            ga_torch_release_space(device, space_of(id));
-        }
-        native_pools->in_use()->setNoSplit(device, id);
+        native_pools->take_over(device, id)->setNoSplit(device, id);
     }
 #endif
 
@@ -219,19 +290,24 @@ public:
     }
 
     std::shared_ptr<caching::AllocatorState> getCheckpointState(DeviceIndex device, PoolId id) override {
-        return std::make_shared<Checkpoint>(device, id);
+        auto* native = native_pools->owner_of(device, id);
+        return native ? native->getCheckpointState(device, id) : std::make_shared<Checkpoint>(device, id);
     }
 
     caching::CheckpointDelta setCheckpointPoolState(DeviceIndex device,
                                                     std::shared_ptr<caching::AllocatorState> state) override {
         auto* checkpoint = dynamic_cast<Checkpoint*>(state.get());
-        TORCH_CHECK(checkpoint, "gpualloc was given a checkpoint that it did not make");
-        return checkpoint->restore(device, &release);
+        return checkpoint ? checkpoint->restore(device, &release) : native_pools->restore(device, state, &release);
     }
 
     // Statistics and limits.
 
     caching::DeviceStats getDeviceStats(DeviceIndex device) override {
+        foreign_uses.collect();
+        return current_statistics(device);
+    }
+
+    caching::DeviceStats current_statistics(DeviceIndex device) {
         Usage usage;
         check(ga_torch_usage(device, &usage));
         caching::DeviceStats stats;
@@ -282,6 +358,26 @@ public:
         observers_.push_back(std::move(observer));
     }
 
+#if GPUALLOC_TORCH_SINCE(10)
+    std::vector<caching::StreamSegmentSize> getExpandableSegmentSizes(DeviceIndex device) override {
+        auto* native = native_pools->in_use();  // gpualloc has no such segments, which belong to one stream each
+        return native ? native->getExpandableSegmentSizes(device) : std::vector<caching::StreamSegmentSize>();
+    }
+#endif
+
+#if GPUALLOC_TORCH_SINCE(12)
+    void attachOomRejectionObserver(caching::OomRejectionObserver observer) override {
+        // It hears of what the fraction refuses, under that option, with the bytes held and those of the card.
+        attachOutOfMemoryObserver([this, observer](int64_t device, size_t nbytes, size_t limit, size_t) {
+            auto index = static_cast<DeviceIndex>(device);
+            size_t held = getDeviceStats(index).allocated_bytes[ANY_SIZE].current, total = getMemoryInfo(index).second;
+            if (caching::CUDAAllocatorConfig::throw_on_cudamalloc_oom() && limit < total && held + nbytes > limit) {
+                observer(device, nbytes, held, total);
+            }
+        });
+    }
+#endif
+
     // History. The methods without `override` are not in every release.
 
     bool isHistoryEnabled() override { return history::is_on; }
@@ -294,6 +390,10 @@ public:
     void recordAnnotation(const history::Annotation& annotation) override {
         if (history::is_on) ga_torch_annotate(current_device(), new history::Note{nullptr, "", "", annotation});
     }
+
+    void annotateMemory(const void* ptr, const std::string& text) { history::annotate_block(ptr, text); }
+
+    history::Stack getContextForPointer(const void* inside) { return history::stack_of_block(inside); }
 
     void pushCompileContext(std::string& context) { history::own_labels().compile_contexts.push_back(context); }
 
@@ -312,6 +412,7 @@ public:
 
     void enablePeerAccess(DeviceIndex peer, DeviceIndex owner) override {
         Pluggable::enablePeerAccess(peer, owner);
+        has_peers_ = true;
         check(ga_torch_grant_peer(owner, peer));
     }
 
@@ -341,7 +442,11 @@ private:
         auto handle = static_cast<cudaStream_t>(stream.handle);
         pinned::meet(device);
         uint64_t space = filters.space_for(device, handle);
-        if (space != 0 && native_pools->owner_of(device, pool_of(space))) return native_pools->allocate(nbytes, handle);
+        if (space != 0 ? native_pools->owner_of(device, pool_of(space)) != nullptr
+                       : memory_saver::intercepts_this_thread()) {
+            return native_pools->allocate(nbytes, device, handle);
+        }
+        foreign_uses.collect();
         Outcome outcome = ga_torch_allocate(nbytes, device, stream, space, &ptr);
         if (C10_UNLIKELY(outcome == OUT_OF_MEMORY) && !filters.any() && release_what_torch_holds(device)) {
             outcome = ga_torch_allocate(nbytes, device, stream, space, &ptr);
@@ -351,22 +456,19 @@ private:
             fail_for_lack_of_memory(nbytes, device, stream);
         }
         check(outcome);
-        if (ptr == nullptr) return ptr;
-        report_to_profiler(ptr, static_cast<int64_t>(nbytes), device);
-        if (auto* sanitizer = c10::impl::GPUTrace::get_trace(); C10_UNLIKELY(sanitizer)) {
-            (*sanitizer)->trace_gpu_memory_allocation(c10::kCUDA, reinterpret_cast<uintptr_t>(ptr));
-        }
+        report_allocation(ptr, nbytes, device);
         return ptr;
     }
 
     // True if it released any.
     bool release_what_torch_holds(DeviceIndex device) {
         auto held = [&] {
-            auto stats = getDeviceStats(device);
+            auto stats = current_statistics(device);
             return stats.allocated_bytes[ANY_SIZE].current + stats.reserved_bytes[ANY_SIZE].current;
         };
         int64_t before = held();
         sharing::collect();
+        foreign_uses.collect(true);
         if (auto* native = native_pools->in_use()) native->emptyCache();  // of pools that died before their tensors
         return held() < before;
     }
@@ -390,7 +492,6 @@ private:
     }
 
     std::atomic<bool> is_caching_{true};
-    static inline thread_local PoolId latest_lender;
     std::vector<caching::OutOfMemoryObserver> observers_;
 };
 

@@ -29,7 +29,7 @@ class Checkpoint : public caching::AllocatorState {
 public:
     Checkpoint(DeviceIndex device, PoolId id) : space_(space_of(id)), blocks_(live_blocks(device, space_)) {
         TORCH_CHECK(ga_torch_count_holds(device, space_) > 0, "gpualloc cannot checkpoint the pool (", id.first, ", ",
-                    id.second, "): it has been released, or is a MemPool with `no_split` or an allocator of its own");
+                    id.second, "): it has been released");
     }
 
     caching::CheckpointDelta restore(DeviceIndex device, c10::DeleterFnPtr deleter) const {

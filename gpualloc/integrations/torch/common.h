@@ -4,6 +4,7 @@
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <torch/csrc/api/include/torch/version.h>
 
+#include "filters.h"
 #include "hooks.h"
 
 #define GPUALLOC_TORCH_SINCE(minor) (TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= minor)
@@ -17,6 +18,8 @@ namespace gpualloc {
 namespace caching = c10::cuda::CUDACachingAllocator;
 using c10::DeviceIndex;
 using c10::cuda::CUDAStream;
+
+inline Filters& filters = *new Filters;  // never destroyed: tensors outlive static destructors
 
 inline void check(Outcome outcome) {
     TORCH_CHECK_WITH(OutOfMemoryError, outcome != OUT_OF_MEMORY, ga_torch_message());

@@ -16,6 +16,7 @@ namespace gpualloc::history {
 
 namespace caching = c10::cuda::CUDACachingAllocator;
 using caching::TraceEntry;
+using Stack = std::shared_ptr<c10::GatheredContext>;
 using Annotation = std::vector<std::pair<std::string, std::string>>;
 
 static_assert(+ALLOC == +TraceEntry::ALLOC && +FREE_REQUESTED == +TraceEntry::FREE_REQUESTED &&
@@ -24,7 +25,7 @@ static_assert(+ALLOC == +TraceEntry::ALLOC && +FREE_REQUESTED == +TraceEntry::FR
               +OOM == +TraceEntry::OOM && +OF_EVERYTHING == static_cast<int>(caching::RecordContext::ALL));
 
 struct Note {
-    std::shared_ptr<c10::GatheredContext> stack;
+    Stack stack;
     std::string compile_context, user_metadata;
     Annotation annotation;
 };
@@ -82,7 +83,6 @@ Entry entry_of(const Event& event) {
         using Make = decltype(try_with);
         using Pool = decltype(pool);
         using Time = decltype(time);
-        using Stack = decltype(stack);
         if constexpr (std::is_invocable_v<Make, Pool, Time, Stack, std::string, std::string>) {
             return try_with(pool, time, stack, context, note.user_metadata);
         } else if constexpr (std::is_invocable_v<Make, Pool, Time, Stack, std::string>) {
@@ -135,6 +135,21 @@ inline void record(bool enabled, caching::CreateContextFn gather, size_t most_ev
     gather_stack = gather;
     ga_torch_record_history(&witness, settings);
     is_on = enabled;
+}
+
+inline void annotate_block(const void* ptr, const std::string& text) {
+    if (!is_on) return;
+    auto* note = static_cast<Note*>(witness.take_note(true));
+    note->user_metadata = text;
+    ga_torch_annotate_block(const_cast<void*>(ptr), note);
+}
+
+inline Stack stack_of_block(const void* inside) {
+    Stack stack;
+    ga_torch_show_note(inside, &stack, [](void* self, void* note) {
+        *static_cast<Stack*>(self) = static_cast<Note*>(note)->stack;
+    });
+    return stack;
 }
 
 inline void add_piece(void* self, const Piece* piece) {

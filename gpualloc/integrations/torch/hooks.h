@@ -18,9 +18,9 @@ struct Tally {
 };
 
 struct Usage {  // of one device
-    Tally blocks[SIZE_CLASSES], bytes[SIZE_CLASSES];  // PyTorch's own
+    Tally blocks[SIZE_CLASSES], bytes[SIZE_CLASSES];  // PyTorch's own; of their bytes, those on the card
     int64_t retries, failures;
-    int64_t reserved, peak_reserved;  // the pool's, less what other libraries have live
+    int64_t reserved, peak_reserved;  // those bytes, and what the pool has free for PyTorch
     int64_t growths, shrinkages, grown_bytes, shrunk_bytes;  // of the pool; moving pages counts as one of each
 };
 
@@ -30,7 +30,9 @@ struct Stream {
 };
 
 // As PyTorch's TraceEntry::Action and RecordContext.
-enum Action { ALLOC, FREE_REQUESTED, FREE_COMPLETED, SEGMENT_MAP = 5, SEGMENT_UNMAP, SNAPSHOT, OOM, ANNOTATION = 31 };
+enum Action {
+    ALLOC, FREE_REQUESTED, FREE_COMPLETED, SEGMENT_MAP = 5, SEGMENT_UNMAP, SNAPSHOT, OOM, ANNOTATE, ANNOTATION = 31
+};
 enum Stacks { NO_STACKS, OF_LIVE_BLOCKS, OF_ALLOCATIONS, OF_EVERYTHING };
 
 // A note is what the caller knew of a thread at one moment, such as its stack. The history keeps it unread.
@@ -100,6 +102,11 @@ Outcome ga_torch_set_fraction(int device, double fraction);
 Outcome ga_torch_grant_peer(int device, int peer);
 Outcome ga_torch_set_caching(bool is_on);
 
+// The memory fraction also counts what PyTorch's own allocator has reserved, for the pools that are left to it.
+void ga_torch_count_outside(int device, int64_t change);
+Outcome ga_torch_fraction_outside(int device, double* fraction);  // the most that it may have now
+Outcome ga_torch_make_room(int device, size_t nbytes, void* stream);  // for a request that it has refused
+
 // A private pool, which is a graph pool or a MemPool, is the space that its id names. It lives while it is held.
 Outcome ga_torch_hold_space(int device, uint64_t space);
 void ga_torch_release_space(int device, uint64_t space);
@@ -110,6 +117,8 @@ void ga_torch_set_lending(int device, uint64_t space, bool lends);
 void ga_torch_list_live(int device, uint64_t space, void* self, void (*add)(void* self, const Placement* block));
 // Frees the space's live blocks, and makes these live instead.
 Outcome ga_torch_restore(int device, uint64_t space, const Placement* blocks, size_t count);
+// Makes a range live that is free, or fails.
+Outcome ga_torch_allocate_at(int device, const Placement* block);
 
 // Other processes. These take the GIL. `share` fills in a handle of at most MOST_HANDLE_BYTES, for a live block.
 Outcome ga_torch_share(void* ptr, char* handle, size_t* length, ptrdiff_t* offset);
@@ -131,6 +140,8 @@ void ga_torch_reset_pinned(bool peaks);  // or else the totals
 void ga_torch_record_history(const Witness* witness, HistorySettings settings);
 void ga_torch_start_tracking(const Witness* witness);
 void ga_torch_annotate(int device, void* note);  // takes the note over
+void ga_torch_annotate_block(void* ptr, void* note);  // likewise
+void ga_torch_show_note(const void* inside, void* self, void (*show)(void* self, void* note));  // of a live block
 void ga_torch_note_failure(size_t nbytes, int device, void* stream, size_t free_bytes);
 Outcome ga_torch_snapshot(uint64_t space, bool with_events, Reader reader);  // of everything if `space` is 0
 

@@ -1,6 +1,6 @@
 // The MemPools whose segments matter to their users: those with an allocator of their own, and those with `no_split`.
 // NCCL registers each segment and vLLM unmaps them, both by address and size. So these pools are left to the allocator
-// that gpualloc replaced, which makes exactly the segments that they were written for.
+// that gpualloc replaced, which makes exactly the segments that they were written for. See memory_saver.h too.
 #pragma once
 
 #include <map>
@@ -23,6 +23,7 @@ public:
     caching::CUDAAllocator* replaced() {
         std::call_once(starting_, [this] {
             native_->init(c10::cuda::device_count());
+            native_->attachAllocatorTraceTracker(count_segments);
             native_->attachAllocatorTraceTracker(history::tell_trackers);  // NCCL's registers the later segments
         });
         return native_;
@@ -41,10 +42,26 @@ public:
     template <class... OwnAllocator>
     void create(DeviceIndex device, PoolId id, OwnAllocator... allocator) {
         replaced()->createOrIncrefPool(device, id, allocator...);
-        is_started_ = true;
-        std::lock_guard<std::mutex> guard(mutex_);
-        lends_.emplace(std::pair(device, id), false);
+        enrol(device, id);
     }
+
+    // As for a graph, whose pool that allocator makes by itself.
+    void begin(DeviceIndex device, PoolId id, Filters::Filter filter) {
+        replaced()->beginAllocateToPool(device, id, std::move(filter));
+        enrol(device, id);
+    }
+
+    // Moves one of gpualloc's pools here. It is still empty, and held only by its MemPool.
+    caching::CUDAAllocator* take_over(DeviceIndex device, PoolId id) {
+        if (!owner_of(device, id)) {
+            create(device, id);
+            set_lending(device, id, latest_lender == id);
+            ga_torch_release_space(device, space_of(id));
+        }
+        return native_;
+    }
+
+    static inline thread_local PoolId latest_lender;
 
     void release(DeviceIndex device, PoolId id) {
         bool is_last = native_->getPoolUseCount(device, id) == 1;
@@ -58,18 +75,40 @@ public:
         lends_[{device, id}] = lends;
     }
 
-    // On the current device, while one of its filters matches.
-    void* allocate(size_t nbytes, cudaStream_t stream) {
-        void* ptr;
+    // On the current device, and from the pool whose filter matches.
+    void* allocate(size_t nbytes, DeviceIndex device, cudaStream_t stream) {
+        auto attempt = [&] {
+            pass_on_fraction(device);
+            return adopt(native_->raw_alloc_with_stream(nbytes, stream));
+        };
+        replaced();
+        is_started_ = true;
         try {
-            ptr = native_->raw_alloc_with_stream(nbytes, stream);
+            return attempt();
         } catch (const c10::OutOfMemoryError&) {
-            check(ga_torch_trim());
-            ptr = native_->raw_alloc_with_stream(nbytes, stream);
+            check(ga_torch_make_room(device, nbytes, stream));
+            return attempt();
         }
+    }
+
+    // For a block that the other allocator has handed out, and that is to come back through `free`.
+    void* adopt(void* ptr) {
         std::lock_guard<std::mutex> guard(mutex_);
         if (ptr) is_recorded_[ptr] = false;
         return ptr;
+    }
+
+    caching::CheckpointDelta restore(DeviceIndex device, std::shared_ptr<caching::AllocatorState> state,
+                                     c10::DeleterFnPtr deleter) {
+        auto delta = replaced()->setCheckpointPoolState(device, std::move(state));
+        std::unique_lock<std::mutex> guard(mutex_);
+        for (void* ptr : delta.ptrs_freed) is_recorded_.erase(ptr);
+        guard.unlock();
+        for (c10::DataPtr& data : delta.dataptrs_allocd) {
+            void* ptr = adopt(data.release_context());
+            data = {ptr, ptr, deleter, data.device()};
+        }
+        return delta;
     }
 
     // For an ordinary request that has failed: a free block of a pool with `use_on_oom`, or NULL.
@@ -81,10 +120,18 @@ public:
             auto fits = [&](const auto& block) { return !block.active && block.size >= nbytes; };
             if (suits && lends(device, id) && std::any_of(segment.blocks.begin(), segment.blocks.end(), fits)) {
                 Routing routing(native_, device, id);
-                return allocate(nbytes, stream);
+                return allocate(nbytes, device, stream);
             }
         }
         return nullptr;
+    }
+
+    bool spans(void* address) {
+        if (!is_started_) return false;
+        auto segments = native_->snapshot().segments;
+        return std::any_of(segments.begin(), segments.end(), [&](const auto& segment) {
+            return reinterpret_cast<size_t>(address) - segment.address < segment.total_size;
+        });
     }
 
     bool has(void* ptr) {
@@ -145,6 +192,29 @@ public:
     }
 
 private:
+    static void count_segments(const caching::TraceEntry& entry) {
+        using Entry = caching::TraceEntry;
+        auto size = static_cast<int64_t>(entry.size_);
+        if (entry.action_ == Entry::SEGMENT_ALLOC || entry.action_ == Entry::SEGMENT_MAP) {
+            ga_torch_count_outside(entry.device_, size);
+        } else if (entry.action_ == Entry::SEGMENT_FREE || entry.action_ == Entry::SEGMENT_UNMAP) {
+            ga_torch_count_outside(entry.device_, -size);
+        }
+    }
+
+    // It may reserve what gpualloc's tensors leave of the memory fraction.
+    void pass_on_fraction(DeviceIndex device) {
+        double fraction;
+        check(ga_torch_fraction_outside(device, &fraction));
+        if (fractions_[device].exchange(fraction) != fraction) native_->setMemoryFraction(fraction, device);
+    }
+
+    void enrol(DeviceIndex device, PoolId id) {
+        is_started_ = true;
+        std::lock_guard<std::mutex> guard(mutex_);
+        lends_.emplace(std::pair(device, id), false);
+    }
+
     struct Routing {  // sends this thread's requests to a pool
         caching::CUDAAllocator* native;
         DeviceIndex device;
@@ -171,6 +241,7 @@ private:
     caching::CUDAAllocator* native_;
     std::once_flag starting_;
     std::atomic<bool> is_started_{false};
+    std::atomic<double> fractions_[128] = {};  // by device, as last passed on
     std::mutex mutex_;
     std::map<std::pair<DeviceIndex, PoolId>, bool> lends_;  // has every pool
     std::unordered_map<void*, bool> is_recorded_;  // has every live block

@@ -27,8 +27,7 @@ inline void meet(DeviceIndex device) {
 }
 
 inline void release(void* ptr) {
-    foreign_uses.await(ptr);
-    ga_torch_unpin(ptr);
+    if (!foreign_uses.put_off(ptr, &ga_torch_unpin)) ga_torch_unpin(ptr);
 }
 
 // These options ask for memory that is pinned in a particular way.
@@ -73,6 +72,7 @@ public:
     }
 
     void empty_cache() override {
+        foreign_uses.collect(true);
         check(ga_torch_trim_pinned());
         replaced_->empty_cache();
     }

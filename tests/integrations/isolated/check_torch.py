@@ -122,11 +122,13 @@ def test_empty_cache_gives_memory_back():
 
 @pytest.mark.tensors
 @pytest.mark.plain
-def test_memory_fraction_is_a_limit():
+def test_memory_fraction_caps_only_pytorch():
     total = torch.cuda.mem_get_info()[1]
     torch.cuda.set_per_process_memory_fraction(0.125)
     try:
-        assert pool().limit == total // 8
+        assert pool().limit is None
+        with pool().allocate(total // 6):
+            assert cuda_bytes(total // 16, 1)[-1].item() == 1
         with pytest.raises(RuntimeError, match=r"CUDA out of memory\. Tried to allocate .* gpualloc"):
             torch.empty(total // 4, dtype=torch.uint8, device="cuda")
     finally:
@@ -404,6 +406,13 @@ def test_the_history_has_stacks_times_and_labels():
 
 
 @pytest.mark.history
+def test_a_tensor_keeps_its_stack_when_the_history_is_switched_off():
+    with history():
+        tensor = cuda_bytes(12345)
+    assert functions(live_blocks(torch.cuda.memory_snapshot())[tensor.data_ptr()])[0] == "cuda_bytes"
+
+
+@pytest.mark.history
 def test_the_history_is_bounded_and_skips_what_it_is_told_to():
     with history(max_entries=3, skip_actions=["free_requested", "free_completed"]):
         for nbytes in range(1, 10):
@@ -507,6 +516,21 @@ def test_gradients_get_the_tag_only_without_autograds_threads(has_threads):
     assert pool().stats(name).live_bytes == (0 if has_threads else weight.grad.nbytes)
 
 
+@pytest.mark.tensors
+def test_the_figures_leave_out_sleeping_tensors():
+    with limited_to(300 * MIB):
+        before, tensors = torch.cuda.memory_allocated(), []
+        torch.cuda.reset_peak_memory_stats()
+        for name in ("first", "second"):
+            with pool().tag(name):
+                tensors.append(cuda_bytes(200 * MIB, 1))
+            assert torch.cuda.memory_allocated() == before + 200 * MIB
+            pool().sleep(name)
+            assert torch.cuda.memory_allocated() == before <= torch.cuda.memory_reserved()
+        assert before + 200 * MIB == torch.cuda.max_memory_allocated() <= torch.cuda.max_memory_reserved()
+        assert torch.cuda.max_memory_reserved() <= pool().limit
+
+
 @pytest.mark.peers
 def test_another_gpu_reads_old_and_new_pages():
     old = cuda_bytes(MIB, 1)
@@ -517,10 +541,14 @@ def test_another_gpu_reads_old_and_new_pages():
 
 
 @pytest.mark.peers
-def test_a_free_waits_for_a_recorded_stream_of_another_gpu():
+def test_a_block_that_another_gpus_stream_uses_comes_back_once_that_is_done():
     tensor, stream = cuda_bytes(MIB), torch.cuda.Stream("cuda:1")
     with torch.cuda.device(1), torch.cuda.stream(stream):
-        torch.cuda._sleep(BUSY_CYCLES)
+        torch.cuda._sleep(10 * BUSY_CYCLES)
     tensor.record_stream(stream)
+    address, live = tensor.data_ptr(), pool().stats().live_bytes
     del tensor
-    assert stream.query()
+    assert torch.empty(MIB, dtype=torch.uint8, device="cuda").data_ptr() != address
+    assert not stream.query(), "the free waited"
+    torch.cuda.empty_cache()
+    assert (stream.query(), pool().stats().live_bytes) == (True, live - MIB)

@@ -28,7 +28,8 @@ from torch_hooks import (
 import gpualloc
 from gpualloc.integrations.torch import _pools
 
-ALLOC, FREE_REQUESTED, FREE_COMPLETED, SEGMENT_MAP, SEGMENT_UNMAP, SNAPSHOT, OOM, ANNOTATION = 0, 1, 2, 5, 6, 7, 8, 31
+ALLOC, FREE_REQUESTED, FREE_COMPLETED, SEGMENT_MAP, SEGMENT_UNMAP, SNAPSHOT, OOM, ANNOTATE = 0, 1, 2, 5, 6, 7, 8, 9
+ANNOTATION = 31
 NO_STACKS, OF_LIVE_BLOCKS, OF_ALLOCATIONS, OF_EVERYTHING = range(4)
 
 notes = {}  # those not dropped yet: whether each has a stack
@@ -101,14 +102,33 @@ def test_a_snapshot_of_one_pool_id_even_during_its_capture(pool):
     free(ordinary), free(captured)
 
 
-def test_nothing_is_noted_while_the_history_is_off():
+def note_of(inside):
+    shown = []
+    hooks.show_note(inside, None, hooks.show_note.argtypes[-1](lambda _, note: shown.append(note)))
+    return shown
+
+
+def test_nothing_is_noted_while_the_history_is_off_but_live_blocks_keep_their_stacks():
     record()
     kept = allocate(100)
     record(False)
-    assert notes == {}
+    assert notes == {(note := snapshot().live[kept].note): True}
+    assert [note_of(kept + offset) for offset in (-1, 0, 99, 100)] == [[], [note], [note], []]
+    free(kept)
+    assert (notes, note_of(kept)) == ({}, [])
     before = next(numbers)
-    free(allocate(100)), free(kept), hooks.trim(), hooks.note_failure(1, 0, None, 0)
+    free(allocate(100)), hooks.trim(), hooks.note_failure(1, 0, None, 0)
     assert (snapshot().events, next(numbers)) == ([], before + 1)
+
+
+def test_a_live_block_can_be_annotated():
+    record()
+    ptr = allocate(100)
+    hooks.annotate_block(ptr, note := take_note(True))
+    hooks.annotate_block(ptr + 1, take_note(True))
+    (event,) = [event for event in snapshot().events if event.action == ANNOTATE]
+    assert (event.address, event.nbytes, event.note) == (ptr, 100, note)
+    free(ptr)
 
 
 def test_a_blocks_life(pool):

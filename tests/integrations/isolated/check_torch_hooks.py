@@ -1,7 +1,9 @@
 """The hooks below PyTorch's allocator class, called as it calls them: from C, without the GIL. Needs no PyTorch."""
 
+import contextlib
 import ctypes
 import functools
+import gc
 import os
 import random
 import sys
@@ -19,6 +21,7 @@ from torch_hooks import (
     MIB,
     OUT_OF_MEMORY,
     SMALL,
+    Placement,
     Usage,
     allocate,
     as_torchs,
@@ -44,7 +47,7 @@ def devices():
 def pool(monkeypatch, devices):
     with gpualloc.SimulatedDevice("1GiB") as device:
         monkeypatch.setattr(_pools, "resolve_device", devices.__getitem__)
-        monkeypatch.setattr(_pools, "_fractions", {})
+        monkeypatch.setattr(_pools, "fractions", {})
         devices[0] = device
         pool = gpualloc.Pool(device)
         gpualloc.set_default_pool(pool)
@@ -114,20 +117,69 @@ def test_another_librarys_bytes_are_neither_allocated_nor_available(pool):
     free(tensor)
 
 
-def test_tensors_take_the_threads_tag_and_sleeping_bytes_are_not_reserved(pool):
+def figures():
+    counted = usage()
+    return counted.bytes[ANY_SIZE].current, counted.reserved, counted.bytes[ANY_SIZE].peak, counted.peak_reserved
+
+
+def test_tensors_take_the_threads_tag_and_count_only_while_they_are_on_the_card(pool):
     with pool.tag("model"):
         tensor, array = allocate(4 * MIB), pool.allocate(8 * MIB)
     assert pool.stats("model").live_bytes == 12 * MIB
     pool.sleep("model")
-    assert (usage().bytes[ANY_SIZE].current, usage().reserved) == (4 * MIB, 0)
+    hooks.reset_peaks(0)
+    assert figures() == (0, 0, 0, 0)
+    pool.wake("model")
     free(tensor), array.free()
+    total = usage().bytes[ANY_SIZE]
+    assert (total.current, total.peak, total.allocated - total.freed) == (0, 4 * MIB, 0)
+
+
+def test_models_of_one_size_that_swap_places_unseen_are_told_apart(pool):
+    with pool.tag("tensors"):
+        tensor = allocate(64 * MIB)
+    with pool.tag("arrays"):
+        array = pool.allocate(64 * MIB)
+    pool.sleep("tensors")
+    assert figures()[:2] == (0, 0)
+    pool.sleep("arrays"), pool.wake("tensors")
+    assert figures()[:2] == (64 * MIB, 64 * MIB)
+    free(tensor), array.free()
+
+
+@pytest.mark.filterwarnings("ignore:.*spilled")
+@pytest.mark.parametrize("seed", range(2))
+def test_the_figures_and_their_peaks_mean_the_card(pool, seed):
+    draw, tensors, arrays = random.Random(seed), [], []
+    pool.limit, pool.spill = 64 * MIB, 512 * MIB
+    for _ in range(150):
+        tag, nbytes, step = draw.choice("ab"), draw.randint(1, 12 * MIB), draw.random()
+        with pool.tag(tag):
+            if step < 0.5:
+                tensors.append(allocate(nbytes))
+            elif step < 0.7:
+                arrays[:] = [*arrays[-2:], pool.allocate(nbytes)]
+        if step > 0.9:
+            pool.sleep(tag)
+        elif step > 0.8:
+            with contextlib.suppress(gpualloc.OutOfMemoryError):
+                pool.wake(tag)
+        if len(tensors) > 12:
+            free(tensors.pop(draw.randrange(12)))
+        allocated, reserved, most_allocated, most_reserved = figures()
+        assert 0 <= allocated <= reserved <= pool.stats().reserved_bytes
+        assert allocated <= most_allocated <= most_reserved and reserved <= most_reserved <= pool.limit
+    for ptr in tensors:
+        free(ptr)
+    arrays.clear()
+    assert figures()[0] == 0
 
 
 def test_a_tensor_spills_and_is_no_failure(pool):
     pool.limit, pool.spill = 8 * MIB, 8 * MIB
     with pytest.warns(RuntimeWarning, match="spilled 4.00 MiB"):
         tensor = allocate(12 * MIB)
-    assert usage().failures == 0
+    assert (usage().failures, *figures()) == (0, *[8 * MIB] * 4)
     allocate(6 * MIB, expect=OUT_OF_MEMORY)
     assert b"4.00 MiB has spilled" in hooks.message()
     free(tensor)
@@ -178,7 +230,7 @@ def test_any_thread_frees_the_blocks_of_any_device(devices):
 
 
 def test_peer_access_covers_the_pools_before_and_after_a_replacement(pool, devices, monkeypatch):
-    monkeypatch.setattr(_pools, "_peers", set())
+    monkeypatch.setattr(_pools, "_granted", set())
     peer = devices[1] = gpualloc.SimulatedDevice(ordinal=1)
     tensors = [allocate(8)]
     for _ in range(2):
@@ -190,6 +242,35 @@ def test_peer_access_covers_the_pools_before_and_after_a_replacement(pool, devic
         peer.default_stream.launch(lambda view: view.__setitem__(0, 5), SimpleNamespace(ptr=ptr, nbytes=8))
         peer.synchronize()
         assert (ctypes.string_at(ptr, 1), free(ptr)) == (b"\5", 8)
+
+
+def test_emptying_the_cache_waits_for_a_peer_that_still_reads(pool, devices, monkeypatch):
+    monkeypatch.setattr(_pools, "_granted", set())
+    peer = devices[1] = gpualloc.SimulatedDevice(ordinal=1)
+    assert hooks.grant_peer(0, 1) == DONE
+    ptr, seen, reader = allocate(64 * MIB), [], peer.stream()
+    ctypes.memset(ptr, 7, 1)
+    reader.launch(lambda view: seen.append(view[0]), SimpleNamespace(ptr=ptr, nbytes=8))
+    free(ptr)
+    assert hooks.trim() == DONE
+    reader.synchronize()
+    assert (seen, pool.stats().reserved_bytes) == ([7], 0)
+
+
+def test_a_freed_range_is_made_live_again_by_its_address(pool):
+    def allocate_at(address, nbytes):
+        return hooks.allocate_at(0, Placement(address, nbytes, None))
+
+    assert hooks.enter_space(0, 3, as_torchs(None)) == DONE
+    free(start := allocate(40 * MIB, space=3))
+    hooks.leave_space(0, 3)
+    assert allocate_at(start + 8 * MIB, MIB) == DONE
+    assert allocate_at(start + 8 * MIB, MIB) == allocate_at(start, 9 * MIB) == allocate_at(4096, 8) == FAILED
+    assert b"not a free range" in hooks.message()
+    assert free(start + 8 * MIB) == MIB
+    hooks.release_space(0, 3)
+    free(ordinary := allocate(4096))
+    assert (allocate_at(ordinary, 4096), free(ordinary)) == (DONE, 4096)
 
 
 def test_a_block_goes_back_to_its_own_pool_after_the_default_changes(pool):
@@ -238,13 +319,147 @@ def test_an_error_in_the_callback_is_passed_on(pool):
     free(held)
 
 
-def test_the_fraction_is_the_limit_but_never_above_the_configured_one(pool, monkeypatch):
+def test_the_fraction_counts_only_torchs_memory_and_refuses_nobody_elses(pool):
     assert ask(hooks.get_fraction, c_double).value == 1
+    tensor = allocate(56 * MIB)
     hooks.set_fraction(0, 0.25)
-    assert pool.limit == ask(hooks.largest_allocatable, c_size_t).value == 256 * MIB
-    monkeypatch.setitem(defaults._settings, "limit", "50%")
-    hooks.set_fraction(0, 0.75)
-    assert ask(hooks.get_fraction, c_double).value == 0.5
+    with pool.allocate(400 * MIB):
+        assert (pool.limit, ask(hooks.largest_allocatable, c_size_t).value) == (None, 200 * MIB)
+        allocate(200 * MIB + 1, expect=OUT_OF_MEMORY)
+        assert hooks.message().startswith(b"CUDA out of memory. Tried to allocate 200.00 MiB. GPU 0 has a total")
+        assert b"56.00 MiB held and a limit of 256.00 MiB" in hooks.message()
+        free(allocate(200 * MIB))
+    assert (usage().failures, usage().reserved, usage().peak_reserved) == (1, 256 * MIB, 256 * MIB)
+    free(tensor)
+
+
+def test_the_pools_limit_holds_whatever_the_fraction(pool):
+    pool.limit = 512 * MIB
+    for fraction in (0.75, 1):
+        hooks.set_fraction(0, fraction)
+        assert ask(hooks.get_fraction, c_double).value == 0.5
+        for _ in range(2):  # a request that failed is not charged
+            allocate(513 * MIB, expect=OUT_OF_MEMORY)
+            assert b"a limit of 512.00 MiB" in hooks.message()
+
+
+def test_the_fraction_outlasts_the_default_pool(pool):
+    hooks.set_fraction(0, 0.25)
+    tensor = allocate(200 * MIB)
+    allocate_first(pool, 100 * MIB, expect=OUT_OF_MEMORY)
+    assert figures()[:2] == (200 * MIB, 200 * MIB)
+    free(tensor)
+
+
+class Cycle:
+    def __init__(self, ptr):
+        self.ptr, self.itself = ptr, self
+
+    def __del__(self):
+        free(self.ptr)
+
+
+def test_the_fraction_refuses_only_after_the_collector_and_the_callback(pool):
+    hooks.set_fraction(0, 0.25)
+    cache, asked = [allocate(64 * MIB) for _ in range(3)], []
+    pool.on_out_of_memory = lambda pool, nbytes: asked.append(nbytes) or (bool(cache) and free(cache.pop()))
+    gc.disable()
+    try:
+        Cycle(allocate(64 * MIB))
+        first = allocate(64 * MIB)
+    finally:
+        gc.enable()
+    assert asked == []
+    second = allocate(128 * MIB)
+    assert (asked, len(cache)) == ([128 * MIB] * 2, 1)
+    allocate(257 * MIB, expect=OUT_OF_MEMORY)
+    assert len(cache) == 1, "nothing is given up for a request that can never fit"
+    pool.on_out_of_memory = lambda pool, nbytes: allocate(8, expect=OUT_OF_MEMORY) or True
+    allocate(8, expect=OUT_OF_MEMORY)
+    pool.on_out_of_memory = lambda pool, nbytes: 1 / 0
+    allocate(8, expect=FAILED)
+    for ptr in (first, second, *cache):
+        free(ptr)
+
+
+def test_the_fraction_calls_no_remedy_during_a_capture(pool):
+    hooks.set_fraction(0, 0.125)
+    stream, tensor = pool.device.stream(), allocate(100 * MIB)
+    pool.on_out_of_memory = lambda pool, nbytes: 1 / 0
+    with stream.capture():
+        allocate(100 * MIB, stream, space=2, expect=OUT_OF_MEMORY)
+        free(allocate(MIB, stream, space=2))
+    free(tensor)
+
+
+def test_what_is_cached_for_torch_stays_under_the_fraction_but_anothers_cache_is_kept(pool):
+    pool.slack = 10
+    free(allocate(512 * MIB))
+    hooks.set_fraction(0, 0.25)
+    assert pool.stats().reserved_bytes <= 256 * MIB
+    for size in range(100, 250, 30):
+        stream = pool.device.stream()
+        tensor = allocate(size * MIB, stream)
+        stream.launch(lambda: None)
+        free(tensor)
+        assert pool.stats().reserved_bytes <= 256 * MIB
+    pool.allocate(600 * MIB).free()
+    free(allocate(MIB))
+    assert pool.stats().reserved_bytes >= 600 * MIB
+
+
+def test_sleeping_tensors_leave_room_under_the_fraction(pool):
+    hooks.set_fraction(0, 0.25)
+    with pool.tag("first"):
+        first = allocate(200 * MIB)
+    pool.sleep("first")
+    free(allocate(200 * MIB))
+    pool.wake("first")
+    allocate(200 * MIB, expect=OUT_OF_MEMORY)
+    free(first)
+
+
+def test_the_fraction_counts_the_free_ranges_of_private_pools(pool):
+    hooks.set_fraction(0, 80 / 1024)
+    keeps, lends = 3, 5
+    for space in (keeps, lends):
+        assert hooks.enter_space(0, space, as_torchs(None)) == DONE
+        for _ in range(3):
+            free(address := allocate(40 * MIB, space=space))
+        hooks.leave_space(0, space)
+    allocate(30 * MIB, expect=OUT_OF_MEMORY)
+    hooks.set_lending(0, lends, True)
+    assert allocate(30 * MIB) == address
+    allocate(30 * MIB, expect=OUT_OF_MEMORY)
+    free(address)
+    for space in (keeps, lends):
+        hooks.release_space(0, space)
+    free(allocate(80 * MIB))
+
+
+def test_the_fraction_is_shared_with_torchs_own_allocator(pool):
+    assert ask(hooks.fraction_outside, c_double).value == 1
+    hooks.set_fraction(0, 0.25)
+    hooks.count_outside(0, 200 * MIB)
+    try:
+        allocate(57 * MIB, expect=OUT_OF_MEMORY)
+        cache = [allocate(56 * MIB)]
+        assert int(ask(hooks.fraction_outside, c_double).value * 1024 * MIB) == 200 * MIB
+        pool.on_out_of_memory = lambda pool, nbytes: free(cache.pop())
+        assert hooks.make_room(0, 20 * MIB, None) == DONE
+        assert int(ask(hooks.fraction_outside, c_double).value * 1024 * MIB) == 256 * MIB
+    finally:
+        hooks.count_outside(0, -200 * MIB)
+
+
+def test_threads_cannot_pass_the_fraction_together(pool):
+    def take(_):
+        return ptr.value if hooks.allocate(100 * MIB, 0, as_torchs(None), 0, ptr := c_void_p()) == DONE else None
+
+    hooks.set_fraction(0, 0.25)
+    with ThreadPoolExecutor(8) as threads:
+        tensors = list(filter(None, threads.map(take, range(8))))
+    assert [free(ptr) for ptr in tensors] == [100 * MIB] * 2
 
 
 def allocate_first(pool, nbytes, **options):
@@ -258,7 +473,8 @@ def allocate_first(pool, nbytes, **options):
 def test_a_fraction_in_the_environment_holds(pool, monkeypatch, variable, text):
     monkeypatch.setenv("PYTORCH_ALLOC_CONF", "per_process_memory_fraction:0.5")
     monkeypatch.setenv(variable, f"roundup_power2_divisions:[256:1,>:2], per_process_memory_fraction :{text},")
-    assert allocate_first(pool, 257 * MIB, expect=OUT_OF_MEMORY)[0].limit == 256 * MIB
+    assert allocate_first(pool, 256 * MIB + 1, expect=OUT_OF_MEMORY)[0].limit is None
+    free(allocate(256 * MIB))
 
 
 def test_a_fraction_in_the_environment_never_raises_a_limit(pool, monkeypatch):
@@ -322,7 +538,8 @@ def test_caching_goes_off_and_on_again_with_tensors_alive_and_the_fraction_follo
         assert (usage().bytes[ANY_SIZE].current, usage().reserved) == (1000, pool.stats().reserved_bytes)
         assert hooks.set_caching(True) == DONE
         again = allocate(2000)
-        assert (pool.stats().live_bytes, pool.limit) == (3000, 512 * MIB)
+        allocate(507 * MIB, expect=OUT_OF_MEMORY)
+        assert pool.stats().live_bytes == 3000
         assert [free(cached), free(uncached), free(again)] == [1000, 5 * MIB, 2000]
         assert _pools.uncached[0].stats().reserved_bytes == 0 < pool.stats().reserved_bytes
     finally:

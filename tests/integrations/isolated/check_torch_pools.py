@@ -92,8 +92,32 @@ def test_a_mempools_own_allocator_supplies_and_takes_back_its_segments():
 
 
 @pytest.mark.mempools
-def test_a_checkpoint_makes_a_dead_tensors_block_live_again():
-    private = torch.cuda.MemPool()
+def test_the_fraction_counts_a_pool_that_is_left_to_pytorchs_allocator():
+    private = torch.cuda.MemPool(no_split=True)
+    gc.collect()
+    torch.cuda.empty_cache()
+    cap = torch.cuda.memory_allocated() + 300 * MIB
+    torch.cuda.set_per_process_memory_fraction(cap / torch.cuda.mem_get_info()[1])
+    try:
+        ordinary = empty(200 * MIB)
+        with torch.cuda.use_mem_pool(private):
+            with pytest.raises(torch.OutOfMemoryError):
+                empty(200 * MIB)
+            del ordinary
+            empty(200 * MIB)
+        with pytest.raises(torch.OutOfMemoryError, match="per_process_memory_fraction"):
+            empty(200 * MIB)
+        del private
+        gc.collect()
+        empty(200 * MIB)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+@pytest.mark.mempools
+@pytest.mark.parametrize("no_split", [False, True])
+def test_a_checkpoint_makes_a_dead_tensors_block_live_again(no_split):
+    private = torch.cuda.MemPool(no_split=no_split)
     with torch.cuda.use_mem_pool(private):
         address = (tensor := empty(5 * MIB)).data_ptr()
     state = torch._C._cuda_getCheckpointState(0, private.id)

@@ -1,5 +1,5 @@
 # The hot path: PyTorch's allocations, frees and recorded streams.
-# Each call takes one lock, once: that of its device's ledger.
+# Each call takes one lock, once: that of its device's ledger. Under a cap, an allocation takes it twice.
 
 
 cdef extern from * nogil:
@@ -24,34 +24,62 @@ cdef public Outcome ga_torch_allocate(size_t nbytes, int device, Stream stream, 
     if unlikely(atomic_load(&entry.source.awaits_returns)):
         collect_returns(entry.source)
     cdef Request request = Request(<PoolState*>entry.source.handle, NULL, space, nbytes, stream.handle, &entry.block, 0)
-    cdef int status = attempt(&request)
-    if status == GA_OUT_OF_MEMORY and space == 0:
-        space = private_borrow(request.pool, nbytes, stream.handle, request.out)
-        status = GA_OK if space != 0 else status
-    if status != GA_OK:
+    cdef size_t prepaid = 0, reserved = 0
+    cdef int status = GA_OK
+    entry.stream, entry.space = stream.handle, space
+    if unlikely(glimpse(&ledger.cap) != SIZE_MAX):
+        reserved = reserved_by(request.pool)
+        notice_departures(ledger, entry.source)
+        if charge(ledger, nbytes, 0) or charge(ledger, nbytes, settle(ledger, space)):
+            prepaid = nbytes
+        elif not borrow(&request, &entry):
+            prepaid, outcome = nbytes, charge_or_refuse(&request, ledger, entry.source)
+            if outcome != DONE:
+                return outcome
+    if entry.space == space:
+        status = attempt(&request)
+    if unlikely(status != GA_OK) and not (status == GA_OUT_OF_MEMORY and borrow(&request, &entry)):
         outcome = recover(&request, status, entry.source, ledger)
         if outcome != DONE:
+            refund(ledger, prepaid)
             return outcome
     ptr[0] = entry.block.ptr
-    entry.stream, entry.space = stream.handle, space
-    admit(ledger, &entry, stream.immortal)
+    admit(ledger, &entry, stream.immortal, prepaid)
+    if prepaid != 0 and unlikely(reserved_by(request.pool) > reserved):
+        shed_cache(ledger, entry.source, reserved)
     return DONE
+
+
+cdef bint borrow(Request* request, Entry* entry) noexcept nogil:
+    """For an ordinary request that would fail: from a MemPool with `use_on_oom`."""
+    if request.graph_space == 0:
+        entry.space = private_borrow(request.pool, request.nbytes, request.stream, request.out)
+    return entry.space != request.graph_space
 
 
 cdef void collect_returns(Source* source) noexcept nogil:
     atomic_store(&source.awaits_returns, pool_collect_returns(<PoolState*>source.handle))
 
 
-cdef void admit(Ledger* ledger, Entry* entry, bint is_immortal) noexcept nogil:
-    entry.is_recorded = False
+cdef inline void admit(Ledger* ledger, Entry* entry, bint is_immortal, size_t prepaid) noexcept nogil:
+    """For a block that a pool has handed out."""
+    entry.is_recorded, entry.is_noted = False, is_watched()
+    notice_departures(ledger, entry.source)
     lock_ledger(ledger)
     ledger.entries[0][<uintptr_t>entry.block.ptr] = entry[0]
-    if not entry.source.is_uncached:    # PyTorch's statistics are its cache's
-        count(&ledger.usage, entry.block.nbytes, 1)
+    ledger.charged += count_entry(ledger, entry, 1) - prepaid
     count_growth(&ledger.usage, entry.source)
     unlock_and_attach(ledger, entry.source, Stream(entry.stream, is_immortal))
-    if unlikely(is_watched()):
+    if unlikely(entry.is_noted):
         note_allocation(ledger, entry)
+
+
+cdef inline size_t count_entry(Ledger* ledger, Entry* entry, int sign) noexcept nogil:
+    """Gives its bytes on the card."""
+    cdef size_t on_card = bytes_on_card(entry.source, entry.block.ptr, entry.block.nbytes)
+    if not entry.source.is_uncached:    # PyTorch's statistics are its cache's
+        count(&ledger.usage, entry.block.nbytes, on_card, sign)
+    return on_card
 
 
 cdef public size_t ga_torch_free(void* ptr, int* device) noexcept nogil:
@@ -60,14 +88,18 @@ cdef public size_t ga_torch_free(void* ptr, int* device) noexcept nogil:
     cdef Ledger* ledger = lock_owner(ptr, &entry)
     if ledger == NULL:
         return 0
-    if unlikely(is_watched()):
+    if unlikely(entry.is_noted or is_watched() or has_new_departures(entry.source)):
         unlock_ledger(ledger)
-        note_free(ledger, &entry)
+        notice_departures(ledger, entry.source)
+        if entry.is_noted or is_watched():
+            note_free(ledger, &entry)
         lock_ledger(ledger)
     cdef size_t nbytes = entry.block.nbytes
     ledger.entries.erase(<uintptr_t>ptr)
-    if not entry.source.is_uncached:
-        count(&ledger.usage, nbytes, -1)
+    ledger.charged -= count_entry(ledger, &entry, -1)
+    if unlikely(entry.space != 0):
+        ledger.set_aside += nbytes
+        ledger.charged += nbytes
     unlock_ledger(ledger)
     device[0] = ledger.device
     # A destructor cannot raise. Any other failure is the device's, and PyTorch meets it at its next call.
@@ -77,7 +109,7 @@ cdef public size_t ga_torch_free(void* ptr, int* device) noexcept nogil:
         collect_returns(entry.source)
     if entry.source.is_uncached:
         pool_trim(<PoolState*>entry.source.handle, 0, &released)
-        count_all_growth(ledger)
+        catch_up(ledger)
     return nbytes
 
 
@@ -143,13 +175,10 @@ cdef int reclaim(pool, size_t nbytes) except -1:
 cdef Outcome recover(Request* request, int status, Source* source, Ledger* ledger) noexcept with gil:
     try:
         status = retry(request, status, reclaim, <object>source.pool)
-        lock_ledger(ledger)
-        ledger.usage.retries += request.retries
-        ledger.usage.failures += status == GA_OUT_OF_MEMORY
-        unlock_ledger(ledger)
+        count_shortage(ledger, request.retries, status == GA_OUT_OF_MEMORY)
         ga_check(status)
     except OutOfMemoryError as error:
-        return fail_to_allocate(error, ledger.device, request.pool.context.total_bytes)
+        return fail_to_allocate(error, request.nbytes, ledger.device, error.device_free_bytes, request.pool)
     except BaseException as error:
         return fail(error)
     return DONE

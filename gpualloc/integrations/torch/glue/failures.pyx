@@ -25,13 +25,13 @@ cdef Outcome fail(BaseException error) noexcept:
     return FAILED
 
 
-cdef Outcome fail_to_allocate(error, int device, size_t card_bytes) noexcept:
+cdef Outcome fail_to_allocate(why, asked, int device, free_bytes, PoolState* pool) noexcept:
     """Programs that shrink their batches look for PyTorch's own first words, and read the sizes from them."""
-    asked, free = error.requested_bytes, error.device_free_bytes
+    total = torch_size(pool.context.total_bytes)
     text = "more than 1EB memory" if asked >= 1 << 60 else torch_size(asked)
     text = (
-        f"CUDA out of memory. Tried to allocate {text}. GPU {device} has a total capacity of {torch_size(card_bytes)} "
-        f"of which {torch_size(free)} is free. {error}"
+        f"CUDA out of memory. Tried to allocate {text}. GPU {device} has a total capacity of {total} "
+        f"of which {torch_size(free_bytes)} is free. {why}"
     )
     thread_message.assign(<bytes>text.encode(errors="replace"))
     return OUT_OF_MEMORY

@@ -17,7 +17,6 @@ cdef extern from * nogil:
 
 ctypedef pair[Event, SharedNote] Kept
 ctypedef deque[Kept] Ring
-ctypedef ordered_map[uintptr_t, uintptr_t] Segments     # end to start, so `upper_bound` finds an address's segment
 
 # Taken before any ledger's or pool's lock, and never held while waiting for the GIL. It guards all that follows.
 cdef pthread_mutex_t history_mutex
@@ -27,7 +26,7 @@ cdef bint is_tracked = False
 # Never destroyed, because PyTorch frees tensors from its static destructors.
 cdef vector[Ring]* rings = new vector[Ring](MAX_DEVICES + 1)    # the last is for annotations
 cdef vector[Segments]* told = new vector[Segments](MAX_DEVICES)
-cdef unordered_map[uintptr_t, SharedNote]* live_notes = new unordered_map[uintptr_t, SharedNote]()
+cdef ordered_map[uintptr_t, SharedNote]* live_notes = new ordered_map[uintptr_t, SharedNote]()
 
 
 cdef void lock_history() noexcept nogil:
@@ -46,7 +45,6 @@ cdef public void ga_torch_record_history(const Witness* witness, HistorySettings
     history.most_events = max(settings.most_events, <size_t>1)
     if not settings.is_on:
         history.stacks = NO_STACKS
-        live_notes.clear()
     for number in range(rings.size()):
         shorten(&rings[0][number], history.most_events if settings.is_on and not settings.clears else 0)
     update_watcher(witness)
@@ -85,7 +83,7 @@ cdef SharedNote take_note(Stacks least) noexcept nogil:
 
 
 cdef void note_allocation(Ledger* ledger, const Entry* entry) noexcept nogil:
-    """This and the next two: only while it is watched, and with no lock held. The block is in its ledger."""
+    """This and the next two: only once it has been watched, and with no lock held. The block is in its ledger."""
     cdef SharedNote note = take_note(OF_LIVE_BLOCKS)
     cdef uintptr_t address = <uintptr_t>entry.block.ptr
     lock_history()
@@ -135,6 +133,28 @@ cdef public void ga_torch_annotate(int device, void* note) noexcept nogil:
     lock_history()
     keep(&rings.back(), Event(ANNOTATION, device, 0, 0, NULL, 0, now(), note, False),
          SharedNote(note, the_witness.drop_note))
+    unlock_history()
+
+
+cdef public void ga_torch_annotate_block(void* ptr, void* note) noexcept nogil:
+    cdef SharedNote shared = SharedNote(note, the_witness.drop_note)
+    cdef Entry entry
+    cdef Ledger* ledger = lock_owner(ptr, &entry)
+    if ledger != NULL:
+        unlock_ledger(ledger)
+        lock_history()
+        tell(ANNOTATE, ledger.device, <uintptr_t>ptr, entry.block.nbytes, &entry, shared)
+        unlock_history()
+
+
+cdef public void ga_torch_show_note(const void* inside, void* self,
+                                    void (*show)(void* self, void* note) noexcept nogil) noexcept nogil:
+    cdef Entry entry
+    lock_history()
+    found = live_notes.upper_bound(<uintptr_t>inside)
+    if found != live_notes.begin() and find_entry(<void*>dereference(predecrement(found)).first, &entry):
+        if <uintptr_t>inside - <uintptr_t>entry.block.ptr < entry.block.nbytes:
+            show(self, dereference(found).second.get())
     unlock_history()
 
 

@@ -3,13 +3,16 @@
 cdef enum:
     MAX_DEVICES = 128               # PyTorch's device index is a signed byte
 
+ctypedef ordered_map[uintptr_t, uintptr_t] Segments     # end to start, so `upper_bound` finds an address's segment
+
 cdef struct Source:                 # a pool that PyTorch has drawn on, at hand without the GIL. Never freed
     PyObject* pool
     ga_pool* handle
     bint is_uncached                # each free then goes on to the driver
     Source* older
     int awaits_returns              # see engine/returns.pxd. Atomic, and a lost update only puts those off
-    size_t seen_reserved, seen_moves    # the pool's counters at the last look, under the ledger's lock
+    size_t seen_reserved, seen_moves, seen_departures   # the pool's counters at the last look, under the ledger's lock
+    Segments* departed              # its pages that were then off the card; NULL if none were
 
 cdef struct Entry:
     BlockHandle block
@@ -17,6 +20,7 @@ cdef struct Entry:
     void* stream
     uint64_t space
     bint is_recorded                # on another stream than its own
+    bint is_noted                   # the history may have its stack, even after it has been switched off
 
 cdef struct Ledger:                 # never freed, because PyTorch frees tensors from its static destructors
     int device
@@ -27,6 +31,9 @@ cdef struct Ledger:                 # never freed, because PyTorch frees tensors
     unordered_map[uintptr_t, Entry]* entries        # PyTorch frees by address alone
     unordered_map[uintptr_t, uintptr_t]* attached   # stream to source
     Usage usage
+    size_t cap, charged             # see cap.pyx. The cap is SIZE_MAX if there is none
+    size_t set_aside                # of the charge: at least the free ranges of private pools. Their reuse is not seen
+    size_t outside                  # of the charge: what PyTorch's own allocator has reserved
 
 cdef Ledger* ledgers[MAX_DEVICES]
 
@@ -67,14 +74,14 @@ cdef inline void unlock_ledger(Ledger* ledger) noexcept nogil:
 cdef Ledger storage[MAX_DEVICES]
 cdef Ledger* newest = NULL
 cdef pthread_mutex_t opening
-cdef list _kept = _pools.pools_used        # a C variable keeps them to the very end of the process, as tensors may need
+cdef list _kept = _pools.pools_used     # a C variable keeps them to the very end of the process, as tensors may need
 
 
 cdef Ledger* open_ledger(int device) noexcept nogil:
     cdef Ledger* ledger = &storage[device]
     pthread_mutex_lock(&opening)
     if ledgers[device] == NULL:
-        ledger.device, ledger.older = device, newest
+        ledger.device, ledger.older, ledger.cap = device, newest, SIZE_MAX
         ledger.entries = new unordered_map[uintptr_t, Entry]()
         ledger.attached = new unordered_map[uintptr_t, uintptr_t]()
         pthread_mutex_init(&ledger.mutex, NULL)
@@ -92,10 +99,17 @@ cdef Outcome find_source(Ledger* ledger, Source** source) noexcept with gil:
     try:
         with locked():              # so that a replacement comes wholly before or after
             source[0] = source_for(ledger, _pools.pool_of(ledger.device))
+            set_cap(ledger, _pools.cap_of(ledger.device) if _pools.fraction_of(ledger.device) < 1 else SIZE_MAX)
             store_pointer(&ledger.source, source[0])
     except BaseException as error:
         return fail(error)
     return DONE
+
+
+cdef void set_cap(Ledger* ledger, size_t cap) noexcept nogil:
+    lock_ledger(ledger)
+    ledger.cap = cap
+    unlock_ledger(ledger)
 
 
 cdef Source* source_for(Ledger* ledger, Pool pool) except NULL:

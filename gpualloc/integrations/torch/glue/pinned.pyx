@@ -54,7 +54,7 @@ cdef public Outcome ga_torch_pin(size_t nbytes, int device, void** ptr) noexcept
         return fail_with_status(status)
     lock_pinned()
     pinned_blocks[0][<uintptr_t>block.ptr] = block
-    count(&pinned_usage, nbytes, 1)
+    count(&pinned_usage, nbytes, nbytes, 1)
     count_growth(&pinned_usage, &pinned_source)
     unlock_pinned()
     ptr[0] = block.ptr
@@ -82,7 +82,7 @@ cdef public void ga_torch_unpin(void* ptr) noexcept nogil:
     cdef BlockHandle block = block_around(ptr)
     if block.ptr != NULL:
         pinned_blocks.erase(<uintptr_t>block.ptr)
-        count(&pinned_usage, block.nbytes, -1)
+        count(&pinned_usage, block.nbytes, block.nbytes, -1)
     unlock_pinned()
     if block.ptr != NULL:
         pool_free(pinned_pool(), &block)     # a destructor cannot raise, and PyTorch meets the failure at its next call
@@ -121,7 +121,7 @@ cdef public void ga_torch_pinned_usage(Usage* out) noexcept nogil:
     lock_pinned()
     if has_pool:
         count_growth(&pinned_usage, &pinned_source)
-        count_reserved(&pinned_usage, &counters)
+        count_reserved(&pinned_usage, &counters, counters.reserved_bytes - counters.live_bytes, 1LL << 62)
     out[0] = pinned_usage
     unlock_pinned()
 

@@ -107,5 +107,30 @@ cdef public Outcome ga_torch_restore(int device, uint64_t space, const Placement
         if status != OK:
             return fail_with_status(status)
         entry.stream = block.stream
-        admit(ledger, &entry, False)
+        admit(ledger, &entry, False, 0)
     return DONE
+
+
+cdef public Outcome ga_torch_allocate_at(int device, const Placement* block) noexcept nogil:
+    cdef Entry entry
+    cdef vector[Piece] pieces
+    cdef Piece piece
+    cdef void* ptr
+    if not is_device(device):
+        return refuse_device()
+    cdef Ledger* ledger = ledger_of(device)
+    entry.stream, entry.space, entry.source = block.stream, 0, <Source*>NULL
+    lay_out(ledger, 0, &pieces)
+    for piece in pieces:
+        if <uintptr_t>block.address - piece.address < piece.size and piece.space != 0:
+            entry.space, entry.source = piece.space, source_holding(ledger, piece.space)
+    if entry.source == NULL:        # ordinary memory cannot be claimed, but a request often gets the range just freed
+        outcome = ga_torch_allocate(block.nbytes, device, Stream(block.stream, False), 0, &ptr)
+        if outcome != DONE or ptr == block.address:
+            return outcome
+        ga_torch_free(ptr, &device)
+    elif private_claim(<PoolState*>entry.source.handle, entry.space, <uintptr_t>block.address, block.nbytes,
+                       block.stream, NULL, &entry.block) == OK:
+        admit(ledger, &entry, False, 0)
+        return DONE
+    return refuse("gpualloc: that address is not a free range of that size, in a graph pool or a MemPool")

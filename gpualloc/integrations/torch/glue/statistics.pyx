@@ -2,13 +2,22 @@
 # Asking about a device that PyTorch has not used must not create a context there.
 
 
-cdef void count_all_growth(Ledger* ledger) noexcept nogil:
-    cdef Source* source = newest_source(ledger)
+cdef void count_shortage(Ledger* ledger, int retries, bint has_failed) noexcept nogil:
     lock_ledger(ledger)
-    while source != NULL:
-        count_growth(&ledger.usage, source)
-        source = source.older
+    ledger.usage.retries += retries
+    ledger.usage.failures += has_failed
     unlock_ledger(ledger)
+
+
+cdef void catch_up(Ledger* ledger) noexcept nogil:
+    """With what the pools have done since PyTorch's last call."""
+    cdef Source* source = newest_source(ledger)
+    while source != NULL:
+        notice_departures(ledger, source)
+        lock_ledger(ledger)
+        count_growth(&ledger.usage, source)
+        unlock_ledger(ledger)
+        source = source.older
 
 
 cdef public Outcome ga_torch_usage(int device, Usage* out) noexcept nogil:
@@ -24,23 +33,32 @@ cdef public Outcome ga_torch_usage(int device, Usage* out) noexcept nogil:
         while source != NULL and source.is_uncached:
             source = source.older
     cdef bint has_pool = source != NULL and pool_counters(<PoolState*>source.handle, &counters) == GA_OK
-    cdef Usage* own = &ledger.usage
-    count_all_growth(ledger)
+    cdef int64_t spare = spare_bytes(<PoolState*>source.handle, &counters) if has_pool else 0
+    catch_up(ledger)
     lock_ledger(ledger)
     if has_pool:
-        count_reserved(own, &counters)
-    out[0] = own[0]
+        count_reserved(&ledger.usage, &counters, spare, min(ledger.cap - min(ledger.cap, ledger.outside), 1ULL << 62))
+    out[0] = ledger.usage
     unlock_ledger(ledger)
     return DONE
 
 
-cdef void count_reserved(Usage* own, const Counters* pool) noexcept nogil:
-    """Leaves out the other libraries' live bytes, since callers take reserved less allocated to be available."""
+cdef size_t spare_bytes(PoolState* pool, const Counters* counters) noexcept nogil:
+    """What the pool has on the card besides live blocks. Its counters can tell only while those are all there."""
+    cdef PoolUsage usage
+    cdef size_t spare = counters.reserved_bytes - min(counters.reserved_bytes, counters.live_bytes)
+    if glimpse(&pool.away_bytes) != 0 and pool_usage(pool, NULL, &usage) == OK:
+        return max(spare, usage.idle_bytes + usage.pending_bytes + usage.graph_bytes)
+    return spare
+
+
+cdef void count_reserved(Usage* own, const Counters* pool, int64_t spare, int64_t cap) noexcept nogil:
+    """Callers take reserved less allocated to be available. Others' blocks are not, nor is what passes a cap."""
     cdef Tally* tensors = &own.bytes[<int>ANY_SIZE]
-    cdef int64_t others = <int64_t>pool.live_bytes - tensors.current
-    own.reserved = max(<int64_t>pool.reserved_bytes - others, 0)   # the others' bytes may be asleep
+    own.reserved = max(min(tensors.current + spare, cap), tensors.current)
     # What the others held at the pool's peak is not known, so the present figure stands in for it.
-    own.peak_reserved = max(own.peak_reserved, <int64_t>pool.peak_reserved_bytes - others, tensors.peak)
+    cdef int64_t peak = tensors.current + spare + <int64_t>(pool.peak_reserved_bytes - pool.reserved_bytes)
+    own.peak_reserved = max(own.peak_reserved, min(peak, cap), tensors.peak)
 
 
 cdef void forget_totals(Usage* own) noexcept nogil:
@@ -60,7 +78,7 @@ cdef public Outcome ga_torch_reset_totals(int device) noexcept nogil:
     if not is_device(device):
         return refuse_device()
     cdef Ledger* ledger = ledger_of(device)
-    count_all_growth(ledger)
+    catch_up(ledger)
     lock_ledger(ledger)
     forget_totals(&ledger.usage)
     unlock_ledger(ledger)
@@ -71,6 +89,8 @@ cdef public Outcome ga_torch_reset_peaks(int device) noexcept with gil:
     if not is_device(device):
         return refuse_device()
     cdef Ledger* ledger = ledger_of(device)
+    with nogil:
+        catch_up(ledger)
     lock_ledger(ledger)
     forget_peaks(&ledger.usage)
     unlock_ledger(ledger)
@@ -84,21 +104,17 @@ cdef public Outcome ga_torch_reset_peaks(int device) noexcept with gil:
 cdef enum:
     LARGEST_SMALL_BLOCK = 1 << 20   # where PyTorch's statistics divide small from large
 
-cdef extern from * nogil:
-    """
-    __attribute__((no_sanitize("thread"))) static inline size_t ga_glimpse(const size_t* counter) {
-        return *(const volatile size_t*)counter;
-    }
-    """
-    size_t glimpse "ga_glimpse"(const size_t* counter)      # without its lock: a change missed now is seen next time
+
+cdef inline int size_class(size_t nbytes) noexcept nogil:
+    return SMALL if nbytes <= <size_t>LARGEST_SMALL_BLOCK else LARGE
 
 
-cdef inline void count(Usage* usage, size_t nbytes, int sign) noexcept nogil:
-    cdef int size = SMALL if nbytes <= <size_t>LARGEST_SMALL_BLOCK else LARGE
+cdef inline void count(Usage* usage, size_t nbytes, size_t counted_bytes, int sign) noexcept nogil:
+    cdef int size = size_class(nbytes)
     add(&usage.blocks[<int>ANY_SIZE], sign)
     add(&usage.blocks[size], sign)
-    add(&usage.bytes[<int>ANY_SIZE], sign * <int64_t>nbytes)
-    add(&usage.bytes[size], sign * <int64_t>nbytes)
+    add(&usage.bytes[<int>ANY_SIZE], sign * <int64_t>counted_bytes)
+    add(&usage.bytes[size], sign * <int64_t>counted_bytes)
 
 
 cdef inline void count_growth(Usage* usage, Source* source) noexcept nogil:

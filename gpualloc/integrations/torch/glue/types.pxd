@@ -40,6 +40,7 @@ cdef extern from "integrations/torch/hooks.h" namespace "gpualloc" nogil:
         SEGMENT_UNMAP
         SNAPSHOT
         OOM
+        ANNOTATE
         ANNOTATION
 
     enum Stacks:

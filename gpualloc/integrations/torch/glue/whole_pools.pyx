@@ -8,35 +8,11 @@ cdef public Outcome ga_torch_trim() noexcept with gil:
         return fail(error)
     cdef Ledger* ledger = newest_ledger()
     while ledger != NULL:
-        count_all_growth(ledger)
+        catch_up(ledger)
         if is_watched():
             with nogil:
                 note_trim(ledger)
         ledger = ledger.older
-    return DONE
-
-
-cdef public Outcome ga_torch_largest_allocatable(int device, size_t* nbytes) noexcept with gil:
-    try:
-        nbytes[0] = _pools.pool_of(device).largest_allocatable()
-    except BaseException as error:
-        return fail(error)
-    return DONE
-
-
-cdef public Outcome ga_torch_get_fraction(int device, double* fraction) noexcept with gil:
-    try:
-        fraction[0] = _pools.get_fraction(device)
-    except BaseException as error:
-        return fail(error)
-    return DONE
-
-
-cdef public Outcome ga_torch_set_fraction(int device, double fraction) noexcept with gil:
-    try:
-        _pools.set_fraction(device, fraction)
-    except BaseException as error:
-        return fail(error)
     return DONE
 
 

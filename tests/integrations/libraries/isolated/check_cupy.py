@@ -123,8 +123,13 @@ def test_cupys_pool_object_reports_and_controls_ours(pool):
     assert pool.stats().reserved_bytes == 0
     assert face.get_limit() == LIMIT
     face.set_limit(size=32 * MIB)
-    with pytest.raises(cupy.cuda.memory.OutOfMemoryError):
-        empty(BLOCK)
+    try:
+        with pytest.raises(cupy.cuda.memory.OutOfMemoryError):
+            empty(BLOCK)
+        with pool.allocate(BLOCK):
+            assert empty(16 * MIB).nbytes == 16 * MIB
+    finally:
+        face.set_limit(0)
 
 
 def test_pinned_memory_is_not_reused_while_a_copy_reads_it(pool):

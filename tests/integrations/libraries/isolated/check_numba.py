@@ -104,12 +104,15 @@ def test_ipc_says_which_backing_it_needs(pool):
         assert empty(MIB).get_ipc_handle()._ipc_handle.size == MIB
 
 
-def test_arrays_can_be_made_after_close():
+def test_close_empties_the_card_and_arrays_can_be_made_afterwards():
     """Last, since it resets this process's primary context."""
     gpualloc.set_default_pool(gpualloc.Pool(0))
-    old = cuda.to_device(np.zeros(1024))
+    free = gpualloc.mem_info(0).free
+    old = empty(2048 * MIB), gpualloc.default_pool(0).allocate(2048 * MIB)
+    empty(2048 * MIB)
     cuda.close()
     new = cuda.to_device(np.arange(1024.0))
+    assert gpualloc.mem_info(0).free > free - 1024 * MIB
     del old
     assert gpualloc.default_pool(0).stats().live_bytes == 8192
     np.testing.assert_array_equal(new.copy_to_host(), np.arange(1024.0))

@@ -11,25 +11,38 @@ from harness import BLOCK, LIMIT, MIB
 from kernels import Span, kernels_for
 
 import gpualloc
-from gpualloc._pools import defaults
 from gpualloc.devices import info
+from gpualloc.integrations import _peers
 from gpualloc.integrations._by_address import AddressTable
 from gpualloc.integrations._cupy_allocator import Allocator
 from gpualloc.integrations.pycuda import DeviceMemoryPool
 
+DEVICES = {}  # in place of GPUs, by ordinal
+real_default_pool = gpualloc.default_pool
+
+
+def resolve_device(ordinal):
+    return DEVICES.get(ordinal, ordinal)
+
+
+def default_pool(ordinal=None, **options):
+    return real_default_pool(resolve_device(ordinal), **options)
+
+
+# The integrations that are imported later take it from the package.
+gpualloc.default_pool = _peers.default_pool = default_pool
+info.resolve_device = resolve_device
+
 
 @pytest.fixture
 def devices():
-    """In place of GPUs, by ordinal."""
-    return {}
+    DEVICES.clear()
+    return DEVICES
 
 
 @pytest.fixture
-def pool(monkeypatch, devices):
-    device = gpualloc.SimulatedDevice("1GiB")
-    devices[0] = devices[None] = device
-    for module in (defaults, info):
-        monkeypatch.setattr(module, "resolve_device", lambda ordinal: devices.get(ordinal, ordinal))
+def pool(devices):
+    device = devices[0] = devices[None] = gpualloc.SimulatedDevice("1GiB")
     with harness.fresh_default_pool(device) as pool:
         yield pool
 
@@ -103,6 +116,9 @@ def cupy(monkeypatch):
     monkeypatch.setattr(cupy.cuda, "get_current_stream", lambda ordinal=0: cupy.cuda.Stream.null)
     monkeypatch.setattr(cupy, "_default_memory_pool", SimpleNamespace(free_all_blocks=lambda: None))
     gpualloc.install("cupy")
+    from gpualloc.integrations.cupy import _allocator
+
+    _allocator.accounts.clear()
     return cupy
 
 
@@ -134,17 +150,19 @@ def test_cupy_pointers_are_the_same_however_they_are_made(pool, cupy, known_layo
 
     memory_type = cupy.cuda.UnownedMemory if known_layout else Larger
     cuda = SimpleNamespace(**{**vars(cupy.cuda), "UnownedMemory": memory_type})
-    allocator = Allocator(cuda, MemoryError, gpualloc.default_pool)
+    allocator = Allocator(cuda, lambda pool: 0)
     assert allocator.fills_fields == known_layout
     pointer = allocator.malloc(1000) + 8
     memory = pointer.mem
     assert type(memory) is memory_type
-    assert (pointer.ptr - 8, pointer.device_id) == (memory.ptr, memory.device_id) == (memory._owner.ptr, 0)
+    assert (pointer.ptr - 8, pointer.device_id) == (memory.ptr, memory.device_id) == (memory._owner.buffer.ptr, 0)
     assert memory.size == pool.stats().live_bytes == 1024
 
 
 def test_cupy_pool_object(pool, cupy):
-    face = cupy.get_default_memory_pool()
+    face, pool.limit = cupy.get_default_memory_pool(), None
+    with pool.allocate(BLOCK):
+        assert face.used_bytes() == 0 <= face.total_bytes() < BLOCK
     face.malloc(BLOCK)
     assert face.n_free_blocks() > 0
     assert face.free_bytes() == face.total_bytes() >= BLOCK
@@ -187,23 +205,72 @@ def test_cupy_limit_in_the_environment_that_is_bad(pool, cupy, monkeypatch, text
             cupy.cuda.alloc(8)
 
 
-def test_cupy_lifts_only_its_own_limit(pool, cupy, monkeypatch):
-    monkeypatch.setitem(defaults._settings, "limit", "25%")
+def test_cupy_lifts_only_its_own_limit(pool, cupy):
     face = cupy.get_default_memory_pool()
-    for size, limit in [(MIB, MIB), (0, 256 * MIB), (512 * MIB, 256 * MIB)]:
+    for size, limit in [(MIB, MIB), (0, LIMIT), (2 * LIMIT, LIMIT)]:
         face.set_limit(size)
-        assert pool.limit == limit
-    defaults.set_cap(pool, "torch", 128 * MIB)
-    face.set_limit(0)
-    assert pool.limit == 128 * MIB
+        assert (face.get_limit(), pool.limit) == (limit, LIMIT)
+        with pytest.raises(cupy.cuda.memory.OutOfMemoryError):
+            cupy.cuda.alloc(limit + 1)
+        cupy.cuda.alloc(limit)
+
+
+def test_cupy_limit_counts_only_cupys_memory_and_refuses_nobody_elses(pool, cupy):
+    face, pool.limit = cupy.get_default_memory_pool(), None
+    arrays = [cupy.cuda.alloc(32 * MIB)]
+    face.set_limit(LIMIT)
+    with pool.allocate(4 * LIMIT):
+        arrays.append(cupy.cuda.alloc(BLOCK))
+        with pytest.raises(cupy.cuda.memory.OutOfMemoryError, match=r"96\.00 MiB held and a limit of 96\.00 MiB"):
+            cupy.cuda.alloc(1)
+        arrays[:] = [arrays]
+        arrays.append(cupy.cuda.alloc(BLOCK))
+        del arrays  # only the collector can free it now
+        harness.check_out_of_memory(pool, cupy.cuda.alloc, cupy.cuda.memory.OutOfMemoryError)
+    assert face.used_bytes() == 0
+
+
+def test_cupy_limit_bounds_what_is_cached_for_it(pool, cupy):
+    pool.limit, pool.slack = None, 10
+    cupy.cuda.alloc(4 * LIMIT)
+    cupy.get_default_memory_pool().set_limit(LIMIT)
+    for nbytes in (MIB, BLOCK, LIMIT - 2 * MIB, 5 * MIB):
+        cupy.cuda.alloc(nbytes)
+        assert pool.stats().reserved_bytes <= LIMIT
+
+
+def check_a_reader_that_never_allocates(pool, devices, allocate, enable, empty_cache):
+    """It gets access once it asks, and emptying the cache waits for it."""
+    devices[1] = gpualloc.SimulatedDevice(ordinal=1)
+    held, address = allocate()
+    kernels_for(pool.device).fill(0, Span(address, 8), 7)
+    pool.device.synchronize()
+    enable()
+    reader, seen = devices[1].stream(), []
+    reader.launch(lambda view: seen.append(view[0]), Span(address, 8))
+    del held
+    empty_cache()
+    reader.synchronize()
+    assert (seen, pool.stats().reserved_bytes) == ([7], 0)
+
+
+def test_cupy_on_a_gpu_that_only_reads(pool, cupy, devices, monkeypatch):
+    def enable():
+        with monkeypatch.context() as patch:
+            patch.setattr("gpualloc.integrations.cupy._own_enable_peer_access", lambda peer: None)
+            patch.setattr(cupy.cuda.runtime, "getDevice", lambda: 1)
+            cupy.cuda.runtime.deviceEnablePeerAccess(0)
+
+    def allocate():
+        return (pointer := cupy.cuda.alloc(BLOCK)), pointer.ptr
+
+    check_a_reader_that_never_allocates(pool, devices, allocate, enable, cupy.get_default_memory_pool().free_all_blocks)
 
 
 def test_cupy_peer_access(pool, cupy, devices, monkeypatch):
-    from gpualloc.integrations.cupy import _pool_of
-
     current, held = [0], []
     monkeypatch.setattr(cupy.cuda.runtime, "getDevice", lambda: current[0])
-    allocator = Allocator(cupy.cuda, MemoryError, _pool_of)
+    allocator = Allocator(cupy.cuda, lambda pool: 0)
 
     def allocate(ordinal):
         current[0] = ordinal
@@ -228,12 +295,9 @@ def test_cupy_pinned_memory(pool, cupy):
 
 
 def test_numba(pool):
-    pytest.importorskip("numba_cuda")
+    context = numba_context(0)
     from numba.cuda.cudadrv import driver
 
-    gpualloc.install("numba")
-    context = driver.Context(SimpleNamespace(id=0), handle=None)
-    context.prepare_for_use()
     memory = context.memalloc(MIB)
     view = memory.view(256)
     del memory
@@ -247,6 +311,49 @@ def test_numba(pool):
     context.memory_manager.reset()
     assert pool.stats().live_bytes == 0
     del abandoned
+
+
+def numba_context(ordinal):
+    pytest.importorskip("numba_cuda")
+    from numba.cuda.cudadrv import driver
+
+    gpualloc.install("numba")
+    context = driver.Context(SimpleNamespace(id=ordinal), handle=None)
+    context.prepare_for_use()
+    return context
+
+
+def test_numba_on_a_gpu_that_only_reads(pool, devices, monkeypatch):
+    def allocate():
+        return (memory := context.memalloc(BLOCK)), memory.device_pointer_value
+
+    def enable():
+        numba_context(1).enable_peer_access(context.handle)
+
+    context = numba_context(0)
+    monkeypatch.setattr("gpualloc.integrations.numba._own_enable_peer_access", lambda *arguments: None)
+    check_a_reader_that_never_allocates(pool, devices, allocate, enable, context.memory_manager.reset)
+
+
+def test_numba_resets_a_device_and_every_librarys_memory_goes_back(pool, monkeypatch):
+    from_numba, from_another = (context := numba_context(0)).memalloc(32 * MIB), pool.allocate(32 * MIB)
+    monkeypatch.setattr("gpualloc.integrations.numba._own_reset_device", lambda _: context.memory_manager.reset())
+    pytest.importorskip("numba.cuda").cudadrv.driver.Device.reset(SimpleNamespace(id=0, primary_context=context))
+    assert gpualloc.mem_info(pool.device).free == 1024 * MIB
+    assert gpualloc.default_pool(0) is not pool
+    del from_numba, from_another
+
+
+def test_pycuda_peer_access(pool, devices):
+    memory, held = DeviceMemoryPool(), []
+
+    def allocate(ordinal):
+        devices[None] = devices[ordinal]
+        held.append(memory.allocate(32 * MIB))
+        return int(held[-1])
+
+    check_peer_access(devices, allocate)
+    held.clear()
 
 
 def test_rmm(pool):
