@@ -171,7 +171,7 @@ cdef class Pool:
     @property
     def slack(self):
         """How far past its peak demand the pool may grow before it moves pages, as a fraction. None is adaptive."""
-        cdef double slack = internals_of(self).engine.slack
+        cdef double slack = internals_of(self).engine.paging.slack
         return None if slack < 0 else slack
 
     @slack.setter

@@ -1,6 +1,7 @@
 """The engine, as one unit of compilation: its files call each other directly, and can be inlined in each other."""
 
 from libc.errno cimport EINTR, ENOMEM, errno
+from libc.math cimport sqrt
 from libc.stdint cimport SIZE_MAX, UINT64_MAX, int64_t
 from libc.stdio cimport fprintf, snprintf, stderr
 from libc.stdlib cimport calloc, free, malloc, qsort, realloc
@@ -26,7 +27,6 @@ include "heap/granules.pyx"
 include "heap/index.pyx"
 include "heap/owners.pyx"
 include "heap/ranges.pyx"
-include "heap/ring.pyx"
 include "heap/runs.pyx"
 include "heap/store.pyx"
 include "heap/table.pyx"
@@ -48,10 +48,10 @@ include "backing/slabs.pyx"
 include "backing/supply.pyx"
 include "backing/transit.pyx"
 include "policy/budget.pyx"
+include "policy/costs.pyx"
 include "policy/idle.pyx"
 include "policy/largest.pyx"
 include "policy/miss.pyx"
-include "policy/page_size.pyx"
 include "policy/paging.pyx"
 include "policy/settings.pyx"
 include "policy/sleep.pyx"

@@ -8,9 +8,7 @@ cdef int pool_free_slowly(PoolState* pool, BlockHandle* handle) noexcept nogil
 # Hits for a pool with WIDE_HITS. They are out of line, so that the usual ones stay as they are without tags.
 cdef bint try_allocate_widely(PoolState* pool, size_t nbytes, void* stream, BlockHandle* out) noexcept nogil
 cdef bint try_free_widely(PoolState* pool, BlockHandle* handle) noexcept nogil
-cdef Block* find_for_host(PoolState* pool, Heap* heap, size_t size) noexcept nogil
 cdef Block* take_otherwise(PoolState* pool, Space* space, Lane* lane, size_t size) noexcept nogil
-cdef bint is_wasteful(PoolState* pool, Cache* cache, Block* block, size_t size) noexcept nogil
 cdef int pool_record_stream(PoolState* pool, BlockHandle* handle, void* stream) noexcept nogil    # a stack's block too
 # For a held stream that will get no more work: the block's use there ends now. False if the stream may yet get some.
 cdef bint pool_end_use(PoolState* pool, BlockHandle* handle, void* stream) noexcept nogil
@@ -52,20 +50,20 @@ cdef inline int* enter_to_free(PoolState* pool, BlockHandle* handle, int handled
 cdef inline Block* find_in_heap(PoolState* pool, Space* space, Cache* cache, int number, size_t size) noexcept nogil:
     cdef Index* ready = &space.heaps[number].ready
     if unlikely(not space.reuses_in_order):
-        return find_for_host(pool, &space.heaps[number], size)
+        return index_find(ready, size, pool.cutoffs.quick_look)
     cdef Block* block = index_find(&cache.indexes[number], size, pool.cutoffs.quick_look)
     return tighter(block, index_find(ready, size, pool.cutoffs.quick_look)) if ready.summary != 0 else block
 
 
 cdef inline Block* take_from_heap(PoolState* pool, Space* space, Cache* cache, size_t size) noexcept nogil:
     cdef Block* block = NULL
-    if may_be_huge(space, size) and space.heaps[<int>HUGE_HEAP].reserved > 0:
+    if may_be_huge(pool, size) and space.heaps[<int>HUGE_HEAP].reserved > 0:
         block = find_in_heap(pool, space, cache, HUGE_HEAP, size)
     if block == NULL:
-        block = find_in_heap(pool, space, cache, heap_number_for(space, size), size)
+        block = find_in_heap(pool, space, cache, heap_number_for(pool, size), size)
+    if unlikely(block == NULL) and size >= pool.paging.least_large:
+        block = find_in_heap(pool, space, cache, MEDIUM_HEAP, size)
     if unlikely(block == NULL or pool.blocks.spare == NULL):
-        return NULL
-    if unlikely(pool.slack > 0) and is_wasteful(pool, cache, block, size):
         return NULL
     heap_take(pool, block, size)
     return block

@@ -1,18 +1,5 @@
-cdef size_t LONG_RANGE = 16 * MIB
-
-
 cdef bint could_ever_fit(PoolState* pool, size_t size) noexcept nogil:
     return is_sane_size(size) and size <= min(pool.limit, pool.capacity) + pool.spill
-
-
-cdef Block* find_for_host(PoolState* pool, Heap* heap, size_t size) noexcept nogil:
-    """A ring leaves any other choice to a miss, which first learns whether the range at its head has grown."""
-    if not is_ring(heap):
-        return index_find(&heap.ready, size, pool.cutoffs.quick_look)
-    cdef Block* block = ring_find(heap, size, pool.cutoffs.quick_look)
-    if block != NULL:
-        ring_advance(block, size)
-    return block
 
 
 cdef Block* take_otherwise(PoolState* pool, Space* space, Lane* lane, size_t size) noexcept nogil:
@@ -62,24 +49,6 @@ cdef Block* take_borrowed(SlowPath* slow, Space* lender, Lane* lane, size_t size
         return NULL
     heap_take(pool, block, size)
     return block
-
-
-cdef bint is_wasteful(PoolState* pool, Cache* cache, Block* block, size_t size) noexcept nogil:
-    """Whether a hit would cut into a long range although another lane has freed a tighter one, which a miss may get.
-
-    Such cuts leave no range for the largest requests. That matters to a pool with slack, which is not to move pages.
-    """
-    cdef size_t looks = pool.cutoffs.quick_look
-    cdef Lane* other = pool.space.lanes if size >= SMALL_LIMIT and block.size - size >= LONG_RANGE else NULL
-    cdef Cache* theirs
-    while other != NULL and looks > 0:
-        theirs = cache_of(other, block.heap.space)
-        if theirs != NULL and theirs != cache:
-            if tighter(block, index_find(&theirs.indexes[block.heap.number], size, 1)) != block:
-                return True
-        other = other.next
-        looks -= 1
-    return False
 
 
 cdef bint try_allocate_widely(PoolState* pool, size_t nbytes, void* stream, BlockHandle* out) noexcept nogil:
@@ -136,8 +105,6 @@ cdef int pool_obtain(SlowPath* slow, Space* space, Lane* lane, size_t size, Bloc
     lane.pins += 1
     # Without the trim, the cache would go on serving requests from memory that a lowered limit no longer allows.
     cdef int status = trim_to_budget(slow) if has_flag(pool, OVER_LIMIT) else OK
-    if status == OK and has_flag(pool, WASTEFUL_PAGES):
-        status = paging_recover(slow, lane)
     if status == OK:
         found[0] = take_borrowed(slow, space, lane, rounded(pool, size)) if lane.is_graph else NULL
         if found[0] == NULL:

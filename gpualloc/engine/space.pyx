@@ -18,7 +18,6 @@ cdef void space_init(Space* space, PoolState* pool, Backing backing) noexcept no
     for number in range(HEAP_COUNT):
         space.heaps[number].number = number
         space.heaps[number].space = space
-        page_waste_forget(&space.heaps[number])
 
 
 cdef Space* space_open(PoolState* pool) noexcept nogil:

@@ -38,7 +38,7 @@ cdef inline void stack_pop(StackState* stack) noexcept nogil:
 
 cdef inline bint stack_try_allocate(StackState* stack, size_t nbytes, void* stream, BlockHandle* out) noexcept nogil:
     cdef PoolState* pool = stack.pool
-    cdef int* ticket = enter_to_allocate(pool, nbytes, stream, out, HAS_ROUTES | WASTEFUL_PAGES)
+    cdef int* ticket = enter_to_allocate(pool, nbytes, stream, out, HAS_ROUTES)
     if unlikely(ticket == NULL):
         return False
     cdef Lane* lane = lane_find(pool, stream)
@@ -53,7 +53,7 @@ cdef inline bint stack_try_allocate(StackState* stack, size_t nbytes, void* stre
 
 
 cdef inline bint stack_try_free(StackState* stack, BlockHandle* handle) noexcept nogil:
-    cdef int* ticket = enter_to_free(stack.pool, handle, CROWDS_CARD | WASTEFUL_PAGES | WIDE_HITS)
+    cdef int* ticket = enter_to_free(stack.pool, handle, CROWDS_CARD | WIDE_HITS)
     if unlikely(ticket == NULL):
         return False
     cdef Block* entry = block_of(handle)

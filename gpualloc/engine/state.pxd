@@ -6,7 +6,7 @@ cdef enum:
     ALIGNMENT_BITS = 8
     ALIGNMENT = 256
     SMALL_LIMIT = 1048576           # smaller blocks have bins, and a heap of their own so they pin no large page
-    HUGE_LEAST = 33554432           # the largest page of the large heap, and the smallest block of the huge one
+    NARROW_GAP = 8388608            # a shorter free range is mostly parts of pages that its live neighbours keep
     BIN_COUNT = 4096                # SMALL_LIMIT / ALIGNMENT
     BIN_WORDS = 64
     SIZE_BITS = 47                  # no request or region reaches 2**SIZE_BITS
@@ -16,11 +16,11 @@ cdef enum:
     FIRST_BUCKETS = 16
     FAULT_BYTES = 512
 
-cdef enum:                          # by the size of their pages, which is what a block that survives can pin
+cdef enum:                          # they keep short blocks off large pages: see docs/pages.md
     SMALL_HEAP                      # blocks below SMALL_LIMIT
-    MEDIUM_HEAP                     # those that the large heap turns away, which at first is none
+    MEDIUM_HEAP                     # those below `Paging.least_large`
     LARGE_HEAP                      # any other block
-    HUGE_HEAP                       # the larger ones of those too; only the paged backing has it
+    HUGE_HEAP                       # those whose pages are too large for that; only the paged backing has it
     HEAP_COUNT
 
 cdef enum Backing:                  # where a space's memory comes from
@@ -43,7 +43,6 @@ cdef enum PoolFlag:                 # reasons to leave the fast path; bits of Po
     PAGES_AWAY = 1024               # or lie on pages that are not on the card
     WIDE_HITS = 1792                # those three, which cost a hit only a function call
     CROWDS_CARD = 2048              # it has part of the card's end, which idle memory may not keep
-    WASTEFUL_PAGES = 4096           # the last request failed for what large pages wasted: the next may replace them
 
 cdef enum BlockState:
     SPARE                           # a node that describes nothing
@@ -149,8 +148,6 @@ cdef struct Heap:
     size_t reserved                 # on the card
     size_t loose_bytes              # of those, pages that are about to back its addresses, or have just stopped
     size_t away_bytes               # its addresses whose pages are not on the card, or not mapped
-    size_t least_block              # of the large and the huge heap
-    size_t tolerated_waste          # `least_block` rises once live blocks pin more idle bytes than this
     Region* regions
     Block* retired                  # ranges whose pages went elsewhere, and that can be unmapped now
     uint64_t pending_swept          # the pool's `progress` when every pending range was last looked at
@@ -159,7 +156,6 @@ cdef struct Heap:
     Index holes
     Block* unsorted                 # stranded ranges that nothing uses any more, until `away_sort` has seen them
     Index stranded                  # and what that left of them
-    uintptr_t ring_head             # where the latest block ends, if the heap is a ring: see heap/ring.pxd
 
 cdef struct Mark:                   # an event, and the last sequence number that it covers
     void* event
@@ -226,15 +222,6 @@ cdef struct Space:                  # memory that shares a fate: the pool's ordi
     size_t patience                 # naps that may still be spent waiting for its graphs to end, once it has no owner
     uint64_t release_number         # the pool's `releases` when it lost its last owner; 0 while it has one
     Fence eager_work                # what may use its free ranges outside any graph
-    # Idle pages pass between spaces, so the default one keeps these nine for them all.
-    size_t demand                   # the most bytes ever wanted at once; unlike the peaks, only a trim resets it
-    size_t former_demand            # what it was before the last trim. A large trim halves what older ones left
-    size_t refused_demand           # the most that it has failed to meet since the last trim
-    size_t relieved_at              # under WASTEFUL_PAGES: the live bytes at which the failed step has been given up
-    size_t trimmed_at, trim_interval    # the count of allocations at the last large trim, and since the one before
-    double page_credit              # pages that its allocations have paid for, less those mapped: see page_size.pyx
-    size_t credited_allocations
-    size_t repeated_moves           # bytes moved, or passed between the heaps, that new demand does not explain
     Table free_by_size              # for the exact backing, whose blocks fit only their own size
     PoolState* pool
     size_t number                   # of one with memory of its own; 0 for the default
@@ -281,11 +268,19 @@ cdef struct Store:                  # nodes of one size, in chunks that never mo
     size_t worn_out                 # nodes that are never used again
     void* chunks
 
+cdef struct Paging:                 # all that policy/costs.pyx remembers, for all the spaces together
+    size_t least_large              # the shortest block of the large heap
+    size_t least_huge               # and of the huge one; SIZE_MAX while that is closed
+    size_t demand                   # the most bytes wanted at once; unlike the peaks, only giving memory back resets it
+    size_t moves                    # of pages, since then
+    double slack                    # the user's, as a share of the demand; negative if moves are to earn it
+
 cdef struct PoolState:
     int flags                       # atomic: read before the lock is taken
     Recorder* recorder
     Counters counters               # of all its spaces together
     Cutoffs cutoffs
+    Paging paging
     Store blocks
     Lock lock
     Lane legacy
@@ -298,7 +293,6 @@ cdef struct PoolState:
     size_t available                # the most that the pool could hold when the device was last asked
     size_t limit
     size_t headroom
-    double slack                    # as a share of the demand; negative for the adaptive one
     size_t idle_limit               # a free that leaves more than this idle gives memory back
     int* peers                      # the other devices that may touch the pages
     size_t peer_count

@@ -1,9 +1,7 @@
 """Pinned pools with the paged backing."""
 
 import collections
-import contextlib
 import ctypes
-import itertools
 import random
 
 import numpy
@@ -11,7 +9,7 @@ import pytest
 from kernels import kernels_for
 from support import KIB, MIB, overlap, read_slowly, span_of
 
-from gpualloc import DriverError, OutOfMemoryError, Pool
+from gpualloc import OutOfMemoryError, Pool
 
 
 def paged(device, **settings):
@@ -55,23 +53,14 @@ def test_ragged_batches_pin_little_more_than_their_peak(sim, in_flight):
     assert stats.peak_reserved_bytes <= 1.1 * stats.peak_live_bytes
 
 
-def test_ragged_batches_come_to_move_few_pages(sim):
-    pool, sizes, batches, moved = paged(sim, slack=0.09), random.Random(0), collections.deque(maxlen=7), []
-    stream = sim.stream()
+def test_ragged_batches_come_to_move_no_pages_and_pin_far_less_than_twice_their_peak(sim):
+    pool, sizes, batches, moved = paged(sim), random.Random(0), collections.deque(maxlen=7), []
     for _ in range(2):
-        for _ in range(3000):
+        for _ in range(1000):
             batches.append(pool.allocate(sizes.randint(8 * MIB, 64 * MIB)))
-            batches[-1].record_stream(stream)
         moved.append(pool.stats().pages_moved)
-    assert moved[1] - moved[0] < 60  # of some 54,000 that the batches cover
-
-
-def test_a_block_follows_the_one_before_although_a_tighter_range_is_free(sim):
-    pool = paged(sim)
-    pool.allocate(64 * MIB).free()
-    oldest, latest = pool.allocate(4 * MIB), pool.allocate(8 * MIB)
-    oldest.free()
-    assert pool.allocate(4 * MIB).ptr == latest.ptr + latest.nbytes
+    assert moved[1] == moved[0]
+    assert pool.stats().peak_reserved_bytes <= 1.6 * pool.stats().peak_live_bytes
 
 
 def test_a_block_that_is_freed_at_once_is_reused_without_a_miss(sim):
@@ -84,94 +73,6 @@ def test_a_block_that_is_freed_at_once_is_reused_without_a_miss(sim):
     polls = sim._counts()["event_query"]
     assert {pool.allocate(4 * MIB).ptr for _ in range(10)} == {address}
     assert sim._counts()["event_query"] == polls
-
-
-@pytest.mark.parametrize("gaps", [10, 200])  # past what a hit examines, and past what a miss does
-def test_a_block_gets_idle_memory_however_many_gaps_hide_the_latest(sim, gaps):
-    pool = paged(sim)
-    pool.allocate((4 * gaps + 64) * MIB).free()
-    buffers = [pool.allocate(2 * MIB) for _ in range(2 * gaps)]
-    del buffers[::2]
-    reserved = pool.stats().reserved_bytes
-    buffers += [pool.allocate(2 * MIB) for _ in range(gaps + 32)]
-    assert (pool.stats().reserved_bytes, pool.stats().pages_moved) == (reserved, 0)
-    assert len({buffer.ptr for buffer in buffers}) == len(buffers)
-    pool.check()
-
-
-def test_pages_move_from_the_end_of_the_ring_so_that_it_stays_in_one_piece(sim):
-    pool = paged(sim, slack=0)
-    buffers = [pool.allocate(mebibytes * MIB) for mebibytes in (10, 2, 6, 2, 10)]
-    del buffers[::2]
-    with pool.allocate(14 * MIB):
-        assert (pool.stats().pages_moved, len(pool.snapshot().segments)) == (2, 1)
-
-
-def ring_with_a_gap(pool):
-    """Its pages have gone to the end, for a block that has since been freed."""
-    buffers = [pool.allocate(mebibytes * MIB) for mebibytes in (4, 2, 8, 2)]
-    del buffers[::2]
-    with pool.allocate(10 * MIB):
-        buffers.append(pool.allocate(2 * MIB))  # the next block is due at the gap
-    assert len(pool.snapshot().segments) == 2
-    return buffers
-
-
-@pytest.mark.parametrize(("slack", "limit", "moves"), [(0, None, 3), (1, None, 0), (1, 18 * MIB, 2)])
-def test_a_gap_in_the_ring_gets_new_pages_where_they_are_allowed_and_else_idle_ones(sim, slack, limit, moves):
-    pool = paged(sim, slack=0)
-    buffers = ring_with_a_gap(pool)
-    pool.slack, pool.limit, moved = slack, limit, pool.stats().pages_moved
-    assert pool.allocate(4 * MIB).ptr == buffers[-1].ptr + buffers[-1].nbytes
-    assert (len(pool.snapshot().segments), pool.stats().pages_moved - moved) == (1, moves)
-    pool.check()
-
-
-def test_a_gap_gets_none_of_the_room_that_a_request_for_a_new_peak_brings(sim):
-    pool = paged(sim, slack=0.09, limit=1024 * MIB)
-    buffers = [pool.allocate(mebibytes * MIB) for mebibytes in (64, 512, 64)]
-    del buffers[1]
-    pool.trim()
-    with pytest.raises(OutOfMemoryError):
-        pool.allocate(1000 * MIB)
-    assert pool.stats().reserved_bytes == 128 * MIB
-    with pool.allocate(600 * MIB):
-        assert pool.stats().pages_moved == 0
-
-
-@pytest.mark.parametrize("code", [2, 999], ids=["out of memory", "unknown"])
-@pytest.mark.parametrize("slack", [0, 1], ids=["with idle pages", "with new pages"])
-def test_every_driver_call_of_mending_may_fail(make_sim, slack, code):
-    for call in itertools.count(1):
-        sim = make_sim()
-        sim._failure_code, pool = code, paged(sim, slack=0)
-        buffers = ring_with_a_gap(pool)
-        pool.slack = slack
-        sim.fail_call(call)
-        with contextlib.suppress(DriverError, OutOfMemoryError):
-            buffers.append(pool.allocate(4 * MIB))
-        has_failed = sim._failure_fired
-        sim.fail_call(None)
-        pool.check()
-        buffers.clear()
-        pool.trim()
-        assert (pool.stats().reserved_bytes, sim._counts()["mappings"]) == (0, 0)
-        if not has_failed:
-            assert call > 5
-            break
-
-
-@pytest.mark.parametrize("most", [64 * MIB, 512 * MIB, 2560 * MIB])  # the pages of the last two differ in size
-def test_the_ring_comes_back_to_one_piece(make_sim, most):
-    pool, pieces = paged(make_sim(_host_memory="64GiB"), slack=0.09), []
-    sizes, batches, stream = random.Random(1), collections.deque(maxlen=7), pool.device.stream()
-    for _ in range(20):
-        for _ in range(100):
-            batches.append(pool.allocate(sizes.randint(most // 8, most)))
-            batches[-1].record_stream(stream)
-        pieces.append(len(pool.snapshot().segments))
-    pool.check()
-    assert sum(pieces) / len(pieces) <= 1.2
 
 
 @pytest.mark.parametrize("shrinks_cutoffs", [False, True])

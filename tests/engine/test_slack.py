@@ -24,6 +24,15 @@ def test_more_slack_takes_more_memory_and_moves_less(make_sim):
     assert tight.peak_reserved_bytes < loose.peak_reserved_bytes <= 2 * loose.peak_live_bytes
 
 
+def test_moves_earn_slack_and_more_of_it_under_a_limit(make_sim):
+    none, earned = (ragged_steps(Pool(make_sim("80GiB"), slack=slack), 1, 4000) for slack in (0, None))
+    capped = Pool(make_sim("80GiB"), limit=2 * earned.peak_live_bytes)
+    warm = ragged_steps(capped, 1, 4000)
+    assert earned.pages_moved < none.pages_moved
+    assert earned.peak_reserved_bytes < 1.15 * earned.peak_live_bytes < warm.peak_reserved_bytes
+    assert ragged_steps(capped, 2, 4000).pages_moved == warm.pages_moved
+
+
 def test_a_limit_overrides_the_slack(make_sim):
     peak = ragged_steps(Pool(make_sim("80GiB")), 1, 2000).peak_live_bytes
     stats = ragged_steps(Pool(make_sim("80GiB"), slack=1.0, limit=int(1.1 * peak)), 1, 2000)

@@ -5,14 +5,14 @@
 cdef void heap_list_by_size(Block* block) noexcept nogil    # for the exact backing, when a block becomes free
 
 
-cdef inline int heap_number_for(Space* space, size_t size) noexcept nogil:
+cdef inline int heap_number_for(PoolState* pool, size_t size) noexcept nogil:
     """The heap that a block of this size can always use."""
-    return (size >= SMALL_LIMIT) + (size >= space.heaps[<int>LARGE_HEAP].least_block)
+    return (size >= SMALL_LIMIT) + (size >= pool.paging.least_large)
 
 
-cdef inline bint may_be_huge(Space* space, size_t size) noexcept nogil:
+cdef inline bint may_be_huge(PoolState* pool, size_t size) noexcept nogil:
     """Then the huge heap is searched first, which leaves the large one to the blocks that can use no other."""
-    return size >= space.heaps[<int>HUGE_HEAP].least_block
+    return size >= pool.paging.least_huge
 
 
 cdef inline Block* block_split(PoolState* pool, Block* block, size_t size) noexcept nogil:
@@ -61,7 +61,19 @@ cdef inline Block* heap_merge_into(PoolState* pool, Index* index, Block* block) 
 
 
 cdef inline void heap_release(PoolState* pool, Lane* lane, Block* block) noexcept nogil:
-    """For a block whose only fence is on `lane`, which has a cache."""
+    """For a block whose only fence is on `lane`, which has a cache.
+
+    It takes along a narrow ready range on either side. Left in another index, that would stay a gap for good.
+    """
+    cdef Index* ready = &block.heap.ready
+    if unlikely(block.after.index == ready) and block.after.size < NARROW_GAP:
+        index_remove(block.after)
+        block_join_next(pool, block)
+    if unlikely(block.before.index == ready) and block.before.size < NARROW_GAP:
+        block = block.before
+        block.fence = block.after.fence
+        index_remove(block)
+        block_join_next(pool, block)
     block.state = FREE
     heap_merge_into(pool, &lane.cache.indexes[block.heap.number], block)
 

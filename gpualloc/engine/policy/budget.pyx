@@ -1,14 +1,5 @@
-# How much a pool may reserve: the hard bounds, and the slack that trades memory for fewer driver calls.
+# How much a pool may reserve under its limit and on its device, and the count of what it has.
 
-# Slack, as a share of the demand. A pool that is still growing gets next to none. Moves that recur earn slack byte for
-# byte, which ends most repeating patterns of moves within a few percent. Beyond that, a pattern is unlikely to end, and
-# slack only makes its moves fewer, so it is earned slowly.
-cdef double LEAST_SLACK = 0.005
-cdef double QUICK_SLACK = 0.01
-cdef double SLOW_SLACK_PER_BYTE = 0.001
-cdef double MOST_SLACK = 0.1
-cdef size_t MOVES_EXCUSED_PER_BYTE = 20         # of new demand: those moves were the price of growing, not a pattern
-cdef size_t SMALL_HEAP_ALLOWANCE = 16 * MIB     # too little to be worth making one stream wait for another
 cdef size_t END_OF_CARD = 512 * MIB             # enough for the handles and plans of cuBLAS, cuFFT and NCCL
 cdef size_t LEAST_CARD = 4 * END_OF_CARD        # a smaller card is a simulated one, and could not spare it
 
@@ -108,25 +99,3 @@ cdef void budget_pass(Heap* giver, Heap* taker, size_t nbytes) noexcept nogil:
 cdef void budget_watch_limit(PoolState* pool) noexcept nogil:
     set_flag(pool, OVER_LIMIT, pool.counters.reserved_bytes > pool.limit)
     set_flag(pool, CROWDS_CARD, pool.counters.reserved_bytes > pool.idle_ceiling)
-
-
-cdef void budget_note_demand(PoolState* pool, size_t size) noexcept nogil:
-    cdef Space* space = &pool.space
-    cdef size_t rise = surplus(live_on_card(pool) + size, space.demand)
-    space.repeated_moves = surplus(space.repeated_moves, rise * MOVES_EXCUSED_PER_BYTE)
-    space.demand += rise
-
-
-cdef size_t budget_slack(PoolState* pool, Heap* heap) noexcept nogil:
-    """The bytes by which `heap` may grow rather than wait for another stream or move a page."""
-    cdef double slack = min(
-        LEAST_SLACK * pool.space.demand + pool.space.repeated_moves,
-        QUICK_SLACK * pool.space.demand + SLOW_SLACK_PER_BYTE * pool.space.repeated_moves,
-        MOST_SLACK * pool.space.demand,
-    )
-    if pool.slack >= 0:
-        slack = min(pool.slack * pool.space.demand, <double>pool.capacity)
-    cdef size_t room = surplus(pool.space.demand + <size_t>slack, pool.counters.reserved_bytes)
-    if heap.number == SMALL_HEAP:
-        room = max(room, surplus(SMALL_HEAP_ALLOWANCE, heap.reserved))
-    return min(room, budget_short_of_end(pool))

@@ -50,7 +50,7 @@ cdef int release_share(SlowPath* slow, size_t needed) noexcept nogil:
     """The pool came to reserve what it has for its greatest demand, so a smaller one keeps the same proportion. For a
     program that goes on as before, that is all of it."""
     cdef PoolState* pool = slow.pool
-    cdef size_t demand = pool.space.demand, reserved = pool.counters.reserved_bytes
+    cdef size_t demand = pool.paging.demand, reserved = pool.counters.reserved_bytes
     if needed >= demand - demand // WORTH_RELEASING:
         pool.has_set_aside = False
         return OK
@@ -62,7 +62,7 @@ cdef int release_share(SlowPath* slow, size_t needed) noexcept nogil:
             pool.has_set_aside = True
             needed = <size_t>(<double>demand * pool.counters.reserved_bytes / reserved)     # the rest follows later
     if status == OK:
-        pool.space.demand, pool.space.former_demand = needed, 0
+        demand_reset(pool, needed)
     return status
 
 
@@ -77,7 +77,7 @@ cdef int pool_release_unneeded(PoolState* pool, size_t needed, bint is_in_use) n
         status = status or release_share(&slow, surplus(needed, pool.away_bytes))
     elif status == OK:
         status = trim_finished(&slow, 0)
-        pool.space.demand, pool.space.former_demand = live_on_card(pool), 0
+        demand_reset(pool, live_on_card(pool))
     slow_path_end(&slow)
     return status
 

@@ -5,12 +5,12 @@ cdef double PINNED_IN_A_SECOND = 3e9    # bytes, roughly
 
 
 cdef inline Heap* heap_for(Space* space, size_t size) noexcept nogil:
-    return &space.heaps[heap_number_for(space, size)]
+    return &space.heaps[heap_number_for(space.pool, size)]
 
 
 cdef int grow_within_slack(SlowPath* slow, Heap* heap, Lane* lane, size_t size, Requester requester,
                            Block** first) noexcept nogil:
-    cdef size_t slack = budget_slack(slow.pool, heap)
+    cdef size_t slack = slack_for(slow.pool, heap)
     if slow.pool.space.backing == PAGED:
         return paging_grow(slow, heap, lane, size, requester, slack, first)
     return slabs_grow(slow, heap, size, first) if slab_size(slow, size) <= slack else OUT_OF_MEMORY
@@ -20,7 +20,7 @@ cdef int grow(SlowPath* slow, Heap* heap, Lane* lane, size_t size, Requester req
     cdef PoolState* pool = slow.pool
     if pool.space.backing == PAGED:
         return paging_assemble(slow, heap, lane, size, requester, first)
-    cdef size_t keep = pool.space.demand - min(size, pool.space.demand) + max(pool.space.demand, LEAST_CACHE)
+    cdef size_t keep = pool.paging.demand - min(size, pool.paging.demand) + max(pool.paging.demand, LEAST_CACHE)
     if pool.space.backing == SLAB and pool.counters.reserved_bytes > keep:  # or slabs that fit nothing would pile up
         lanes_gather(slow, NULL)
         trim_heap(slow, heap, keep)
@@ -50,8 +50,8 @@ cdef size_t count_pending(PoolState* pool, Space* space, Lane** busiest) noexcep
 cdef int find_host_visible(SlowPath* slow, Heap* heap, Lane* lane, size_t size, Block** first) noexcept nogil:
     """The host touches this memory outside any stream, so only what has finished will do.
 
-    Pinning or moving a page takes ten times as long as copying it. So a paged pool first waits for pending memory, but
-    only as long as the pinning would take: the copy may be queued behind long kernels.
+    Pinning or moving a page takes ten times as long as copying it. So a paged pool with no slack left first waits for
+    pending memory, but only as long as the pinning would take: the copy may be queued behind long kernels.
     """
     cdef PoolState* pool = slow.pool
     cdef Requester requester = Requester(NULL, False)
@@ -61,14 +61,13 @@ cdef int find_host_visible(SlowPath* slow, Heap* heap, Lane* lane, size_t size, 
     cdef int status = OK
     while status == OK:
         lanes_gather(slow, NULL)
-        status = paging_mend(slow, heap, lane, size) if is_ring(heap) else OK
         first[0] = find_run(slow, heap, size, requester)
-        if status != OK or first[0] != NULL:
-            return status
+        if first[0] != NULL:
+            return OK
         pending = count_pending(pool, heap.space, &busiest)
-        if busiest != NULL and pending > max(2 * pool.space.demand, LEAST_CACHE):
+        if busiest != NULL and pending > max(2 * pool.paging.demand, LEAST_CACHE):
             status = host_await(slow, busiest, busiest.marks[busiest.oldest_mark].sequence)
-        elif busiest != NULL and patience > 0:
+        elif busiest != NULL and patience > 0 and slack_for(pool, heap) < size:
             patience -= slow_path_pause(slow)
         else:
             break
@@ -81,17 +80,17 @@ cdef int find_host_visible(SlowPath* slow, Heap* heap, Lane* lane, size_t size, 
     return grow(slow, heap, lane, size, requester, first)
 
 
-cdef Block* find_run_in(SlowPath* slow, Heap* heap, size_t size, Requester requester) noexcept nogil:
-    cdef Block* first = ring_find(heap, size, sweep_of(slow)) if is_ring(heap) else NULL
-    return first if first != NULL else run_find(slow, heap, size, requester)
-
-
 cdef Block* find_run(SlowPath* slow, Heap* heap, size_t size, Requester requester) noexcept nogil:
-    cdef Heap* huge = &heap.space.heaps[<int>HUGE_HEAP]
+    """In the heaps that a hit looks at, and in the same order."""
+    cdef Heap* heaps = heap.space.heaps
     cdef Block* first = NULL
-    if may_be_huge(heap.space, size) and huge.reserved > 0:
-        first = find_run_in(slow, huge, size, requester)
-    return first if first != NULL else find_run_in(slow, heap, size, requester)
+    if may_be_huge(slow.pool, size):
+        first = run_find(slow, &heaps[<int>HUGE_HEAP], size, requester)
+    if first == NULL:
+        first = run_find(slow, heap, size, requester)
+    if first == NULL and heap.number == LARGE_HEAP:
+        first = run_find(slow, &heaps[<int>MEDIUM_HEAP], size, requester)
+    return first
 
 
 cdef int find_in_stream_order(SlowPath* slow, Heap* heap, Lane* lane, size_t size, Block** first) noexcept nogil:
@@ -113,15 +112,12 @@ cdef int find_in_stream_order(SlowPath* slow, Heap* heap, Lane* lane, size_t siz
 
 cdef int obtain(SlowPath* slow, Heap* heap, Lane* lane, size_t size, Block** found) noexcept nogil:
     cdef int status
-    budget_note_demand(slow.pool, size)
+    demand_note(slow.pool, size)
     if slow.pool.space.reuses_in_order:
         status = find_in_stream_order(slow, heap, lane, size, found)
     else:
         status = find_host_visible(slow, heap, lane, size, found)
-    status = status or run_take(slow, lane, found[0], size)
-    if status == OK:
-        ring_advance(found[0], size)
-    return status
+    return status or run_take(slow, lane, found[0], size)
 
 
 cdef int obtain_after_trim(SlowPath* slow, Heap* heap, Lane* lane, size_t size, Block** found) noexcept nogil:
@@ -187,10 +183,8 @@ cdef int miss_refill(SlowPath* slow, Space* space, Lane* lane, size_t size, Bloc
     cdef int number, status = obtain(slow, heap, lane, size, found)
     if status == OUT_OF_MEMORY:
         status = obtain_with_remedies(slow, heap, lane, size, found)
-    if status == OUT_OF_MEMORY and pool.space.backing == PAGED and pool.kind != PINNED_MEMORY:
-        paging_note_failure(pool, size)
     if status != OK:
-        pool.space.demand = min(pool.space.demand, max(live_on_card(pool), pool.counters.reserved_bytes))
+        demand_refuse(pool, size, status)
         for number in range(HEAP_COUNT if space.backing == PAGED else 0):   # addresses are reserved before pages
             regions_drop_unused(slow, &space.heaps[number])
     return status

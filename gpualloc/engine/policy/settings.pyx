@@ -5,6 +5,7 @@ cdef int pool_set_budget(PoolState* pool, size_t* setting, size_t value) noexcep
         return status
     if status == OK:
         setting[0] = value
+        heaps_divide(pool)
         budget_watch_limit(pool)
         status = trim_to_budget(&slow)
     slow_path_end(&slow)
@@ -15,7 +16,7 @@ cdef int pool_set_slack(PoolState* pool, double slack) noexcept nogil:
     if is_forked(pool):
         return FORKED
     cdef int* ticket = lock_acquire(&pool.lock)
-    pool.slack = slack
+    pool.paging.slack = slack
     lock_release(ticket)
     return OK
 

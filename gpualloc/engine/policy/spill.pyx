@@ -45,7 +45,7 @@ cdef size_t cut_pages(Page* pages, Heap* heap, size_t nbytes, Place place) noexc
     they are no larger than those. Without `pages`, it only counts."""
     cdef size_t count = 0, size
     while nbytes > 0:
-        size = <size_t>1 << highest_bit(min(nbytes, largest_page_of(heap.space.pool, heap)))
+        size = <size_t>1 << highest_bit(min(nbytes, largest_page_of(heap.space.pool, heap.number)))
         if pages != NULL:
             pages[count] = Page(0, 0, size, heap, place, False, False)
         nbytes -= size
@@ -110,7 +110,8 @@ cdef int spill_obtain(SlowPath* slow, Heap* heap, Lane* lane, size_t size, Block
     cdef int status = budget_room(slow, trim_foresee(pool).releasable, &room)
     if status == OK and pool.host.spilled_bytes + size > pool.spill + room:
         return OUT_OF_MEMORY        # and the idle pages stay, or the program would map them all again
-    status = status or trim_finished(slow, 0) or budget_room(slow, 0, &room) or spill_assemble(slow, heap, size, room, found)
+    status = status or trim_finished(slow, 0) or budget_room(slow, 0, &room)
+    status = status or spill_assemble(slow, heap, size, room, found)
     if status == OUT_OF_MEMORY and room > 0 and not slow.host_is_short:     # the card had less than it reported
         status = spill_assemble(slow, heap, size, 0, found)
     if status != OK:

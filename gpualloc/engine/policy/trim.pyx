@@ -7,10 +7,7 @@ cdef int trim_heap(SlowPath* slow, Heap* heap, size_t keep) noexcept nogil:
     """Only what is listed as ready."""
     if heap.space.backing != PAGED:
         return slabs_release(slow, heap, keep)
-    cdef int status = pages_release(slow, heap, keep, Sizes(0, SIZE_MAX), SIZE_MAX) or regions_drop_unused(slow, heap)
-    if heap.reserved < heap.tolerated_waste // 2 or heap.reserved == heap.tolerated_waste == 0:
-        page_waste_forget(heap)     # the blocks that caused the waste have gone
-    return status
+    return pages_release(slow, heap, keep, Sizes(0, SIZE_MAX), SIZE_MAX) or regions_drop_unused(slow, heap)
 
 
 cdef int trim_finished(SlowPath* slow, size_t keep) noexcept nogil:
@@ -50,14 +47,11 @@ cdef Idle trim_foresee(PoolState* pool) noexcept nogil:
 cdef int trim_to(SlowPath* slow, size_t keep) noexcept nogil:
     """Waits for pending frees if that is not enough."""
     cdef PoolState* pool = slow.pool
-    cdef size_t reserved = pool.counters.reserved_bytes
     debug_drain(slow, 0)           # what it finds is printed, and kept for `check`
     cdef int status = trim_finished(slow, keep)
     if status == OK and (pool.counters.reserved_bytes > keep or (keep == 0 and pool.away_bytes > 0)):
         status = lanes_await(slow) or trim_finished(slow, keep)
-    page_trim_note(pool, surplus(reserved, pool.counters.reserved_bytes))
-    pool.space.demand = live_on_card(pool)
-    pool.space.repeated_moves = 0
+    demand_reset(pool, live_on_card(pool))
     return status
 
 

@@ -33,7 +33,8 @@ cdef PoolState* pool_create(const Context* context, MemoryKind kind, Backing bac
     pool.available = pool.capacity = capacity_of(context, kind)
     pool.limit = pool.idle_limit = pool.idle_ceiling = SIZE_MAX
     pool.spares_end_of_card = True
-    pool.slack = -1
+    pool.paging.slack = -1
+    heaps_divide(pool)
     pool.cutoffs = usual_cutoffs()
     pool.blocks.node_size = round_up(sizeof(Block), 1 << NODE_ALIGNMENT_BITS)
     pool.fences.node_size = sizeof(Fence)

@@ -11,7 +11,6 @@ uncached: dict[int, Pool] = {}  # by device: PyTorch's own while its caching is 
 _granted: set[tuple[int, int]] = set()  # (device, peer): PyTorch asks once, but a device's pool may be replaced
 fractions: dict[int, float] = {}  # by device: those that the program has set
 _is_caching = True
-_PINNED_SLACK = 0.09  # with the pages that live blocks cover in part, it stays within a tenth of the peak
 
 
 def pool_of(device: int) -> Pool:
@@ -41,11 +40,9 @@ def grant_peer(device: int, peer: int) -> None:
 def open_pinned(device: int) -> Pool | None:
     """None if the driver cannot page host memory. Slabs would pin nearly as much as PyTorch's own allocator does."""
     try:
-        pool = new_pool(resolve_device(device), "pinned", "paged")
+        return new_pool(resolve_device(device), "pinned", "paged")
     except ValueError:
         return None
-    pool.slack = _PINNED_SLACK
-    return pool
 
 
 def trim() -> None:

@@ -1,0 +1,96 @@
+# What a page is worth in time and in memory, and from that: how large pages are, which blocks share them, and how much
+# slack a pool gets. docs/pages.md explains the model.
+
+# The driver takes about 60 us to make or move a page of any size. Sparing it one page is worth one part in so many of
+# the live bytes, and at most one part in so many of the limit or the card, where idle bytes may cost a failure.
+cdef double PAGE_PRICES_IN_LIVE = 400
+cdef double PAGE_PRICES_IN_BOUND = 4096
+cdef double LEAST_PAGE_IN_PRICES = 4        # short blocks come in crowds, which fill a page together
+
+# The largest pages of all heaps but the small one. docs/guarantees.md promises these sizes.
+cdef size_t LARGE_PAGE = 64 * MIB
+cdef size_t HUGE_PAGE = 512 * MIB
+cdef size_t HUGE_PAGES_IN_BOUND = 256       # a block in each of a few, and a percent of the limit or the card is lost
+
+# Moves earn slack, as a share of the demand: all of it once they have cost some 35 ms.
+cdef double MOVES_FOR_ALL_SLACK = 600
+cdef double SLACK_ON_CARD = 0.12            # which other programs may want
+cdef double SLACK_UNDER_LIMIT = 1           # the user has set that memory aside
+cdef double SLACK_ON_HOST = 0.5             # at once, since the host charges by the byte: a move costs milliseconds
+cdef size_t TINY_HEAP = 16 * MIB            # not worth a driver call to save
+
+
+cdef inline size_t bound_of(PoolState* pool) noexcept nogil:
+    return min(pool.limit, pool.available)
+
+
+cdef inline size_t in_granules(PoolState* pool, size_t size) noexcept nogil:
+    return max(size - size % pool.context.granularity, pool.context.granularity)
+
+
+cdef size_t largest_page_of(PoolState* pool, int heap_number) noexcept nogil:
+    """That the heap may make, or take from another."""
+    cdef size_t bound = min(pool.limit, pool.capacity)
+    cdef size_t large = min(<size_t>(bound / PAGE_PRICES_IN_BOUND * LEAST_PAGE_IN_PRICES), LARGE_PAGE)
+    if heap_number == HUGE_HEAP:
+        return in_granules(pool, min(bound // HUGE_PAGES_IN_BOUND, HUGE_PAGE))
+    return in_granules(pool, large if heap_number != SMALL_HEAP else 0)
+
+
+cdef size_t page_size_for(PoolState* pool, int heap_number, size_t size) noexcept nogil:
+    """A block on pages of p bytes costs `size / p` pages' price, and leaves about p bytes idle at its ends. The sum is
+    least where p is the square root of `price * size`."""
+    cdef double price = min((live_on_card(pool) + size) / PAGE_PRICES_IN_LIVE, bound_of(pool) / PAGE_PRICES_IN_BOUND)
+    cdef size_t page = <size_t>max(sqrt(price * size), LEAST_PAGE_IN_PRICES * price)
+    return min(in_granules(pool, page + pool.context.granularity // 2), largest_page_of(pool, heap_number))
+
+
+cdef Heap* heap_to_grow(PoolState* pool, Heap* heap, size_t size) noexcept nogil:
+    """The huge heap only for pages that need it, since idle memory in two heaps serves fewer requests than in one."""
+    if heap.number == LARGE_HEAP and may_be_huge(pool, size) and page_size_for(pool, HUGE_HEAP, size) > LARGE_PAGE:
+        return &heap.space.heaps[<int>HUGE_HEAP]
+    return heap
+
+
+cdef void heaps_divide(PoolState* pool) noexcept nogil:
+    """For a new pool, or a new limit. Blocks that fit a narrow gap keep to the medium heap, unless they are half of
+    any page that they could lie in."""
+    cdef bint is_paged = pool.space.backing == PAGED
+    cdef size_t half_page = largest_page_of(pool, LARGE_HEAP) // 2 if is_paged else 0
+    pool.paging.least_large = max(min(half_page, <size_t>NARROW_GAP), <size_t>SMALL_LIMIT)
+    pool.paging.least_huge = LARGE_PAGE if is_paged else SIZE_MAX
+
+
+cdef size_t slack_for(PoolState* pool, Heap* heap) noexcept nogil:
+    """The bytes by which `heap` may grow rather than move a page."""
+    cdef Paging* paging = &pool.paging
+    cdef double share = paging.slack
+    if share < 0 and pool.kind == PINNED_MEMORY and pool.space.backing == PAGED:
+        share = SLACK_ON_HOST
+    elif share < 0:
+        share = SLACK_UNDER_LIMIT if pool.limit < pool.available else SLACK_ON_CARD
+        share *= min(paging.moves / MOVES_FOR_ALL_SLACK, 1.0)
+    cdef size_t reserved = pool.counters.reserved_bytes
+    cdef size_t room = surplus(paging.demand + <size_t>min(share * paging.demand, <double>pool.capacity), reserved)
+    if heap.number == SMALL_HEAP:
+        room = max(room, surplus(TINY_HEAP, heap.reserved))
+    return min(room, surplus(pool.limit, reserved), budget_short_of_end(pool))
+
+
+cdef inline void demand_note(PoolState* pool, size_t size) noexcept nogil:
+    pool.paging.demand = max(pool.paging.demand, live_on_card(pool) + size)
+
+
+cdef void demand_refuse(PoolState* pool, size_t size, int status) noexcept nogil:
+    """A request has failed. If its bytes did fit, the idle parts of pages stood in its way, and the program is likely
+    to try again. So the huge heap is closed: later requests get smaller pages in exchange for its idle ones."""
+    if status == OUT_OF_MEMORY and live_on_card(pool) + size <= bound_of(pool):
+        pool.paging.least_huge = SIZE_MAX
+    pool.paging.demand = min(pool.paging.demand, max(live_on_card(pool), pool.counters.reserved_bytes))
+
+
+cdef void demand_reset(PoolState* pool, size_t demand) noexcept nogil:
+    """After memory has been given back. A pool that has none left starts afresh."""
+    pool.paging.demand, pool.paging.moves = demand, 0
+    if pool.counters.reserved_bytes == 0:
+        heaps_divide(pool)
