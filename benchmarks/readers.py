@@ -1,19 +1,15 @@
-"""Compares gpualloc's readers of logs and snapshots with the standard library's. Needs no GPU.
+"""Times the reader of logs, and compares the unpickler with the standard library's. Needs no GPU.
 
-    python -m benchmarks.readers [--snapshot PICKLE]
-
-The standard library's side does the least that it could: it checks nothing, and knows one spelling of a row.
+python -m benchmarks.readers [--snapshot PICKLE]
 """
 
 import argparse
 import contextlib
-import csv
 import io
 import lzma
 import multiprocessing
 import pickle
 import resource
-import struct
 import tempfile
 import time
 import timeit
@@ -48,28 +44,10 @@ class PythonUnpickler(NoGlobals, pickle._Unpickler):
 
 
 UNPICKLERS: dict[str, Callable[[bytes], object]] = {
-    "gpualloc": lambda data: unpickle(iter([data])),
+    "gpualloc": lambda data: unpickle(io.BytesIO(data)),
     "pickle.Unpickler": lambda data: CompiledUnpickler(io.BytesIO(data)).load(),
     "pickle._Unpickler": lambda data: PythonUnpickler(io.BytesIO(data)).load(),
 }
-
-
-def read_with_csv(path: Path) -> None:
-    """Pairs frees with allocations, and stores an event for each row, as a replay needs."""
-    slots: dict[int, int] = {}
-    spare: list[int] = []
-    pack = struct.Struct("QqIIIHH").pack
-    with path.open(newline="") as file, tempfile.TemporaryFile() as events:
-        rows = csv.reader(file)
-        next(rows)
-        for line, (_, clock, action, pointer, size, stream) in enumerate(rows):
-            if is_free := action == "free":
-                spare.append(slot := slots.pop(int(pointer, 16)))
-            else:
-                slot = slots[int(pointer, 16)] = spare.pop() if spare else len(slots)
-            hours, minutes, seconds = clock.split(":")
-            moment = int((int(hours) * 3600 + int(minutes) * 60 + float(seconds)) * 1e6)
-            events.write(pack(int(size), moment, line, slot, 0, int(stream, 16) & 0xFFFF, is_free))
 
 
 def best_seconds(work: Callable[[], object]) -> float:
@@ -103,8 +81,7 @@ def main() -> None:
         log = Path(folder, "log.csv")
         log.write_bytes(lzma.decompress(LOG.read_bytes()))
         rows = traces.load(log).operations
-        for reader, read in {"gpualloc": traces.load, "csv": read_with_csv}.items():
-            print(f"a log: {reader} {best_seconds(partial(read, log)) / rows * 1e9:,.0f} ns a row")
+        print(f"a log: {best_seconds(partial(traces.load, log)) / rows * 1e9:,.0f} ns a row")
     if args.snapshot:
         data = args.snapshot.read_bytes()
         for reader, load in UNPICKLERS.items():

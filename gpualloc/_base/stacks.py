@@ -87,11 +87,6 @@ def read_cell(cell: str) -> str:
     return cell[1:] if cell.startswith("'") and re.match(_FORMULA, cell) else cell
 
 
-def read_frames(cell: str) -> Stack:
-    frames = filter(None, read_cell(cell).split("|"))
-    return tuple(re.sub(r"%([0-7][0-9A-F])", lambda match: chr(int(match[1], 16)), frame) for frame in frames)
-
-
 def _tail(text: str) -> str:
     """Cut between characters, and at the front: the end names the file and the line."""
     return text.encode(errors="backslashreplace")[-_LONGEST_NAME:].decode(errors="ignore")

@@ -7,8 +7,6 @@ class TraceError(ValueError):
 
 def quote(text: object) -> str:
     """A value from a trace, short and free of control characters, for a message."""
-    if isinstance(text, bytes):
-        text = text.decode(errors="replace")
     if isinstance(text, str):
         return repr(text if len(text) <= 60 else text[:57] + "...")
     small = text is None or isinstance(text, float) or (isinstance(text, int) and text.bit_length() < 128)

@@ -57,6 +57,8 @@ def test_a_clean_log(read):
 SPELLINGS = {
     "byte-order mark": "\ufeff" + CLEAN,
     "utf-16": CLEAN.encode("utf-16"),
+    "utf-16 with no mark": CLEAN.encode("utf-16-le"),
+    "another encoding in a column that is not read": with_cells(lambda cells: [*cells, "é"]).encode("cp1252"),
     "crlf": CLEAN.replace("\n", "\r\n"),
     "cr": CLEAN.replace("\n", "\r"),
     "semicolons and decimal commas": CLEAN.replace(",", ";").replace(".", ","),
@@ -111,6 +113,7 @@ def test_rows_and_line_numbers_survive_piece_boundaries(read, monkeypatch, endin
         ("Run 12, tuesday\n\n" + CLEAN, "line 1: left out: text above the header"),
         (CLEAN + "# done\n", "line 7: left out: a comment"),
         (CLEAN.replace("Stream", "Stream,Why").replace(",0\n", ',0,"a\nb"\n', 1), "line 2: a quoted cell runs over"),
+        (CLEAN + "```\n", "line 7: left out: a comment"),
         (CLEAN + HEADER, "line 7: left out: the header again"),
         (HEADER + "7,08:00:00.0,free,0x5000,2048,0\n" * 2 + ROWS, "line 2 and 1 more: left out: a free whose"),
         (HEADER + "7,08:00:00.0,allocate failure,(nil),99,0\n" + ROWS, "line 2: left out: a request that failed"),
@@ -194,13 +197,15 @@ REFUSALS = [
     (CLEAN + "7,0,allocate,0x10,many,0", "line 7: the size 'many'"),
     (CLEAN + "Thread,Time,Action,Size,Pointer,Stream\n", "line 7: a second header"),
     (CLEAN.replace(",4096", ',"4096', 1), "line 3: a quote is opened and never closed"),
-    (HEADER + '"' + ROWS * 1000, "line 2: the limit for a line is 65,536 bytes; is a quote left open"),
+    (HEADER + '"' + ROWS * 1000, "line 2: the limit for a line is 65,536 characters; is a quote left open"),
     (CLEAN + "x" * 70_000 + "\n", "line 7: the limit for a line"),
     (gzip.compress(bytes(1 << 20)), "line 1: the limit for a line"),
     (CLEAN + "\n" * 2_000_001, "the limit is 2,000,000 blank lines"),
     (HEADER + "".join(f"1,0,free,0x10,1,{n:x}\n" for n in range(3, 65540)), "limit is 65,536 different streams"),
     (b"\x1f\x8b" + b"\xff" * 50, "the packed data is damaged"),
     (lzma.compress(CLEAN.encode())[:40] + bytes(200), "the packed data is damaged"),
+    ("[ 4242][10:15:01:123456][info  ] ----- RMM LOG BEGIN [PTDS DISABLED] -----\n", "debug log.*enable_logging"),
+    ("[error][4242][10:15:01:123456] [A][Stream 0x1][Upstream 256B][FAILURE]\n", "debug log.*--record"),
     (b"PK\x03\x04", "a zip archive"),
 ]
 
@@ -215,11 +220,36 @@ def test_a_file_that_unpacks_past_the_limit_is_refused_long_before_its_end(tmp_p
     monkeypatch.setattr(_log, "LARGEST_LOG", 8 << 20)
     monkeypatch.setattr(_source, "_PROJECT_AFTER_BYTES", 1 << 20)
     path = tmp_path / "endless.csv.gz"
-    path.write_bytes(gzip.compress(HEADER.encode()) + gzip.compress(b"1,0,free,0x10,1,0\n" * 50_000) * 1000)
+    path.write_bytes(gzip.compress(HEADER.encode()) + gzip.compress(ROWS.encode() * 1000) * 1000)
     shares = []
     with pytest.raises(TraceError, match=r"unpacks to more than 8\.00 MiB"):
         load(path, progress=shares.append)
-    assert len(shares) <= 8
+    assert max(shares) < 0.5
+
+
+def test_an_empty_debug_log_of_rmm_is_known_by_its_name(tmp_path):
+    (tmp_path / "rmm_log.txt").touch()
+    with pytest.raises(TraceError, match="RMM's debug log"):
+        load(tmp_path / "rmm_log.txt")
+
+
+def test_sites_in_another_encoding_stay_apart(read):
+    trace = read("Action,Pointer,Size,Site\nallocate,1,1,é.py:1\nallocate,2,1,è.py:1\n".encode("cp1252"))
+    assert trace.sites == ("", r"\xe9.py:1", r"\xe8.py:1")
+
+
+@pytest.mark.parametrize("padded", ["before", "after"])
+def test_padding_does_not_let_a_small_file_unpack_to_gigabytes(read, padded):
+    start, padding = gzip.compress(HEADER.encode()), gzip.compress(b"") * 20_000
+    bulk = gzip.compress((b"1,0,free,0x10,1,0" + b" " * 60_000 + b"\n") * 100) * 200  # 1.2 GB
+    with pytest.raises(TraceError, match=r"line \d{3}: part of the file unpacks to over 256 times its size"):
+        read(start + padding + bulk if padded == "before" else start + bulk + padding)
+
+
+def test_stacks_share_their_frames(read):
+    rows = "".join(f"allocate,{n:x},1,a.py:1,{n},main.py:1|main.py:1|step.py:{n}\n" for n in range(1, 100))
+    stacks = read("Action,Pointer,Size,Site,Stack,Frames\n" + rows)._stacks
+    assert len({id(frame) for stack in stacks for frame in stack}) == 100
 
 
 def test_memory_follows_the_live_blocks(tmp_path):

@@ -1,4 +1,5 @@
 import gzip
+import io
 import lzma
 import os
 import pickle
@@ -123,8 +124,9 @@ REFUSALS = [
     (pickle.dumps(SNAPSHOT) * 2, "more data follows the pickle"),
     (gzip.compress(pickle.dumps(SNAPSHOT))[:-8] + bytes(8), "the packed data is damaged"),  # its checksum
     (b"\x80\x04Nr\xff\xff\xff\x7f.", "byte 8: the pickle is damaged"),  # a huge memo index
-    (b"\x80\x04X\xff\xff\xff\xffabc", "cut short"),
-    (b"\x80\x04})" + b"\x85" * 100_000 + b"Ns.", "damaged"),  # a deeply nested key
+    (b"\x80\x04X\xff\xff\xff\x00abc", "cut short"),
+    (b"\x80\x04X\xff\xff\xff\x7fabc", "byte 7: the limit for a text"),
+    (b"\x80\x04})" + b"\x85" * 100_000 + b"Ns.", "it has no 'segments'"),  # a deeply nested key
     (gzip.compress(b"\x80\x04]" + (b"(" + b"}" * 1000 + b"e") * 49_000, 1), r"byte \d{6}: .* nearly empty objects"),
     ({"weights": 1}, "not a PyTorch memory snapshot"),
     ({"segments": 3}, "'segments' must be a list of dicts"),
@@ -147,7 +149,7 @@ def test_a_refusal_names_the_place_and_the_cause(read, content, message):
 
 PLAIN_DATA = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text() | st.binary(),
-    lambda values: st.lists(values) | st.dictionaries(st.text() | st.integers(), values),
+    lambda values: st.lists(values) | st.dictionaries(st.text(), values),
     max_leaves=15,
 )
 
@@ -156,7 +158,22 @@ PLAIN_DATA = st.recursive(
 @given(PLAIN_DATA, st.sampled_from([3, 4, 5]))
 def test_plain_data_reads_as_pickle_wrote_it(value, protocol):
     data = pickle.dumps([value, value], protocol)
-    assert unpickle(data[start : start + 3] for start in range(0, len(data), 3)) == [value, value]
+    assert unpickle(io.BytesIO(data)) == [value, value]
+
+
+def test_values_survive_the_ends_of_pieces():
+    value = [[n, str(n), "x" * (n % 300)] for n in range(20_000)] + ["y" * 200_000]
+    assert unpickle(io.BytesIO(pickle.dumps(value))) == value
+
+
+def test_keys_that_are_not_text_are_never_hashed():
+    assert unpickle(io.BytesIO(pickle.dumps({"a": 1, 2**61 - 1: 2, (1, 2): 3}))) == {"a": 1}
+
+
+def test_a_long_name_is_not_copied_whole_into_each_frame(read):
+    name = "x" * 4000 + "/train.py"
+    trace = read({"device_traces": [[event("alloc", 16, 1, frames=[frame(name, 7)])]]})
+    assert trace.sites[1] == name[-512:] + ":7"
 
 
 @settings(max_examples=300, derandomize=True, deadline=None)

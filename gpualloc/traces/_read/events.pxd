@@ -6,6 +6,7 @@ cdef enum:
     EVENT_ALLOCATE = 0
     EVENT_FREE = 1
     MOST_STACKS = 1000000
+    PER_THREAD_STREAM = 2   # this handle is a different stream on each thread
 
 cdef struct Event:          # EVENT in _trace.py is the same layout
     uint64_t nbytes
@@ -43,7 +44,7 @@ cdef class Builder:
     cpdef int fail(self, uint64_t nbytes) except -1
     cpdef int note(self, str sentence, uint64_t line, uint64_t nbytes=*) except -1
     cpdef Py_ssize_t stream_index(self, uint64_t handle, str thread=*) except -1
-    cpdef Py_ssize_t stack_index(self, str site, tuple stack) except -1
+    cpdef Py_ssize_t stack_index(self, str site, list frames) except -1
     cdef int release(self, slot) except -1
     cdef int emit(self, uint16_t action, uint32_t slot, uint64_t nbytes, uint32_t stack) except -1
     cdef int settle_failure(self) except -1

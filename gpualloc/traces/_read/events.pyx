@@ -3,6 +3,8 @@
 
 from libc.stdint cimport INT64_MAX, UINT16_MAX, UINT32_MAX
 
+from sys import intern
+
 import numpy as np
 
 from gpualloc._base.sizes import format_size
@@ -11,7 +13,6 @@ from gpualloc.traces._trace import FailedRequest, Trace
 
 cdef enum:
     BATCH_EVENTS = 8192
-    PER_THREAD_STREAM = 2
 
 
 cdef class Builder:
@@ -110,7 +111,8 @@ cdef class Builder:
             raise TraceError(f"the limit is {UINT16_MAX + 1:,} different streams")
         return index
 
-    cpdef Py_ssize_t stack_index(self, str site, tuple stack) except -1:
+    cpdef Py_ssize_t stack_index(self, str site, list frames) except -1:
+        stack = tuple([intern(frame) for frame in frames])  # stacks have most of their frames in common
         index = self.stack_indices.setdefault((site, stack), len(self.stack_indices))
         if index > MOST_STACKS:
             raise TraceError(f"the limit is {MOST_STACKS:,} different sites or stacks")

@@ -30,7 +30,7 @@ def load(path: str | os.PathLike[str], *, device: int | None = None, progress: P
             if is_snapshot:
                 read_snapshot(source, builder, device)
             elif device is None:
-                read_log(source, builder)
+                read_log(source, builder, name)
             else:
                 raise TraceError("a device can be chosen only in a PyTorch snapshot; a log is of one device")
         except TraceError as error:

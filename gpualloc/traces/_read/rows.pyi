@@ -1,11 +1,16 @@
+from collections.abc import Callable
+
 from typing_extensions import Self, disjoint_base
 
 from gpualloc.traces._read.events import Builder
 
+LONGEST_LINE: int
+
 @disjoint_base
 class RowParser:
     def __new__(
-        cls, builder: Builder, delimiter: str, columns: dict[str, int], width: int, header_line: int, longest_line: int
+        cls, builder: Builder, readline: Callable[[int], str], columns: dict[str, int], width: int, header_line: int
     ) -> Self: ...
-    def feed(self, piece: bytes) -> None: ...
-    def finish(self) -> int: ...
+    def __iter__(self) -> Self: ...
+    def __next__(self) -> str: ...
+    def read(self, delimiter: str) -> int: ...

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from gpualloc._base.sizes import LARGEST_SIZE
-from gpualloc._base.stacks import BACKWARD, python_frame
+from gpualloc._base.stacks import BACKWARD, is_library, python_frame
 from gpualloc.traces._errors import TraceError, quote
 from gpualloc.traces._read.events import Builder
 from gpualloc.traces._read.source import Source
@@ -20,7 +20,7 @@ Record = dict[str, Any]
 # What PyTorch's own cache did about the requests; a replay decides that anew.
 _CACHE_ACTIONS = {"segment_alloc", "segment_free", "segment_map", "segment_unmap", "snapshot"}
 _FREE_ACTIONS = {"free_requested", "free_completed", "free"}
-_LIBRARY_FILE = re.compile(r"(?:^|[/\\])(?:site|dist)-packages[/\\]|^<frozen ")
+_LONGEST_NAME = 512  # of a file or a function: a pickle stores one once, but each frame's text copies it
 _PYTHON_FILE = re.compile(r"\.py$|^<.*>$")
 _BACKWARD_NODE = re.compile(r"torch::autograd::(?:generated::)?(\w+Backward\d*|AccumulateGrad)::apply")
 _OPERATOR = re.compile(r"at::_ops::(\w+?)(?:_[A-Z]\w*)?::call\b")  # what follows the name is its overload
@@ -28,7 +28,7 @@ _AUTOGRAD = "torch::autograd::Engine::evaluate_function"
 
 
 def read_snapshot(source: Source, builder: Builder, device: int | None) -> None:
-    snapshot = unpickle(source.pieces(LARGEST_SNAPSHOT, "a snapshot"))
+    snapshot = unpickle(source.open(LARGEST_SNAPSHOT, "a snapshot"))
     if isinstance(snapshot, list):  # torch.cuda.memory_snapshot() gives the segments alone
         snapshot = {"segments": snapshot}
     if not isinstance(snapshot, dict) or not {"segments", "device_traces"} & snapshot.keys():
@@ -78,7 +78,6 @@ class _Reader:
         # Memory is in use until its free has completed, but a recording may have been told to skip those events.
         free = next((name for name in ("free_completed", "free") if actions[name]), "free_requested")
         self._allocate_older_blocks(history, segments, free)
-        number = 0
         try:
             for number, event in enumerate(history, 1):
                 self._take(number, event, free)
@@ -131,7 +130,7 @@ class _Reader:
             if any(frame.text.endswith(BACKWARD) and frame.site for frame in frames):
                 frames = [frame for frame in frames if frame.text != "autograd" + BACKWARD]
             site = min(frames, key=lambda frame: frame.rank).site if frames else ""
-            self._stacks[key] = self._builder.stack_index(site, tuple(frame.text for frame in reversed(frames)))
+            self._stacks[key] = self._builder.stack_index(site, [frame.text for frame in reversed(frames)])
         return self._stacks[key]
 
     def _frame(self, record: Record) -> _Frame:
@@ -162,10 +161,10 @@ def _live_blocks(segments: list[Record]) -> Iterator[tuple[int, str, Record]]:
 def _read_frame(record: Record) -> _Frame:
     """A line of the program's own code makes the best site, then one of a library's, then a node of autograd."""
     filename, line, name = record.get("filename"), record.get("line"), record.get("name")
-    name = name[:256] if isinstance(name, str) else ""
-    if isinstance(filename, str) and isinstance(line, int) and _PYTHON_FILE.search(filename := filename[-4096:]):
-        rank = 1 if _LIBRARY_FILE.search(filename) else 0
-        return _Frame(python_frame(filename, line, name), f"{filename}:{line}", rank)
+    name = name[:_LONGEST_NAME] if isinstance(name, str) else ""
+    filename = filename[-_LONGEST_NAME:] if isinstance(filename, str) else ""
+    if isinstance(line, int) and _PYTHON_FILE.search(filename):
+        return _Frame(python_frame(filename, line, name), f"{filename}:{line}", 1 if is_library(filename) else 0)
     if node := _BACKWARD_NODE.match(name):
         return _Frame(node[1] + BACKWARD, node[1] + BACKWARD, 2)
     if operator := _OPERATOR.match(name):

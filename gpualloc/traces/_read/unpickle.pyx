@@ -2,62 +2,36 @@
 """Reads a pickle of plain data. It has no way to name, import or call anything.
 
 `pickle.Unpickler` can be told to refuse globals, but not to keep within limits: a few bytes make it take gigabytes, or
-crash it. docs/trace-formats.md has the figures. Here tuples are read as lists, and keys are text or numbers.
+crash it. docs/trace-formats.md has the figures. Here tuples are read as lists, and only keys of text are kept.
 """
 
 cimport cython
 from cpython.unicode cimport PyUnicode_DecodeUTF8
 from libc.stdint cimport int32_t, uint64_t
 
+import pickletools
 import struct
+import sys
 
 from gpualloc.traces._errors import TraceError
 
 cdef enum:
     MOST_CONTAINERS = 50000000
+    PIECE_BYTES = 1 << 16
+    LONGEST_TEXT = 1 << 24
     MOST_STACKED = 1000000      # pickle hands over the items of a list a thousand at a time
     # A new object, or an entry of the memo, takes far more memory than the one byte that can ask for it. A real
     # snapshot has 35 bytes for each.
     LEAST_BYTES_AN_OBJECT = 4
     FREE_OBJECTS = 500000
 
-cdef enum Opcode:   # the names are those of the pickletools module
-    MARK = 0x28
-    EMPTY_TUPLE = 0x29
-    STOP = 0x2e
-    BINBYTES = 0x42
-    SHORT_BINBYTES = 0x43
-    BINFLOAT = 0x47
-    BININT = 0x4a
-    BININT1 = 0x4b
-    BININT2 = 0x4d
-    NONE = 0x4e
-    BINUNICODE = 0x58
-    EMPTY_LIST = 0x5d
-    APPEND = 0x61
-    APPENDS = 0x65
-    BINGET = 0x68
-    LONG_BINGET = 0x6a
-    BINPUT = 0x71
-    LONG_BINPUT = 0x72
-    SETITEM = 0x73
-    TUPLE = 0x74
-    SETITEMS = 0x75
-    EMPTY_DICT = 0x7d
-    PROTO = 0x80
-    TUPLE1 = 0x85
-    TUPLE3 = 0x87
-    NEWTRUE = 0x88
-    NEWFALSE = 0x89
-    LONG1 = 0x8a
-    SHORT_BINUNICODE = 0x8c
-    MEMOIZE = 0x94
-    FRAME = 0x95
+cdef dict KNOWN = {ord(opcode.code): sys.intern(opcode.name) for opcode in pickletools.opcodes}
+cdef list OPCODES = [KNOWN.get(byte, "unknown") for byte in range(256)]
 
 
 @cython.internal
 cdef class Reader:
-    cdef object pieces
+    cdef object file
     cdef bytes data
     cdef Py_ssize_t position    # in `data`
     cdef Py_ssize_t passed      # bytes before `data`
@@ -71,15 +45,12 @@ cdef class Reader:
         return <const unsigned char*>self.data + self.position - count
 
     cdef int refill(self, Py_ssize_t count) except -1:
-        parts = [self.data[self.position:]]
-        count -= len(parts[0])
-        while count > 0:
-            parts.append(next(self.pieces, b""))
-            if not parts[-1]:
-                raise TraceError("the pickle is cut short")
-            count -= len(parts[-1])
+        if count > LONGEST_TEXT:
+            raise TraceError(f"the limit for a text in a snapshot is {LONGEST_TEXT:,} bytes")
         self.passed += self.position
-        self.data, self.position = b"".join(parts), 0
+        self.data, self.position = self.data[self.position:] + self.file.read(max(count, PIECE_BYTES)), 0
+        if count > len(self.data):
+            raise TraceError("the pickle is cut short")
         return 0
 
     cdef uint64_t number(self, int width) except? 0:
@@ -119,7 +90,8 @@ cdef class Reader:
         cdef dict target = self.stack[-1]
         cdef Py_ssize_t index
         for index in range(0, len(items), 2):
-            target[items[index]] = items[index + 1]     # lists and dictionaries are refused as keys
+            if isinstance(items[index], str):   # numbers can be chosen to share a hash, which takes quadratic time
+                target[items[index]] = items[index + 1]
         return 0
 
     cdef int remember(self, Py_ssize_t index) except -1:
@@ -130,44 +102,44 @@ cdef class Reader:
         self.memo[index] = self.stack[-1]
         return 0
 
-    cdef int step(self, int code) except -1:
+    cdef int step(self, str code) except -1:
         cdef list stack = self.stack
-        if code in (BINGET, LONG_BINGET):
-            stack.append(self.memo[self.number(1 if code == BINGET else 4)])
-        elif code == MEMOIZE:
+        if code in ("BINGET", "LONG_BINGET"):
+            stack.append(self.memo[self.number(1 if code == "BINGET" else 4)])
+        elif code == "MEMOIZE":
             self.remember(len(self.memo))
-        elif code in (BINPUT, LONG_BINPUT):
-            self.remember(self.number(1 if code == BINPUT else 4))
-        elif code == MARK:
+        elif code in ("BINPUT", "LONG_BINPUT"):
+            self.remember(self.number(1 if code == "BINPUT" else 4))
+        elif code == "MARK":
             self.marks.append(len(stack))
-        elif code in (BININT1, BININT2):
-            stack.append(self.number(1 if code == BININT1 else 2))
-        elif code == BININT:
+        elif code in ("BININT1", "BININT2"):
+            stack.append(self.number(1 if code == "BININT1" else 2))
+        elif code == "BININT":
             stack.append(<int32_t>self.number(4))
-        elif code == LONG1:
+        elif code == "LONG1":
             stack.append(int.from_bytes(self.counted(1), "little", signed=True))
-        elif code == BINFLOAT:
+        elif code == "BINFLOAT":
             stack.append(struct.unpack(">d", self.take(8)[:8])[0])
-        elif code in (SHORT_BINUNICODE, BINUNICODE):
-            stack.append(self.text(1 if code == SHORT_BINUNICODE else 4))
-        elif code in (SHORT_BINBYTES, BINBYTES):
-            stack.append(self.counted(1 if code == SHORT_BINBYTES else 4))
-        elif code in (NONE, NEWTRUE, NEWFALSE):
-            stack.append(None if code == NONE else code == NEWTRUE)
-        elif code in (EMPTY_DICT, EMPTY_LIST, EMPTY_TUPLE):
-            self.push_container({} if code == EMPTY_DICT else [])
-        elif code == TUPLE or TUPLE1 <= code <= TUPLE3:
-            self.push_container(self.pop_marked() if code == TUPLE else self.pop(code - TUPLE1 + 1))
-        elif code in (APPEND, APPENDS):
-            items = self.pop(1) if code == APPEND else self.pop_marked()
+        elif code in ("SHORT_BINUNICODE", "BINUNICODE"):
+            stack.append(self.text(1 if code == "SHORT_BINUNICODE" else 4))
+        elif code in ("SHORT_BINBYTES", "BINBYTES"):
+            stack.append(self.counted(1 if code == "SHORT_BINBYTES" else 4))
+        elif code in ("NONE", "NEWTRUE", "NEWFALSE"):
+            stack.append(None if code == "NONE" else code == "NEWTRUE")
+        elif code in ("EMPTY_DICT", "EMPTY_LIST", "EMPTY_TUPLE"):
+            self.push_container({} if code == "EMPTY_DICT" else [])
+        elif code in ("TUPLE", "TUPLE1", "TUPLE2", "TUPLE3"):
+            self.push_container(self.pop_marked() if code == "TUPLE" else self.pop(int(code[-1])))
+        elif code in ("APPEND", "APPENDS"):
+            items = self.pop(1) if code == "APPEND" else self.pop_marked()
             (<list?>stack[-1]).extend(items)
-        elif code in (SETITEM, SETITEMS):
-            self.set_items(self.pop(2) if code == SETITEM else self.pop_marked())
-        elif code in (PROTO, FRAME):
-            self.take(1 if code == PROTO else 8)
+        elif code in ("SETITEM", "SETITEMS"):
+            self.set_items(self.pop(2) if code == "SETITEM" else self.pop_marked())
+        elif code in ("PROTO", "FRAME"):
+            self.take(1 if code == "PROTO" else 8)
         else:
             raise TraceError(
-                f"the pickle holds more than plain data (opcode {code:#04x}), which a PyTorch memory snapshot does "
+                f"the pickle holds more than plain data (opcode {code}), which a PyTorch memory snapshot does "
                 "not; none of it was run"
             )
         if len(stack) + len(self.marks) > MOST_STACKED:
@@ -177,19 +149,16 @@ cdef class Reader:
         return 0
 
 
-def unpickle(pieces):
-    """The value that an iterator of bytes holds."""
+def unpickle(file):
+    """The value that a buffered binary file holds."""
     cdef Reader reader = Reader()
-    reader.pieces, reader.data, reader.stack, reader.marks, reader.memo = pieces, b"", [], [], []
-    cdef int code
+    reader.file, reader.data, reader.stack, reader.marks, reader.memo = file, b"", [], [], []
+    cdef str code
     try:
-        while True:
-            code = reader.take(1)[0]
-            if code == STOP:
-                break
+        while (code := OPCODES[reader.take(1)[0]]) != "STOP":
             reader.step(code)
         # Reading on to the end is also what checks a packed file's checksum.
-        if reader.position < len(reader.data) or next(pieces, b""):
+        if reader.position < len(reader.data) or file.read(1):
             raise TraceError("more data follows the pickle; a file holds one snapshot")
         return reader.stack.pop()
     except (IndexError, TypeError, TraceError) as error:
