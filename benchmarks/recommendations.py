@@ -13,7 +13,7 @@ from pathlib import Path
 from gpualloc import Pool, SimulatedDevice, traces
 from gpualloc.traces._replay.recommended import recommended_limit, reordering
 from gpualloc.traces._replay.smallest import card_for_search, completes, smallest_limit
-from gpualloc.traces._report.growth import find_growth
+from gpualloc.traces._report.findings import Findings
 
 BUNDLED = sorted(Path(__file__).with_name("traces").glob("*.csv.xz"))
 WIDEST_MARGIN = 1.12
@@ -29,7 +29,7 @@ def check(path: Path, orders: int) -> bool:
     seconds = time.process_time() - started
     seeds = range(FIRST_SEED, FIRST_SEED + orders)
     survived = sum(completes(trace, Pool(device, limit=limit), reordering(seed)) for seed in seeds)
-    leaks, live = len(find_growth(trace) or ()), trace.peak_live_bytes
+    leaks, live = len(Findings(trace).leaks), trace.peak_live_bytes
     holds = limit <= WIDEST_MARGIN * live and survived == orders and not leaks
     print(
         f"{path.name:24} {smallest / live:8.3f} {limit / live:11.3f} {f'{survived}/{orders}':>8} {leaks:5} "

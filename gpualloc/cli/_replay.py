@@ -8,8 +8,14 @@ from gpualloc._base.sizes import format_size
 from gpualloc.cli._inputs import load_trace, simulated_device
 from gpualloc.cli._terminal import print_remark, print_table, progress_bar
 from gpualloc.traces import Replay, Trace, replay
-from gpualloc.traces._replay.recommended import describe_outside, outside_bytes, recommended_limit
-from gpualloc.traces._replay.smallest import card_for_search, misfit_above, smallest_limit
+from gpualloc.traces._replay.recommended import (
+    describe_how_to_size,
+    describe_others,
+    describe_outside,
+    outside_bytes,
+    recommended_limit,
+)
+from gpualloc.traces._replay.smallest import card_for_search, smallest_limit
 from gpualloc.traces._report.wording import describe_failed_request, describe_misfit, notes_on, summary
 
 _DOES_NOT_FIT = 1
@@ -23,7 +29,11 @@ def main(args: argparse.Namespace) -> int:
     if request:
         counted = "the smallest limit counts it" if args.smallest else "it is left out here, and --smallest counts it"
         notes.append(f"{describe_failed_request(trace, request)}; {counted}")
-    smallest = _search(trace, device, args.slack, notes) if args.smallest else None
+        notes.append(describe_how_to_size(trace))
+    if args.smallest or args.simulate is not None:
+        notes += describe_others(trace)
+    with progress_bar("Searching") as progress:
+        smallest = smallest_limit(trace, device, args.slack, progress) if args.smallest else None
     pool = Pool(device, limit=smallest if args.smallest else args.limit, slack=args.slack)
     with progress_bar("Replaying") as progress:
         result = replay(trace, pool, progress=progress)
@@ -32,7 +42,7 @@ def main(args: argparse.Namespace) -> int:
     if problem is None and args.simulate is not None and not _fits_beside_outside(trace, result, pool):
         notes.append(f"the trace fits this card only without the {describe_outside(trace)}")
     with progress_bar("Reordering frees") as progress:
-        recommended = None if smallest is None else recommended_limit(trace, smallest, args.slack, progress)
+        recommended = None if smallest is None or request else recommended_limit(trace, smallest, args.slack, progress)
     card_needed = None if recommended is None else recommended + outside_bytes(trace)
 
     if args.json:
@@ -52,32 +62,20 @@ def main(args: argparse.Namespace) -> int:
             rows.append(("Slack", f"{pool.slack:g}"))
         each = f" ({result.seconds / result.operations * 1e9:,.0f} ns an operation)" if result.operations else ""
         rows += [*summary(result), ("Time", f"{result.seconds * 1e3:,.1f} ms{each}")]
-        at_least = "at least " if request else ""
         if smallest is not None:
-            rows.append(("Smallest limit", f"{at_least}{_as_option(smallest)} ({format_size(smallest)}), no margin"))
+            margin = "only to get past the failed request" if request else "no margin"
+            rows.append(("Smallest limit", f"{_as_option(smallest)}, {margin}"))
         if recommended is not None and card_needed is not None:
-            rows.append(("Recommended limit", f"{at_least}{_as_option(recommended)} ({format_size(recommended)})"))
-            rows.append(("Recommended card", f"{at_least}{format_size(card_needed)}, with {describe_outside(trace)}"))
+            rows.append(("Recommended limit", _as_option(recommended)))
+            rows.append(("Recommended card", f"{format_size(card_needed)}, with {describe_outside(trace)}"))
+        elif request and args.smallest:
+            rows.append(("Recommended limit", "none: this trace cannot size the job"))
         print_table(rows)
         for note in notes:
             print_remark(f"note: {note}")
     if problem:
         print_remark(f"gpualloc replay: {problem}")
     return _DOES_NOT_FIT if problem else 0
-
-
-def _search(trace: Trace, device: Device | SimulatedDevice, slack: float | None, notes: list[str]) -> int | None:
-    """The smallest limit. Adds to `notes` if a slightly larger one fails."""
-    with progress_bar("Searching") as progress:
-        smallest = smallest_limit(trace, device, slack, progress)
-    with progress_bar("Trying larger limits") as progress:
-        misfit = misfit_above(trace, device, smallest, slack, progress) if smallest else None
-    if misfit:
-        notes.append(
-            f"a larger limit can lay blocks out worse, and the trace does not complete under {_as_option(misfit)}; "
-            "leave a margin above that"
-        )
-    return smallest
 
 
 def _fits_beside_outside(trace: Trace, result: Replay, pool: Pool) -> bool:
@@ -88,8 +86,8 @@ def _fits_beside_outside(trace: Trace, result: Replay, pool: Pool) -> bool:
 
 
 def _as_option(limit: int) -> str:
-    """Exact, and in a form that --limit takes."""
-    return f"{limit >> 20}MiB"
+    """Exact, in a form that --limit takes, and then to read."""
+    return f"{limit >> 20}MiB ({format_size(limit)})"
 
 
 def _choose_device(args: argparse.Namespace, trace: Trace) -> tuple[Device | SimulatedDevice, str]:

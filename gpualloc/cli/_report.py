@@ -28,7 +28,7 @@ def main(args: argparse.Namespace) -> int:
     if args.json:
         print(json.dumps(findings.as_data() | {"notes": notes_on(trace)}, indent=2))
     else:
-        for sentence in findings.sentences():
+        for sentence in findings.sentences:
             (print_line if output else print_remark)(sentence)
         for note in notes_on(trace):
             print_remark(f"note: {as_rows(note)}")

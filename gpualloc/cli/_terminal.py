@@ -6,21 +6,12 @@ from contextlib import contextmanager
 
 from rich.console import Console
 from rich.progress import Progress as ProgressBar
-from rich.table import Table
-from rich.text import Text
 
 
 def print_table(rows: Sequence[tuple[str, str]]) -> None:
-    if not sys.stdout.isatty():
-        width = max(len(label) for label, _ in rows)
-        print("\n".join(f"{label:{width}}  {_printable(value)}".rstrip() for label, value in rows))
-        return
-    table = Table.grid(padding=(0, 2))
-    table.add_column(style="bold", no_wrap=True)
-    table.add_column(overflow="fold")
+    width = max(len(label) for label, _ in rows)
     for label, value in rows:
-        table.add_row(Text(label), Text(_printable(value)))
-    Console().print(table)
+        print_line(f"{label:{width}}  {value}".rstrip())
 
 
 def print_line(text: str) -> None:

@@ -115,16 +115,6 @@ def test_the_smallest_limit_fits_and_a_step_less_does_not(command, monkeypatch, 
     assert command(f"replay --simulate 80GiB --limit {smallest - 2 * MIB}")[0] == 1
 
 
-def test_a_larger_limit_that_fails_is_named(command, monkeypatch):
-    assert json.loads(command("replay trace.csv --smallest --json")[1])["notes"] == []
-    completes = _smallest.completes
-    monkeypatch.setattr(
-        _smallest, "completes", lambda trace, pool: pool.limit not in (114 * MIB, 120 * MIB) and completes(trace, pool)
-    )
-    status, out, err = command("replay trace.csv --smallest")
-    assert status == 0 and "112MiB" in out and "does not complete under 120MiB" in err
-
-
 def test_the_smallest_limit_can_be_given_back_whatever_card_it_takes(command, no_gpu, monkeypatch):
     monkeypatch.setattr("gpualloc.traces._replay.run._USUAL_CARD", 3 * MIB)
     rows = f"{HEADER}1,0,allocate,0x10,1,0\n1,0,allocate,0x20,{2 * MIB},0\n"  # fits 3 MiB, but takes two pages
@@ -147,7 +137,7 @@ def test_very_many_streams_share_a_few(command, sim):
 def test_a_last_failed_request_counts_for_the_smallest_limit(command):
     unwound = JOB + FAILURE + f"1,10:00:05.0,free,0x1000,{64 * MIB},0,\n"
     status, out, err = command("replay trace.csv --smallest", unwound)
-    assert status == 0 and "at least 192MiB" in out
+    assert status == 0 and "192MiB (192.00 MiB), only to get past the failed request" in out
     assert "line 7: the trace ends in a failed request for 128.00 MiB, made with 64.00 MiB live" in err
     status, out, err = command("replay trace.csv --simulate 1GiB", unwound)
     assert status == 0 and "112.00 MiB" in out and "--smallest counts it" in err

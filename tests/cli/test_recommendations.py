@@ -1,6 +1,8 @@
 """The limit and the card that `replay --smallest` recommends."""
 
 import json
+import re
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import numpy as np
@@ -26,11 +28,46 @@ def replay(capsys):
     return replay
 
 
-@pytest.mark.parametrize(("outside", "expected"), [("", 800 * MIB), (500 * MIB, 500 * MIB)])
+@pytest.mark.parametrize(("outside", "expected"), [("", 800 * MIB), (500 * MIB, 500 * MIB), (3 * GIB, 3 * GIB)])
 def test_the_card_adds_the_outside_memory_or_an_allowance(replay, outside, expected):
     result = replay("--smallest", outside=outside)
     assert GIB == result["smallest_limit_bytes"] < result["recommended_limit_bytes"] <= 1.12 * GIB
     assert result["recommended_card_bytes"] - result["recommended_limit_bytes"] == result["outside_bytes"] == expected
+
+
+def test_other_processes_are_not_the_jobs_need(replay, capsys):
+    alone, shared = (replay("--smallest", nbytes=7 * GIB, outside=outside) for outside in ("", 54 * GIB))
+    assert shared["recommended_card_bytes"] == alone["recommended_card_bytes"] < 9 * GIB
+    assert any("another 53.22 GiB" in note and "other processes" in note for note in shared["notes"])
+    assert not any("only without" in note for note in replay("--simulate", "9GiB", outside=54 * GIB)["notes"])
+    assert main(["report", "trace.csv", "--json"]) == 0
+    others, need = json.loads(capsys.readouterr().out)["findings"][-2:]
+    assert others.startswith("Another 53.22 GiB") and "needs room for 800.00 MiB" in need
+
+
+def test_a_failed_run_gets_no_recommendation_but_the_way_to_one(make_sim, capsys):
+    def job(path, **settings):
+        pool = Pool(make_sim("4GiB"), **settings)
+        with pool.record(path), suppress(MemoryError), ExitStack() as blocks:
+            for _ in range(6):
+                blocks.enter_context(pool.allocate(32 * MIB))
+
+    def ask(*arguments):
+        assert main([*arguments, "--json"]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    job("failed.csv", limit=100 * MIB)
+    advice = ask("replay", "failed.csv", "--smallest")
+    assert advice["at_least"] and advice["recommended_limit_bytes"] is advice["recommended_card_bytes"] is None
+    [spill] = re.findall(r"cannot size the job.*`gpualloc run --spill (\w+) --record", str(advice["notes"]))
+    findings = str(ask("report", "failed.csv")["findings"])
+    assert f"gpualloc run --spill {spill} " in findings and "--smallest" not in findings
+
+    with pytest.warns(RuntimeWarning, match="has spilled"):
+        job("whole.csv", limit=100 * MIB, spill=spill)
+    job("sized.csv", limit=ask("replay", "whole.csv", "--smallest")["recommended_limit_bytes"])
+    sized = traces.load("sized.csv")
+    assert (sized.failed_request, sized.peak_live_bytes) == (None, 192 * MIB)
 
 
 @pytest.mark.parametrize(("card", "warns"), [("1500MiB", True), ("1600MiB", False)])

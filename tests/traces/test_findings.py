@@ -115,7 +115,85 @@ def test_a_leak_is_named_with_its_rate(job, report, every, frees_at_the_end):
     [leak] = found["growing"]
     assert leak["stack"] == list(LOGITS) and leak["bytes"] == leak["blocks"] * 2 * MIB >= len(kept) * 2 * MIB
     assert leak["bytes_per_second"] == pytest.approx(2 * MIB / every, rel=0.15)
-    assert any("leak: memory from model.py:6 (forward), aten::linear" in sentence for sentence in found["findings"])
+    assert leak["bytes_per_step"] == pytest.approx(2 * MIB / every, rel=0.15 if every > 1 else 0)
+    [sentence] = [sentence for sentence in found["findings"] if "leak: memory from train.py:9 " in sentence]
+    assert sentence.endswith("It is allocated in model.py:6 (forward), aten::linear.")
+
+
+@pytest.mark.parametrize("model", ["/env/site-packages/kit/model.py", "my_model.py"])
+def test_a_kept_graph_is_one_leak_under_the_line_that_called_the_model(job, report, model):
+    call = ("train.py:9 (<module>)", "train.py:41 (step)", FORWARD[-1])
+    for job.second in range(30):
+        for line in range(27):
+            job.allocate((*call, f"{model}:{line} (forward)", "aten::mm"), (line + 1) * MIB)
+        job.free(job.allocate(GRADIENT, MIB))
+        job.allocate(("train.py:9 (<module>)", "train.py:50 (log)"), 512)
+    found = report("--json", "-o", "report.html")
+    leaks = [(leak["site"], leak["stacks"], leak["bytes_per_step"], leak["bytes"]) for leak in found["leaks"]]
+    assert leaks == [("train.py:41", 27, 378 * MIB, 30 * 378 * MIB), ("train.py:50", 1, 512, 30 * 512)]
+    first, _ = [sentence for sentence in found["findings"] if "likely leak" in sentence]
+    assert "from train.py:41 keeps growing, by 378.00 MiB a step, to 11.07 GiB in 810 blocks" in first
+    assert (found["steps"], found["outlier_step"], len(found["growing"])) == (30, None, 28)
+    assert Path("report.html").read_text().partition("Likely leaks")[2].partition("</table>")[0].count("<tr>") == 1 + 2
+
+
+def test_the_steps_of_a_plain_loop_are_its_passes(job, report):
+    for _ in range(12):
+        job.allocate(("etl.py:1 (<module>)",), MIB)
+    for job.second in range(40):
+        table = job.allocate(("etl.py:3 (<module>)",), (90 if job.second == 20 else 9) * MIB)
+        for _ in range(5):
+            job.free(job.allocate(("etl.py:5 (<module>)",), MIB))
+        job.allocate(("etl.py:6 (<module>)",), 4096)
+        job.free(table)
+    found = report("--json")
+    assert (found["steps"], found["outlier_step"]) == (40, 21)
+    assert [(leak["site"], leak["bytes_per_step"]) for leak in found["leaks"]] == [("etl.py:6", 4096)]
+
+
+def test_a_leak_without_steps_has_a_rate_in_time(job, report):
+    job.rows += [f"{second},allocate,{second + 1:#x},{MIB},0" for second in range(64)]
+    found = report("--json")
+    assert (found["steps"], found["leaks"][0]["bytes_per_step"]) == (0, None)
+    assert any("with no site keeps growing, by 1.00 MiB a second" in sentence for sentence in found["findings"])
+
+
+@pytest.mark.parametrize("batch_events", [7, 1 << 16])
+def test_a_peak_that_is_one_outlier_step_is_called_so(job, report, monkeypatch, batch_events):
+    monkeypatch.setattr("gpualloc.traces._trace._BATCH_EVENTS", batch_events)
+    job.train(scale=lambda step: 51 if step == 16 else 1)
+    found = report("--json")
+    assert (found["steps"], found["outlier_step"]) == (48, 17)
+    assert found["findings"][1] == (
+        "The peak is one outlier, step 17. The rest of the run stays within 100.00 MiB, "
+        "and the median step within 100.00 MiB."
+    )
+
+
+def test_a_peak_while_loading_is_no_step(job, report):
+    job.free(job.allocate(WEIGHTS, 500 * MIB))
+    job.train()
+    assert report("--json")["findings"][1].startswith("The peak comes before the first step.")
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        {},
+        {"scale": lambda step: 51 if step in (9, 16) else 1},
+        {"steps": 8, "keeps": lambda step: True, "scale": lambda step: 999},
+    ],
+    ids=["steady", "two large steps", "a short and steep leak"],
+)
+def test_these_have_no_outlier(job, report, shape):
+    job.train(**shape)
+    assert report("--json")["outlier_step"] is None
+
+
+def test_a_long_frame_takes_no_quadratic_time(job, report):
+    frames = [f"{word * (60_000 // len(word))}{n}" for word in ("optim", "/optim", "torch/nn/") for n in range(30)]
+    job.rows += [f"0,allocate,{n + 1:#x},256,0,a.py:1,{n},{frame}" for n, frame in enumerate(frames)]
+    assert len(report("--json")["at_peak"]) == 90
 
 
 @pytest.mark.parametrize(
@@ -155,7 +233,8 @@ def test_a_snapshot_of_pytorch_gets_the_same(capsys):
     assert main(["report", "snapshot.pickle", "--json"]) == 0
     found = json.loads(capsys.readouterr().out)
     entry = {"stack": ["MulBackward0 (backward pass)", "aten::add"], "bytes": 64 * MIB, "blocks": 64}
-    assert found["at_peak"] == [entry] and found["growing"] == [entry | {"bytes_per_second": None}]
+    assert found["at_peak"] == [entry] and found["leaks"][0]["site"] == "the backward pass"
+    assert found["growing"] == [entry | {"bytes_per_second": None, "bytes_per_step": MIB}]
 
 
 @pytest.mark.parametrize("action", ["alloc", "free_completed"])

@@ -1,5 +1,6 @@
 """The limit and the card to give a job. Its next run will not make quite the same requests as the recorded one."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -12,6 +13,8 @@ from gpualloc.traces._replay.smallest import STEP, completes, least_bytes
 from gpualloc.traces._trace import FREE, Events, Trace
 
 ALLOWANCE = 800 << 20  # a PyTorch job on an H100 holds about 780 MiB outside the pool
+# A recording sees only what the whole card holds outside the pool. A context and its libraries stay below this.
+_MOST_OWN_OUTSIDE = 3 << 30
 
 _OVER_PEAK = 1.10
 _RAISE = 1.01
@@ -19,12 +22,29 @@ _REORDERINGS = 2
 
 
 def outside_bytes(trace: Trace) -> int:
-    return trace._outside_bytes or ALLOWANCE
+    """What the job itself needs outside the pool."""
+    return trace._outside_bytes if 0 < trace._outside_bytes <= _MOST_OWN_OUTSIDE else ALLOWANCE
 
 
 def describe_outside(trace: Trace) -> str:
-    source = "as recorded" if trace._outside_bytes else "an allowance"
+    source = "as recorded" if outside_bytes(trace) == trace._outside_bytes else "an allowance"
     return f"{format_size(outside_bytes(trace))} outside the pool ({source}), for the CUDA context and libraries"
+
+
+def describe_others(trace: Trace) -> list[str]:
+    """One remark, if the card was shared."""
+    others = trace._outside_bytes - outside_bytes(trace)
+    remark = "is taken to be other processes' and is not counted; add any of it that the job allocates past the pool"
+    return [f"another {format_size(others)} that was in use on the card {remark}"] if others > 0 else []
+
+
+def describe_how_to_size(trace: Trace) -> str:
+    """For a trace that ends in a failed request."""
+    spill = math.ceil(least_bytes(trace) / 2**30)  # as much again
+    return (
+        "a run that failed cannot size the job, as it never made its later requests. Record a whole run, with host "
+        f"memory to fall back on: `gpualloc run --spill {spill}GiB --record whole.csv --sites PROGRAM`"
+    )
 
 
 def recommended_limit(

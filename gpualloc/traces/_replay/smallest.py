@@ -18,7 +18,6 @@ STEP = 2 << 20  # memory is reserved in multiples of the driver's granularity
 _OPERATIONS_IN_TURN = 4_000_000
 _BYTES_AN_OPERATION = 1 << 17
 _LIMITS_IN_TURN = 64
-_LIMITS_ABOVE = 32
 
 
 def card_for_search(trace: Trace) -> int:
@@ -31,7 +30,8 @@ def smallest_limit(
     """A limit under which the trace and its failed request fit, and one STEP less does not. None if no limit does."""
     ceiling = mem_info(device).total // STEP
     too_small = -(-least_bytes(trace) // STEP) - 1  # in steps, like the rest
-    in_turn = _affordable(trace, _LIMITS_IN_TURN)
+    cost = trace.operations + least_bytes(trace) // _BYTES_AN_OPERATION + 1
+    in_turn = min(_OPERATIONS_IN_TURN // cost, _LIMITS_IN_TURN)
     enough, stride, attempts = None, 1, 0
     while too_small + 1 < (ceiling + 1 if enough is None else enough):
         candidate = min(too_small + stride, ceiling) if enough is None else (too_small + enough) // 2
@@ -45,23 +45,6 @@ def smallest_limit(
         if progress:
             progress(attempts / (attempts + (8 if enough is None else (enough - too_small - 1).bit_length())))
     return None if enough is None else enough * STEP
-
-
-def misfit_above(
-    trace: Trace, device: Device | SimulatedDevice, smallest: int, slack: float | None, progress: Progress | None = None
-) -> int | None:
-    """The largest of the next few limits above `smallest` under which the trace does not complete, if there is one."""
-    count = _affordable(trace, _LIMITS_ABOVE)
-    for steps in range(count, 0, -1):
-        if not completes(trace, Pool(device, limit=smallest + steps * STEP, slack=slack)):
-            return smallest + steps * STEP
-        if progress:
-            progress(1 - steps / count)
-    return None
-
-
-def _affordable(trace: Trace, replays: int) -> int:
-    return min(_OPERATIONS_IN_TURN // (trace.operations + least_bytes(trace) // _BYTES_AN_OPERATION + 1), replays)
 
 
 def least_bytes(trace: Trace) -> int:

@@ -1,7 +1,7 @@
 """The figures behind a report. Each takes one pass over the trace, in memory that follows the live blocks."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -97,14 +97,11 @@ def signed_bytes(events: Events) -> NDArray[np.int64]:
     return np.where(events["action"] == FREE, -nbytes, nbytes)
 
 
-def mean_live_by_stack(trace: Trace) -> NDArray[np.float64]:
-    """Over the trace's events."""
-    mean, done = np.zeros(len(trace._stacks)), 0
-    for events in trace._batches(0, trace.operations):
-        remaining = 1 - np.arange(done, done + len(events)) / trace.operations
-        mean += np.bincount(events["stack"], signed_bytes(events) * remaining, len(mean))
-        done += len(events)
-    return mean
+def sum_by_stack(trace: Trace, span: range, value_of: Callable[[Events], NDArray[Any]]) -> NDArray[np.float64]:
+    total = np.zeros(len(trace._stacks))
+    for events in trace._batches(span.start, span.stop):
+        total += np.bincount(events["stack"], value_of(events), len(total))
+    return total
 
 
 def follow_layers(trace: Trace, kind_of_stack: NDArray[np.intp], kinds: int) -> Layers:

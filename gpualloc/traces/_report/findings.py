@@ -1,16 +1,18 @@
 """What a report has found out, in sentences and as data. Nothing here needs matplotlib."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from gpualloc._base.sizes import format_size
-from gpualloc._base.stacks import describe_with_site
+from gpualloc._base.stacks import describe, describe_with_site, shorten
 from gpualloc._base.stats import format_blocks
-from gpualloc.traces._replay.recommended import describe_outside
+from gpualloc.traces._replay.recommended import describe_how_to_size, describe_others, describe_outside
 from gpualloc.traces._report.analysis import Census, total_by
 from gpualloc.traces._report.growth import Growth, find_growth
-from gpualloc.traces._report.roles import role_of
+from gpualloc.traces._report.roles import line_of_user, role_of
+from gpualloc.traces._report.steps import find_outlier, find_steps
 from gpualloc.traces._report.wording import as_sentence, describe_failed_request
 from gpualloc.traces._trace import Events, Trace
 
@@ -26,6 +28,17 @@ class Total(NamedTuple):
     nbytes: int
 
 
+class Leak(NamedTuple):
+    """The growing stacks under one line of the program, and their totals."""
+
+    site: str
+    parts: list[Growth]  # the largest first
+    nbytes: int
+    blocks: int
+    rate: float
+    step_bytes: float | None
+
+
 class Findings:
     def __init__(self, trace: Trace) -> None:
         request = trace.failed_request
@@ -35,8 +48,12 @@ class Findings:
         self.at_failure = self.census.live_after(request.operations) if request else None
         self.never_freed = self.census.live_after(trace.operations)
         self.peak_moment = int(self.at_peak["time"].max(initial=0))
-        self.growing = find_growth(trace)
+        self.steps = find_steps(trace)
+        self.outlier = find_outlier(trace, self.steps)
+        self.growing = find_growth(trace, self.steps)
+        self.leaks = self._group_by_line(self.growing or [])
         self.has_sites = len(trace.sites) > 1 or len(trace._stacks) > 1
+        self.sentences = self._say()
 
     def place_of(self, stack: int) -> str:
         return describe_with_site(self.trace._stacks[stack], self.trace._site_of(stack)) or NO_SITE
@@ -45,35 +62,64 @@ class Findings:
         """Its role, or else its site."""
         return role_of(self.trace._stacks[stack]) or self.trace._site_of(stack) or NO_SITE
 
-    def sentences(self) -> list[str]:
+    def _group_by_line(self, growing: list[Growth]) -> list[Leak]:
+        groups: dict[str, list[Growth]] = {}
+        for growth in growing:
+            line = line_of_user(self.trace._stacks[growth.stack]) or self.trace._site_of(growth.stack) or NO_SITE
+            groups.setdefault(line, []).append(growth)
+        leaks = []
+        for line, parts in groups.items():
+            _, nbytes, blocks, rates, step_bytes = zip(*parts, strict=True)
+            each_step = None if None in step_bytes else sum(step_bytes)
+            leaks.append(Leak(line, parts, sum(nbytes), sum(blocks), sum(rates), each_step))
+        return sorted(leaks, key=lambda leak: -leak.nbytes)
+
+    def _say(self) -> list[str]:
         trace = self.trace
         if not len(self.at_peak):
             return ["The trace holds no allocation.", *self._on_failure()]
         seconds = round(self.peak_moment / 1e6, 2) if trace._duration else 0
         when = f", {seconds:,.2f} s into the trace" if seconds else ""
+        sizing = "" if trace.failed_request else "; `gpualloc replay --smallest` sizes both"
         return [
             f"Live memory peaks at {format_blocks(trace.peak_live_bytes, len(self.at_peak))}{when}.",
+            *self._on_outlier(),
             *self._on_peak(),
             *self._on_growth(),
+            *self._on_steps(),
             *self._on_failure(),
-            f"The card also needs room for {describe_outside(trace)}; `gpualloc replay --smallest` sizes both.",
+            *map(as_sentence, describe_others(trace)),
+            f"The card also needs room for {describe_outside(trace)}{sizing}.",
         ]
 
     def as_data(self) -> dict[str, object]:
         trace = self.trace
         return {
             "trace": trace.name,
-            "findings": self.sentences(),
+            "findings": self.sentences,
             "peak_live_bytes": trace.peak_live_bytes,
-            "at_peak": [self._entry(stack, nbytes, count) for stack, count, nbytes in total_by(self.at_peak, "stack")],
-            "growing": [
-                self._entry(*growth[:3]) | {"bytes_per_second": growth.rate if trace._duration else None}
-                for growth in self.growing or ()
+            "at_peak": [
+                {"stack": trace._stacks[stack], "bytes": nbytes, "blocks": blocks}
+                for stack, blocks, nbytes in total_by(self.at_peak, "stack")
             ],
+            "growing": [{"stack": trace._stacks[each.stack]} | self._amounts(each) for each in self.growing or ()],
+            "leaks": [{"site": leak.site, "stacks": len(leak.parts)} | self._amounts(leak) for leak in self.leaks],
+            "steps": len(self.steps.starts),
+            "outlier_step": self.outlier.step if self.outlier else None,
         }
 
-    def _entry(self, stack: int, nbytes: int, blocks: int) -> dict[str, object]:
-        return {"stack": self.trace._stacks[stack], "bytes": nbytes, "blocks": blocks}
+    def _amounts(self, growth: Growth | Leak) -> dict[str, object]:
+        rates = {"bytes_per_second": growth.rate if self.trace._duration else None, "bytes_per_step": growth.step_bytes}
+        return {"bytes": growth.nbytes, "blocks": growth.blocks, **rates}
+
+    def _on_outlier(self) -> Iterable[str]:
+        if self.outlier:
+            step, next_bytes, median_bytes = self.outlier
+            which = f"is one outlier, step {step:,}" if step else "comes before the first step"
+            yield (
+                f"The peak {which}{' or what follows it' if step == len(self.steps.starts) else ''}. The rest of the "
+                f"run stays within {format_size(next_bytes)}, and the median step within {format_size(median_bytes)}."
+            )
 
     def _on_peak(self) -> Iterable[str]:
         whole = self.trace.peak_live_bytes
@@ -101,25 +147,36 @@ class Findings:
             return
         if not self.growing:
             yield "No stack's memory rises through the run." if self.has_sites else "Memory levels off."
-        for growth in self.growing[:_PLACES_NAMED]:
-            origin = f" from {self.place_of(growth.stack)}" if growth.stack else " with no site"
+        for leak in self.leaks[:_PLACES_NAMED]:
+            origin = "with no site" if leak.site == NO_SITE else f"from {shorten(leak.site)}"
+            place = describe(self.trace._stacks[leak.parts[0].stack])
+            which = "It is" if len(leak.parts) == 1 else f"The largest of its {len(leak.parts):,} stacks is"
             yield (
-                f"A likely leak: memory{origin} keeps growing, by {self.format_rate(growth)}, "
-                f"to {format_blocks(growth.nbytes, growth.blocks)}."
-            )
-        if rest := self.growing[_PLACES_NAMED:]:
-            yield f"Another {format_size(sum(growth.nbytes for growth in rest))} keeps growing in {len(rest):,} more."
+                f"A likely leak: memory {origin} keeps growing, by {self.format_rate(leak)}, "
+                f"to {format_blocks(leak.nbytes, leak.blocks)}."
+            ) + (f" {which} allocated in {place}." if place not in ("", shorten(leak.site)) else "")
+        if rest := self.leaks[_PLACES_NAMED:]:
+            yield f"Another {format_size(sum(leak.nbytes for leak in rest))} keeps growing at {len(rest):,} more lines."
+
+    def _on_steps(self) -> Iterable[str]:
+        starts, marker = self.steps
+        if self.outlier or any(leak.step_bytes for leak in self.leaks):
+            basis = f"begun by an allocation from {self.place_of(marker)}" if marker else "a forward and backward pass"
+            yield f"The trace has {len(starts):,} steps, each {basis}."
 
     def _on_failure(self) -> Iterable[str]:
         if request := self.trace.failed_request:
             origin = f", from {self.trace.sites[request.site]}" if request.site else ""
             yield as_sentence(describe_failed_request(self.trace, request) + origin)
+            yield as_sentence(describe_how_to_size(self.trace))
 
-    def format_rate(self, growth: Growth) -> str:
+    def format_rate(self, leak: Leak) -> str:
+        if leak.step_bytes:
+            return f"{format_size(math.ceil(leak.step_bytes))} a step"
         if not self.trace._duration:
-            return f"{format_size(round(growth.rate * 1000))} in 1,000 operations"
-        seconds, unit = (1, "a second") if growth.rate >= 10 else (3600, "an hour")
-        return f"{format_size(round(growth.rate * seconds))} {unit}"
+            return f"{format_size(round(leak.rate * 1000))} in 1,000 operations"
+        seconds, unit = (1, "a second") if leak.rate >= 10 else (3600, "an hour")
+        return f"{format_size(round(leak.rate * seconds))} {unit}"
 
 
 def totals_by_name(live: Events, name_of: Callable[[int], str], field: str = "stack") -> list[Total]:

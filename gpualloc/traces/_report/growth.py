@@ -11,9 +11,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gpualloc.traces._report.analysis import signed_bytes
-from gpualloc.traces._report.roles import ACTIVATIONS, GRADIENTS, role_of
-from gpualloc.traces._trace import ALLOCATE, Events, Trace
+from gpualloc.traces._report.analysis import signed_bytes, sum_by_stack
+from gpualloc.traces._report.steps import LEAST_STEPS, Steps
+from gpualloc.traces._trace import Events, Trace
 
 _WINDOWS = 16
 _QUARTER = _WINDOWS // 4
@@ -28,6 +28,7 @@ class Growth(NamedTuple):
     nbytes: int  # live at the end of the growth
     blocks: int
     rate: float  # bytes a second, or an operation if the trace has no times
+    step_bytes: float | None  # None if the trace shows no steps
 
 
 class _Window(NamedTuple):
@@ -37,11 +38,12 @@ class _Window(NamedTuple):
     blocks: NDArray[np.int64]
 
 
-def find_growth(trace: Trace) -> list[Growth] | None:
+def find_growth(trace: Trace, steps: Steps) -> list[Growth] | None:
     """The largest first. None if the trace is too short to tell."""
-    if len(trace._history) < _WINDOWS or _is_one_training_step(trace):
+    # Within one training step the gradients pile up until the end, and yet nothing leaks.
+    if len(trace._history) < _WINDOWS or (steps.marker is None and len(steps.starts) == 1):
         return None
-    windows = _measure(trace)
+    windows, step_bytes = _measure(trace), _growth_a_step(trace, steps.starts)
     floors = np.array([window.floor for window in windows], float)
     found = []
     for stack in np.flatnonzero((np.diff(floors, axis=0) > 0).sum(axis=0) >= _LEAST_RISES).tolist():
@@ -51,8 +53,17 @@ def find_growth(trace: Trace) -> list[Growth] | None:
             end, since = windows[last], last - 2 * _QUARTER
             elapsed = max(end.moment - windows[since].moment, 1e-6)
             rate = float(floors[last, stack] - floors[since, stack]) / elapsed
-            found.append(Growth(stack, int(end.nbytes[stack]), int(end.blocks[stack]), rate))
+            each_step = None if step_bytes is None else max(float(step_bytes[stack]), 0)
+            found.append(Growth(stack, int(end.nbytes[stack]), int(end.blocks[stack]), rate, each_step))
     return sorted(found, key=lambda growth: -growth.nbytes)
+
+
+def _growth_a_step(trace: Trace, starts: NDArray[np.intp]) -> NDArray[np.float64] | None:
+    """By stack, over whole steps, from the end of the first quarter to the closing windows."""
+    if len(starts) < LEAST_STEPS:
+        return None
+    first, last = len(starts) // 4, (len(starts) - 1) * (_WINDOWS - _CLOSING_WINDOWS) // _WINDOWS
+    return sum_by_stack(trace, range(starts[first], starts[last]), signed_bytes) / (last - first)
 
 
 def _keeps_rising(floor: NDArray[np.float64]) -> bool:
@@ -88,19 +99,3 @@ def _advance(events: Events, floor: NDArray[np.int64], nbytes: NDArray[np.int64]
     floor[stacks] = np.minimum(floor[stacks], nbytes[stacks] + lowest)
     nbytes[stacks] += np.add.reduceat(changes, starts)
     blocks[stacks] += np.add.reduceat(np.sign(changes), starts)
-
-
-def _is_one_training_step(trace: Trace) -> bool:
-    """Its gradients pile up until the end, and yet nothing leaks."""
-    roles = [role_of(stack) for stack in trace._stacks]
-    is_forward, is_backward = (np.array([role == each for role in roles]) for each in (ACTIVATIONS, GRADIENTS))
-    if not (is_forward.any() and is_backward.any()):
-        return False
-    has_gone_back = False
-    for events in trace._batches(trace._history.start, trace._history.stop):
-        stacks = events["stack"][events["action"] == ALLOCATE]
-        after_backward = np.logical_or.accumulate(is_backward[stacks]) | has_gone_back
-        if (is_forward[stacks] & after_backward).any():
-            return False
-        has_gone_back |= bool(after_backward.any())
-    return has_gone_back

@@ -14,7 +14,14 @@ from gpualloc._base.stacks import shorten, without_plumbing
 from gpualloc._base.stats import format_blocks
 from gpualloc.traces._read.source import Progress
 from gpualloc.traces._report import charts
-from gpualloc.traces._report.analysis import Timeline, follow_layers, follow_replay, mean_live_by_stack, total_by
+from gpualloc.traces._report.analysis import (
+    Timeline,
+    follow_layers,
+    follow_replay,
+    signed_bytes,
+    sum_by_stack,
+    total_by,
+)
 from gpualloc.traces._report.findings import NO_SITE, Findings, Total, totals_by_name
 from gpualloc.traces._report.flame import draw_flame
 from gpualloc.traces._report.markup import Markup, tag
@@ -24,6 +31,7 @@ from gpualloc.traces._trace import Events
 
 _ROWS_SHOWN = 12
 _ROWS_LISTED = 500
+_LEAKS_LISTED = 40  # and as many stacks of each
 _LARGEST_BLOCKS = 8
 _ROLE_COLORS = dict(zip(ROLES, ("#2f6db5", "#8e5fb8", "#3a9d6b", "#e08a2e"), strict=True))
 _SITE_COLORS = ("#1b9aaa", "#c9527f", "#b5a22a", "#8c5a3c", "#5560c9", "#7fb53a")
@@ -51,6 +59,7 @@ img { width: 100% }
 .callees > :has(:checked) { width: 100% !important }
 .callees:has(:checked) > :not(:has(:checked)) { width: 0 !important; height: 0; overflow: hidden }
 td ol { margin: 4px 0; font: 12px/1.5 ui-monospace, monospace } td summary { color: inherit }
+blockquote { margin: 0 16px }
 dl { display: flex; flex-wrap: wrap; gap: 8px 36px; margin: 14px 0 }
 dt { color: #55626f; font-size: 13px } dd { margin: 0; font-size: 18px; font-weight: 600 }
 .alert { color: #7d1f16; background: #fdf0ee; border-left: 4px solid #c0392b; padding: 8px 12px }
@@ -74,7 +83,7 @@ def render_page(findings: Findings, pool: Pool, progress: Progress | None = None
     colors = _choose_colors(findings)
 
     title = f"GPU memory of {os.path.basename(trace.name)}"
-    sentences = [tag("li", *_with_code(sentence)) for sentence in findings.sentences()]
+    sentences = [tag("li", *_with_code(sentence)) for sentence in findings.sentences]
     parts = [tag("title", title), tag("h1", title), tag("ul", *sentences, class_="findings")]
     if not result.fits:
         parts.append(tag("p", as_sentence(describe_misfit(trace, result, pool.limit, card_bytes)), class_="alert"))
@@ -115,12 +124,16 @@ def render_page(findings: Findings, pool: Pool, progress: Progress | None = None
 
 def _choose_colors(findings: Findings) -> dict[str, str]:
     """By kind, for the roles and for the sites that hold most, in the order in which they are stacked."""
-    weights = mean_live_by_stack(findings.trace)
+    trace = findings.trace
+    end = trace._duration or trace.operations
+    # The mean of each stack's live bytes over time, and then its part of the peak.
+    weights = sum_by_stack(trace, range(trace.operations), lambda part: signed_bytes(part) * (1 - part["time"] / end))
     np.add.at(weights, findings.at_peak["stack"], findings.at_peak["nbytes"])
     kinds = Counter[str]()
     for stack in np.flatnonzero(weights).tolist():
         kinds[findings.kind_of(stack)] += int(weights[stack])
-    sites = [kind for kind, weight in kinds.most_common() if kind not in ROLES and weight >= kinds.total() / 200]
+    least = kinds.total() / 200
+    sites = [kind for kind, weight in kinds.most_common() if kind not in ROLES and weight >= least]
     roles = {role: color for role, color in _ROLE_COLORS.items() if role in kinds}
     return roles | dict(zip(sites, _SITE_COLORS, strict=False))
 
@@ -161,11 +174,13 @@ def _timeline(findings: Findings, timeline: Timeline, colors: dict[str, str]) ->
 
 
 def _growing(findings: Findings) -> list[Markup]:
-    rows = [
-        _row("td", _origin(findings, each.stack), findings.format_rate(each), format_size(each.nbytes))
-        for each in (findings.growing or ())[:_ROWS_LISTED]
-    ]
-    return [tag("h2", "Likely leaks"), tag("table", _row("th", "Stack", "Rate", "Reached"), *rows)] if rows else []
+    rows = []
+    for leak in findings.leaks[:_LEAKS_LISTED]:
+        parts = [_origin(findings, part.stack, f": {format_size(part.nbytes)}") for part in leak.parts[:_LEAKS_LISTED]]
+        line = tag("details", tag("summary", shorten(leak.site)), tag("blockquote", *parts))
+        rows.append(_row("td", line, f"{len(leak.parts):,}", findings.format_rate(leak), format_size(leak.nbytes)))
+    heading = _row("th", "Line", "Stacks", "Growth", "Reached")
+    return [tag("h2", "Likely leaks"), tag("table", heading, *rows)] if rows else []
 
 
 def _holders(findings: Findings, heading: str, live: Events) -> list[Markup]:
@@ -191,10 +206,10 @@ def _holders(findings: Findings, heading: str, live: Events) -> list[Markup]:
     ]
 
 
-def _origin(findings: Findings, stack: int) -> Markup:
+def _origin(findings: Findings, stack: int, amount: str = "") -> Markup:
     """Where a block came from, which opens to show the whole stack."""
     frames = [tag("li", frame) for frame in findings.trace._stacks[stack]]
-    return tag("details", tag("summary", findings.place_of(stack)), tag("ol", *frames))
+    return tag("details", tag("summary", findings.place_of(stack) + amount), tag("ol", *frames))
 
 
 def _totals(heading: str, totals: list[Total]) -> list[Markup]:
