@@ -237,6 +237,18 @@ def test_a_snapshot_of_pytorch_gets_the_same(capsys):
     assert found["growing"] == [entry | {"bytes_per_second": None, "bytes_per_step": MIB}]
 
 
+@pytest.mark.parametrize("leaks", [False, True], ids=["only the backward pass", "only forward passes"])
+def test_a_snapshot_whose_history_holds_one_kind_of_pass(capsys, leaks):
+    forward = [{"filename": "model.py", "line": 1, "name": "forward"}]
+    backward = [{"name": "torch::autograd::generated::MulBackward0::apply()"}]
+    older, newer = (backward, forward) if leaks else (forward, backward)
+    segment = {"address": 4096, "blocks": [{"size": MIB, "state": "active_allocated", "frames": older}]}
+    history = [{"action": "alloc", "addr": 1 + step, "size": MIB, "frames": newer} for step in range(64)]
+    Path("snapshot.pickle").write_bytes(pickle.dumps({"segments": [segment], "device_traces": [history]}))
+    assert main(["report", "snapshot.pickle", "--json"]) == 0
+    assert len(json.loads(capsys.readouterr().out)["leaks"]) == leaks
+
+
 @pytest.mark.parametrize("action", ["alloc", "free_completed"])
 def test_memory_with_no_site_is_explained_if_it_is_older_than_a_snapshot(capsys, action):
     history = [

@@ -41,7 +41,7 @@ class _Window(NamedTuple):
 def find_growth(trace: Trace, steps: Steps) -> list[Growth] | None:
     """The largest first. None if the trace is too short to tell."""
     # Within one training step the gradients pile up until the end, and yet nothing leaks.
-    if len(trace._history) < _WINDOWS or (steps.marker is None and len(steps.starts) == 1):
+    if len(trace._history) < _WINDOWS or (steps.marker is None and len(steps.starts) <= 1):
         return None
     windows, step_bytes = _measure(trace), _growth_a_step(trace, steps.starts)
     floors = np.array([window.floor for window in windows], float)

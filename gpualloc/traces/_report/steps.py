@@ -27,9 +27,13 @@ class Outlier(NamedTuple):
 def find_steps(trace: Trace) -> Steps:
     """In training, a step begins with a forward pass that follows a backward pass. Otherwise, with a loop's pass."""
     roles = np.array([{ACTIVATIONS: 1, GRADIENTS: -1}.get(role_of(stack) or "", 0) for stack in trace._stacks])
-    marker = None if roles.min() < 0 < roles.max() else _marker_of_loop(trace)
-    starts, done, last_role = [np.zeros(0, np.intp)], trace._history.start, -1
-    for events in trace._batches(done, trace._history.stop):
+    history = trace._history
+    halves = history[: len(history) // 2], history[len(history) // 2 :]
+    early, late = (sum_by_stack(trace, half, lambda events: events["action"] == ALLOCATE) for half in halves)
+    is_training = roles.max() > 0 and (early + late)[roles < 0].any()
+    marker = None if is_training else _marker_of_loop(np.where((early > 0) & (late > 0), early + late, 0))
+    starts, done, last_role = [np.zeros(0, np.intp)], history.start, -1
+    for events in trace._batches(done, history.stop):
         stacks = np.where(events["action"] == ALLOCATE, events["stack"], 0)
         if marker is None:
             passes = np.flatnonzero(roles[stacks])
@@ -42,12 +46,8 @@ def find_steps(trace: Trace) -> Steps:
     return Steps(np.concatenate(starts), marker)
 
 
-def _marker_of_loop(trace: Trace) -> int:
-    """Most lines of a loop run once a pass: the first stack with the commonest count, of those that go on. Or 0."""
-    history = trace._history
-    halves = history[: len(history) // 2], history[len(history) // 2 :]
-    early, late = (sum_by_stack(trace, half, lambda events: events["action"] == ALLOCATE) for half in halves)
-    counts = np.where((early > 0) & (late > 0), early + late, 0)
+def _marker_of_loop(counts: NDArray[np.float64]) -> int:
+    """Most lines of a loop run once a pass: the first stack with the commonest count of allocations. Or 0."""
     counts[0] = 0  # it stands for every event that has no stack
     values, stacks = np.unique(counts[counts >= LEAST_STEPS], return_counts=True)
     return int((counts == values[stacks.argmax()]).argmax()) if len(values) else 0
