@@ -5,9 +5,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 SOURCES := $(shell find gpualloc -name '*.pyx' -o -name '*.pxd' -o -name '*.h') setup.py
 BUILD_REQUIRES := $(shell sed -n '/^requires = /{s/.*\[//; s/\]//; s/", "/" "/g; p}' pyproject.toml)
-# Compiled modules without a stub. mypy fails if Python imports one.
-ONLY_CIMPORTED = $(foreach module,$(basename $(filter %.pyx,$(SOURCES))),$(if $(wildcard $(module).pyi),,$(module)))
-INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+# Tests on a GPU would fight over its memory, so they run afterwards, one by one.
+PARALLEL := -n auto --dist worksteal -m "not gpu"
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile
 
 .PHONY: build demo test lint benchmark check-libraries check-packages clean
 
@@ -35,16 +35,16 @@ demo: build
 	$(BIN)/gpualloc replay gpualloc/traces/cupy_analytics.csv.xz
 
 test: build $(VENV)/extra-test
-	$(BIN)/pytest
+	$(BIN)/pytest $(PARALLEL)
+	$(BIN)/pytest --quiet -m gpu
 
 lint: build $(VENV)/extra-test $(VENV)/extra-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	PATH="$(BIN):$$PATH" cython-lint $$(find gpualloc benchmarks examples tests -name '*.pyx' -o -name '*.pxd')
 	$(BIN)/mypy
-	printf '%s\n' $(subst /,.,$(ONLY_CIMPORTED)) > build/only-cimported.txt
 	$(BIN)/python -m mypy.stubtest gpualloc --mypy-config-file pyproject.toml --allowlist .ci/stubtest-allowlist.txt \
-		--allowlist build/only-cimported.txt --ignore-unused-allowlist
+		--ignore-unused-allowlist
 
 check-libraries: build $(VENV)/extra-test
 	.ci/check-libraries $(BIN)/python
@@ -57,7 +57,7 @@ benchmark: build $(VENV)/extra-test
 
 clean:
 	rm -rf $(VENV) build dist wheelhouse gpualloc.egg-info
-	find gpualloc -name '*.so' -delete
+	find gpualloc tests -name '*.so' -delete
 
 include sanitize.mk
 stress sanitize-address sanitize-thread: $(VENV)/extra-test

@@ -1,6 +1,6 @@
 # The long checks. Included by the Makefile.
 
-.PHONY: stress sanitize sanitize-address sanitize-thread
+.PHONY: stress sanitize sanitize-address sanitize-thread sanitizer-builds
 
 STRESS := PYTHONPATH=tests $(BIN)/python -m stress
 
@@ -12,8 +12,14 @@ stress: build
 
 sanitize: sanitize-address sanitize-thread
 
+sanitizer-builds: build
+	.ci/sanitize address $(BIN)/python
+	.ci/sanitize thread $(BIN)/python
+
+# The tests of layers run none of the compiled code.
 sanitize-address: build
-	.ci/sanitize address $(BIN)/python -m pytest --capture=sys
+	.ci/sanitize address $(BIN)/python -m pytest $(PARALLEL) --capture=sys --ignore tests/test_layers.py
 
 sanitize-thread: build
-	.ci/sanitize thread $(BIN)/python -m pytest --capture=sys -m "not gpu" -k "not crowd" tests/test_stress.py tests/engine/test_lock.py
+	.ci/sanitize thread $(BIN)/python -m pytest $(PARALLEL) --capture=sys -k "not crowd" \
+		tests/test_stress.py tests/engine/test_lock.py

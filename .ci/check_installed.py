@@ -2,6 +2,8 @@
 
 import importlib
 import json
+import os
+import runpy
 import shutil
 import subprocess
 import sys
@@ -22,8 +24,10 @@ DATA += ["**/*.csv.xz", "**/*.css", "**/*.html", "**/*.js"]
 def check_files():
     source = CHECKOUT / "gpualloc"
     wanted = {path for pattern in ("**/*.py", "**/*.pyi", *DATA) for path in source.glob(pattern)}
-    wanted |= {path.with_suffix(sysconfig.get_config_var("EXT_SUFFIX")) for path in source.rglob("*.pyx")}
     wanted = {str(path.relative_to(CHECKOUT)) for path in wanted}
+    os.chdir(CHECKOUT)
+    extensions = runpy.run_path("setup.py")["extension_sources"]()
+    wanted |= {str(path.with_suffix(sysconfig.get_config_var("EXT_SUFFIX"))) for path in extensions}
     shipped = {str(path) for path in metadata.files("gpualloc") if path.suffix != ".pyc" and path.locate().is_file()}
     shipped = {path for path in shipped if not path.startswith(("..", "gpualloc-"))}  # the script and the metadata
     assert shipped == wanted, f"missing: {sorted(wanted - shipped)}; not needed: {sorted(shipped - wanted)}"

@@ -1,8 +1,8 @@
-/* Preloaded beside a sanitizer, so that a process forks only while its other threads sleep.
+/* Preloaded beside a sanitizer, so that a process forks only while its other threads are blocked.
  *
  * Unlike glibc, the sanitizers of gcc 12 do not take their malloc's locks for a fork. A child that is forked while
  * another thread holds one hangs in its first malloc. Even a thread that Python has joined may still be exiting, and
- * takes those locks to give back its cache. Sleeping threads keep whatever locks of gpualloc they hold, so the tests of
+ * takes those locks to give back its cache. Blocked threads keep whatever locks of gpualloc they hold, so the tests of
  * forking still meet those.
  */
 #define _GNU_SOURCE
@@ -14,7 +14,7 @@
 #include <unistd.h>
 
 #define QUIET_LOOKS 2   /* a thread can wake another that the same look has passed already */
-#define MOST_LOOKS 5000 /* a thread that never sleeps delays the fork by some seconds, and does not prevent it */
+#define MOST_LOOKS 5000 /* a thread that never blocks delays the fork by some seconds, and does not prevent it */
 
 static int is_running(int thread) {
     char path[64], line[128] = "";

@@ -8,7 +8,7 @@ from cpython.pycapsule cimport PyCapsule_New
 from libc.stdint cimport SIZE_MAX, uint64_t, uintptr_t
 from libc.stdlib cimport free
 
-from gpualloc._bridge.status cimport check_status, info_of, stats_of
+from gpualloc._bridge.status cimport check_status, read_segments, stats_of, tags_of
 from gpualloc._driver cimport DEVICE_MEMORY
 from gpualloc._objects.buffer cimport Buffer, Internals, allocate_buffer, empty_array
 from gpualloc.devices.base cimport BaseDevice
@@ -19,16 +19,16 @@ from gpualloc.engine.api cimport pool_detach_stream, pool_free, pool_grant_peer,
 from gpualloc.engine.api cimport pool_record_stream, pool_reset_peaks, pool_set_slack, pool_shrink_cutoffs
 from gpualloc.engine.api cimport pool_start_debugging, stack_allocate, stack_copy, stack_free, stack_reset_peaks
 from gpualloc.engine.api cimport Sample, pool_release_unneeded, pool_sample, stack_trim, unlikely
+from gpualloc.engine.api cimport Space, Usage, pool_spare_end_of_card, pool_usage
 
-from gpualloc._base.amounts import parse_release_after, parse_slack
+from gpualloc._base.amounts import parse_choice, parse_flag, parse_release_after, parse_slack
 from gpualloc._base.sizes import format_size, parse_size
-from gpualloc._base.types import BACKINGS, KINDS
+from gpualloc._base import types
 from gpualloc._pools import recording
 from gpualloc._pools.idle_watch import IdleWatch
 from gpualloc._pools.snapshot import Snapshot
 
 # These share the imports above.
-include "_objects/readers.pyx"
 include "_objects/sites.pyx"
 include "_objects/frames.pyx"
 include "_objects/reclaim.pyx"
@@ -111,8 +111,7 @@ cdef class Pool:
                  release_after=None, debug=False):
         if self.handle != NULL:
             raise RuntimeError("a Pool cannot be initialised twice")
-        if not isinstance(debug, bool):
-            raise TypeError(f"debug must be True or False, not {debug!r}")
+        parse_flag("debug", debug)
         cdef PoolInternals internals = open_pool(device, kind, backing)
         self._state = internals
         self.handle = <ga_pool*>internals.engine
@@ -140,11 +139,11 @@ cdef class Pool:
 
     @property
     def kind(self):
-        return KINDS[<int>internals_of(self).engine.kind]
+        return types.KINDS[<int>internals_of(self).engine.kind]
 
     @property
     def backing(self):
-        return BACKINGS[<int>internals_of(self).engine.space.backing]
+        return types.BACKINGS[<int>internals_of(self).engine.space.backing]
 
     @property
     def limit(self):
@@ -166,7 +165,9 @@ cdef class Pool:
     def headroom(self, value):
         cdef PoolInternals internals = internals_of(self)
         internals.set_budget(&internals.engine.headroom, "headroom", value, 0)
-        internals.spare_end_of_card(value is None or internals.engine.headroom > 0)
+        cdef bint is_spared = value is None or internals.engine.headroom > 0
+        with nogil:
+            pool_spare_end_of_card(internals.engine, is_spared)
 
     @property
     def slack(self):
@@ -178,10 +179,8 @@ cdef class Pool:
     def slack(self, value):
         cdef PoolState* engine = internals_of(self).engine
         cdef double slack = -1 if value is None else parse_slack(value)
-        cdef int status
         with nogil:
-            status = pool_set_slack(engine, slack)
-        check_status(status)
+            check_status(pool_set_slack(engine, slack))
 
     @property
     def spill(self):
@@ -245,14 +244,22 @@ cdef class Pool:
     def stats(self, tag=None):
         """Of the whole pool, or of one tag."""
         cdef PoolState* engine = internals_of(self).engine
-        return read_stats(engine, NULL if tag is None else find_tag(engine, tag))
+        cdef Space* space = NULL if tag is None else find_tag(engine, tag)
+        cdef Usage usage
+        with nogil:
+            check_status(pool_usage(engine, space, &usage))
+        return stats_of(&usage)
 
     def reset_peaks(self):
-        check_status(call_without_gil(pool_reset_peaks, internals_of(self).engine))
+        cdef PoolState* engine = internals_of(self).engine
+        with nogil:
+            check_status(pool_reset_peaks(engine))
 
     def check(self):
         """Walks every invariant, and raises CorruptionError if one is broken or debug mode has found a fault."""
-        check_status(call_without_gil(pool_check, internals_of(self).engine))
+        cdef PoolState* engine = internals_of(self).engine
+        with nogil:
+            check_status(pool_check(engine))
 
     def trim(self, keep=0):
         """Gives idle memory back until at most `keep` bytes are reserved, and returns the bytes released.
@@ -270,10 +277,8 @@ cdef class Pool:
         """A size that `allocate` can give now, without counting on empty stacks or other pools."""
         cdef PoolState* engine = internals_of(self).engine
         cdef size_t largest = 0
-        cdef int status
         with nogil:
-            status = pool_largest_allocatable(engine, &largest)
-        check_status(status)
+            check_status(pool_largest_allocatable(engine, &largest))
         return largest
 
     def grant_access(self, device):
@@ -282,14 +287,12 @@ cdef class Pool:
             raise TypeError("device must be an ordinal, a Device or a SimulatedDevice, not None")
         cdef PoolState* engine = internals_of(self).engine
         cdef BaseDevice peer = resolve_device(device)
-        cdef int status
         if peer.context.driver != engine.context.driver:
             raise ValueError(f"memory of {self.device!r} cannot be reached from {peer!r}")
         if engine.kind == DEVICE_MEMORY:    # whole allocations are opened between the contexts, and pages by the pool
             peer._reach(self.device, engine.space.backing != PAGED)
         with nogil:
-            status = pool_grant_peer(engine, peer.context.ordinal)
-        check_status(status)
+            check_status(pool_grant_peer(engine, peer.context.ordinal))
 
     def record(self, path, sites=False):
         """A context manager that logs every allocation and free to `path`, in RMM's format."""
@@ -297,7 +300,7 @@ cdef class Pool:
 
     def snapshot(self):
         """Every block of the pool, as it is now."""
-        return Snapshot(self.device.ordinal, tuple([tuple(blocks) for blocks in self._blocks() if blocks]))
+        return Snapshot(self.device.ordinal, tuple(map(tuple, read_segments(internals_of(self).engine))))
 
     def __repr__(self):
         if self.handle == NULL or is_forked(<PoolState*>self.handle):
@@ -308,9 +311,6 @@ cdef class Pool:
             f"<gpualloc.Pool of {self.kind} memory ({self.backing}) on {self.device!r}: "
             f"{format_size(stats.live_bytes)} live, {format_size(stats.reserved_bytes)} reserved{limit}>"
         )
-
-    def _blocks(self):
-        return read_segments(internals_of(self).engine)
 
     def _record_to(self, descriptor, path, sites, is_held):
         return Recording(self, descriptor, path, sites, is_held)
@@ -327,21 +327,19 @@ cdef class Pool:
     def _sample(self):
         cdef PoolState* engine = internals_of(self).engine
         cdef Sample sample
-        cdef int status
         with nogil:
-            status = pool_sample(engine, &sample)
-        check_status(status)
+            check_status(pool_sample(engine, &sample))
         return sample.peak_live_bytes, sample.live_bytes
 
     def _release_unneeded(self, size_t needed, bint is_in_use):
         cdef PoolState* engine = internals_of(self).engine
-        cdef int status
         with nogil:
-            status = pool_release_unneeded(engine, needed, is_in_use)
-        check_status(status)
+            check_status(pool_release_unneeded(engine, needed, is_in_use))
 
     def _shrink_cutoffs(self):
-        check_status(call_without_gil(pool_shrink_cutoffs, internals_of(self).engine))
+        cdef PoolState* engine = internals_of(self).engine
+        with nogil:
+            check_status(pool_shrink_cutoffs(engine))
 
     def _cap_idle(self, size_t nbytes):
         cdef PoolState* engine = internals_of(self).engine
@@ -355,11 +353,6 @@ cdef class Pool:
         report_leaks_at_exit()
 
 
-cdef int call_without_gil(int (*function)(PoolState*) noexcept nogil, PoolState* engine) noexcept:
-    with nogil:
-        return function(engine)
-
-
 cdef int bind_stack(Stack stack, Pool pool, address, size_t size, holder) except -1:
     cdef StackInternals internals = open_stack(pool, internals_of(pool), address, size, holder)
     stack._state = internals
@@ -370,10 +363,8 @@ cdef int bind_stack(Stack stack, Pool pool, address, size_t size, holder) except
 cdef StackState read_stack(Stack stack, list last_users=None) except *:
     cdef StackState* engine = internals_of_stack(stack).stack
     cdef StackState copy
-    cdef int status
     with nogil:
-        status = stack_copy(engine, &copy)
-    check_status(status)
+        check_status(stack_copy(engine, &copy))
     try:
         for position in range(copy.user_count if last_users is not None else 0):
             user = copy.users[position]

@@ -1,8 +1,21 @@
-"""The settings that are a plain number, or None for their default."""
+"""The arguments that are a flag, one of a few names, or a plain number."""
 
 import numbers
 import sys
 from functools import partial
+
+
+def parse_flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+    return value
+
+
+def parse_choice(name: str, value: object, choices: tuple[str, ...]) -> int:
+    """Its position among `choices`."""
+    if not isinstance(value, str) or value not in choices:
+        raise (ValueError if isinstance(value, str) else TypeError)(f"{name} must be one of {choices}, not {value!r}")
+    return choices.index(value)
 
 
 def _parse_amount(name: str, description: str, value: object) -> float | None:

@@ -17,7 +17,7 @@ class Stats(NamedTuple):
     pending_bytes: int
     graph_bytes: int
     pages_moved: int
-    host_bytes: int  # of its addresses, those that host memory backs: asleep or spilled
+    host_bytes: int = 0  # of its addresses, those that host memory backs: asleep or spilled
 
     def __str__(self) -> str:
         return (
@@ -38,7 +38,7 @@ class BlockInfo(NamedTuple):
     state: str  # "live", "idle", "pending" or "graph"
     stream: int
     site: str | None  # "file.py:12", in debug mode or while recording sites
-    tag: str | None
+    tag: str | None = None
 
 
 def format_blocks(nbytes: int, blocks: int) -> str:

@@ -44,7 +44,7 @@ cdef object info_of(BlockRecord* record):
     )
 
 
-cdef int raise_status(int status) except -1:
+cdef int raise_status(int status) except -1 with gil:
     cdef Failure failure = last_failure()[0]
     if status == OUT_OF_MEMORY or status == CORRUPTED:
         raise error_about_pool(status, failure)
@@ -84,10 +84,8 @@ cdef object error_about_pool(int status, Failure failure):
 cdef object shortage_error(PoolState* pool, Failure failure):
     cdef Usage usage
     cdef BlockRecord largest[LARGEST_LISTED]
-    cdef int status
     with nogil:
-        status = pool_shortage(pool, &usage, largest, LARGEST_LISTED)
-    check_status(status)
+        check_status(pool_shortage(pool, &usage, largest, LARGEST_LISTED))
     cdef size_t in_use = usage.device_total_bytes - usage.device_free_bytes
     cdef size_t own = usage.counters.reserved_bytes if pool.kind == DEVICE_MEMORY else 0
     error = OutOfMemoryError(
@@ -109,20 +107,28 @@ cdef object shortage_error(PoolState* pool, Failure failure):
     return error
 
 
-cdef list bytes_by_tag(PoolState* pool):
+cdef list tags_of(PoolState* pool):
     cdef Space* tag = NULL
-    cdef Usage usage
     cdef list tags = []
     while True:
         with nogil:
             tag = pool_next_tag(pool, tag)
-            if tag != NULL:
-                pool_usage(pool, tag, &usage)
         if tag == NULL:
             return tags
-        if usage.counters.live_bytes or usage.counters.reserved_bytes:
-            stats = stats_of(&usage)
-            tags.append((tag.name.decode(), stats.live_bytes, stats.reserved_bytes, stats.host_bytes))
+        tags.append(<uintptr_t>tag)
+
+
+cdef list bytes_by_tag(PoolState* pool):
+    cdef uintptr_t tag
+    cdef Usage usage
+    cdef list tags = []
+    for tag in tags_of(pool):
+        with nogil:
+            pool_usage(pool, <Space*>tag, &usage)
+        stats = stats_of(&usage)
+        if stats.live_bytes or stats.reserved_bytes:
+            tags.append(((<Space*>tag).name.decode(), stats.live_bytes, stats.reserved_bytes, stats.host_bytes))
+    return tags
 
 
 cdef list live_by_stack(PoolState* pool):
@@ -145,3 +151,19 @@ cdef list live_by_stack(PoolState* pool):
         name, stack = (site.decode(errors="replace"), <tuple>(<const Site*>site - 1).stack) if address else ("", ())
         holders.append((name, stack, sum(nbytes), len(nbytes)))
     return holders
+
+
+cdef list read_segments(PoolState* pool):
+    cdef BlockRecord* records = NULL
+    cdef size_t count = 0, position
+    cdef list segments = []
+    with nogil:
+        check_status(pool_records(pool, &records, &count))
+    try:
+        for position in range(count):
+            if records[position].starts_segment:
+                segments.append([])
+            segments[-1].append(info_of(&records[position]))
+    finally:
+        free(records)
+    return segments

@@ -9,7 +9,7 @@ os.register_at_fork(after_in_child=unfinished.clear)
 
 
 def finish(step):
-    """Calls `step`, which must go on from where a DriverError stopped it. If it fails twice, it is kept for `resume`."""
+    """Calls `step`, which goes on from where a DriverError stopped it. After two failures it waits for `resume`."""
     for _ in range(2):
         try:
             return step()

@@ -3,6 +3,7 @@
 import operator
 from typing import Literal, SupportsIndex
 
+from gpualloc._base.amounts import parse_choice
 from gpualloc._base.types import StreamLike
 from gpualloc._memory import in_flight, ranges
 from gpualloc._memory.operands import Operand, choose_queue, operand, require_reachable
@@ -35,15 +36,13 @@ def prefetch(buf: object, to: Location, stream: StreamLike | None = None) -> Non
 
 def advise(buf: object, advice: str, device: Location | None = None) -> None:
     """Tells the driver how a device (by default the memory's own) or "cpu" will use managed memory."""
-    if advice not in ADVICE:
-        error = ValueError if isinstance(advice, str) else TypeError
-        raise error(f"advice must be one of {ADVICE}, not {advice!r}")
+    number = parse_choice("advice", advice, ADVICE) + 1
     memory = operand(buf, "the memory")
     owner = choose_queue(None, memory).device
     _require_managed(memory, owner, "advise")
     location = _location(owner if device is None else device, owner)
     if memory.nbytes:
-        ranges.advise(owner, memory.address, memory.nbytes, ADVICE.index(advice) + 1, location)
+        ranges.advise(owner, memory.address, memory.nbytes, number, location)
 
 
 def _require_managed(memory: Operand, device: BaseDevice, call: str) -> None:

@@ -8,7 +8,7 @@ from libc.stdint cimport uintptr_t
 from gpualloc._driver cimport PAGEABLE_MEMORY, MemoryKind, Scope
 from gpualloc.devices.base cimport BaseDevice
 
-from gpualloc._base.types import KINDS
+from gpualloc._base import types
 from gpualloc.devices import SimulatedDevice
 
 
@@ -54,7 +54,7 @@ def kind_at(BaseDevice device not None, uintptr_t address):
     device.enter(&scope)
     cdef int code = device.context.driver.pointer_kind(&device.context, address, &kind)
     device.leave(&scope, code, "cuPointerGetAttributes")
-    return None if kind == PAGEABLE_MEMORY else KINDS[<int>kind]
+    return None if kind == PAGEABLE_MEMORY else types.KINDS[<int>kind]
 
 
 def register(BaseDevice device not None, uintptr_t address, size_t nbytes, bint read_only):

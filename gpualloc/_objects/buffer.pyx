@@ -191,10 +191,8 @@ cdef class Buffer:
             return own
         cdef StreamRef ref = resolve_stream(internals.streams, stream)
         cdef Allocation allocation = self.allocation()
-        cdef int status
         with nogil:
-            status = pool_record_stream(internals.engine, &allocation.block, ref.handle)
-        check_status(status)
+            check_status(pool_record_stream(internals.engine, &allocation.block, ref.handle))
         with cython.critical_section(allocation):
             if allocation.used_on is None:
                 allocation.used_on = {}

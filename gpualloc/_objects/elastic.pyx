@@ -1,7 +1,7 @@
 # Tags, sleeping, waking and spilling, as Python sees them.
 
 from gpualloc.engine.api cimport INVALID_ARGUMENT, INVALID_STREAM, OK, OUT_OF_MEMORY, PAGED
-from gpualloc.engine.api cimport last_failure, pool_find_tag, pool_next_tag, pool_set_spill, pool_sleep, pool_wake
+from gpualloc.engine.api cimport last_failure, pool_find_tag, pool_set_spill, pool_sleep, pool_wake
 from gpualloc.engine.api cimport Choice, Route, Space, route_close, route_of_this_thread, route_open
 
 import struct
@@ -18,24 +18,17 @@ cdef Space* space_named(PoolState* pool, name, bint makes) except? NULL:
     cdef bytes encoded = name.encode()
     cdef const char* text = encoded
     cdef Space* space = NULL
-    cdef int status
     with nogil:
-        status = pool_find_tag(pool, text, makes, &space)
-    check_status(status)
+        check_status(pool_find_tag(pool, text, makes, &space))
     return space
 
 
 cdef Space* find_tag(PoolState* pool, name) except NULL:
     cdef Space* space = space_named(pool, name, False)
-    if space != NULL:
-        return space
-    known = []
-    while True:
-        with nogil:
-            space = pool_next_tag(pool, space)
-        if space == NULL:
-            raise ValueError(f"the pool has no tag {name!r}: it has {', '.join(sorted(known)) or 'none'}")
-        known.append(repr(space.name.decode()))
+    if space == NULL:
+        known = sorted([repr((<Space*><uintptr_t>tag).name.decode()) for tag in tags_of(pool)])
+        raise ValueError(f"the pool has no tag {name!r}: it has {', '.join(known) or 'none'}")
+    return space
 
 
 @cython.final
@@ -109,25 +102,22 @@ cdef int check_journey(int status, str action) except -1:
 
 
 cdef str describe_exported(PoolState* pool):
-    cdef Space* space = &pool.space
+    cdef Space* space
     parts = []
-    while space != NULL:
+    for address in [<uintptr_t>&pool.space, *tags_of(pool)]:
+        space = <Space*><uintptr_t>address
         if space.exported_bytes > 0:
             where = "with no tag" if space.name == NULL else f"of tag {space.name.decode()!r}"
             parts.append(f"{format_size(space.exported_bytes)} {where}")
-        with nogil:
-            space = pool_next_tag(pool, NULL if space.name == NULL else space)
     return ", ".join(parts)
 
 
 cdef object put_to_sleep(PoolState* pool, tuple names, keep):
-    if not isinstance(keep, bool):
-        raise TypeError(f"keep must be True or False, not {keep!r}")
+    cdef bint keeps_bytes = parse_flag("keep", keep)
     require_pages(pool, "sleep")
     lending.settle()
     cdef bytes spaces = find_tags(pool, names)
     cdef Choice choice = Choice(<Space**><char*>spaces, len(names))
-    cdef bint keeps_bytes = keep
     cdef size_t released = 0
     cdef int status
     with nogil:
@@ -162,11 +152,9 @@ cdef void warn_of_spill(size_t spilled, size_t allowed) noexcept with gil:
 
 cdef int set_spill(PoolState* pool, value) except -1:
     cdef size_t nbytes = 0 if value is None else parse_size(value, "spill", pool.context.total_bytes)
-    cdef int status
     if nbytes > 0:
         require_pages(pool, "spill")
         if not pool.context.has_host_pages:
             raise ValueError("the pool cannot spill: this driver cannot put host pages behind device addresses")
     with nogil:
-        status = pool_set_spill(pool, nbytes, warn_of_spill)
-    return check_status(status)
+        check_status(pool_set_spill(pool, nbytes, warn_of_spill))

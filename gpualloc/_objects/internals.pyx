@@ -1,26 +1,16 @@
 # What a Pool and a Stack keep behind their opaque field, and how each is made and ended.
 
-from cpython.pythread cimport PyThread_get_thread_ident
 from cpython.ref cimport Py_INCREF
 
 from gpualloc._driver cimport DEVICE_MEMORY, PINNED_MEMORY, MemoryKind
 from gpualloc._bridge.streams cimport StreamCache
 from gpualloc.engine.api cimport ALIGNMENT, OUT_OF_HOST_MEMORY, SLAB, Backing, pool_create, pool_release
-from gpualloc.engine.api cimport pool_set_budget, pool_spare_end_of_card, pool_trim, pools_reap, stack_create
-from gpualloc.engine.api cimport stack_destroy
-
-
-cdef int choose(str name, value, tuple choices) except -1:
-    if not isinstance(value, str):
-        raise TypeError(f"{name} must be one of {choices}, not {type(value).__name__}")
-    if value not in choices:
-        raise ValueError(f"{name} must be one of {choices}, not {value!r}")
-    return choices.index(value)
+from gpualloc.engine.api cimport pool_set_budget, pool_trim, pools_reap, stack_create, stack_destroy
 
 
 cdef PoolInternals open_pool(device, kind, backing):
-    cdef MemoryKind memory_kind = <MemoryKind>choose("kind", kind, KINDS)
-    cdef int chosen = -1 if backing is None else choose("backing", backing, BACKINGS)
+    cdef MemoryKind memory_kind = <MemoryKind><int>parse_choice("kind", kind, types.KINDS)
+    cdef int chosen = -1 if backing is None else parse_choice("backing", backing, types.BACKINGS)
     cdef PoolInternals internals = PoolInternals.__new__(PoolInternals)
     internals.device = <BaseDevice?>resolve_device(device)
     cdef bint can_page = memory_kind == DEVICE_MEMORY and internals.device.context.granularity != 0
@@ -56,24 +46,16 @@ cdef class PoolInternals(Internals):
 
     cdef int set_budget(self, size_t* setting, str name, value, size_t absent) except -1:
         cdef size_t nbytes = absent if value is None else parse_size(value, name, self.device.context.total_bytes)
-        cdef int status
         with nogil:
-            status = pool_set_budget(self.engine, setting, nbytes)
-        return check_status(status)
-
-    cdef void spare_end_of_card(self, bint is_spared) noexcept:
-        with nogil:
-            pool_spare_end_of_card(self.engine, is_spared)
+            check_status(pool_set_budget(self.engine, setting, nbytes))
 
     cdef object trim(self, size_t keep):
         cdef size_t released
-        cdef int status
         self.streams.clear()
         clean_ups.resume()
         with nogil:
             pools_reap()
-            status = pool_trim(self.engine, keep, &released)
-        check_status(status)
+            check_status(pool_trim(self.engine, keep, &released))
         return released
 
     cdef int reclaim(self, pool, size_t nbytes) except -1:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from gpualloc._base.amounts import parse_release_after, parse_slack
+from gpualloc._base.amounts import parse_choice, parse_flag, parse_release_after, parse_slack
 from gpualloc._base.sizes import Size, parse_size
 from gpualloc._base.types import BACKINGS
 
@@ -16,18 +16,6 @@ def _size(name: str, value: Size) -> int | str:
     return value if isinstance(value, str) else operator.index(value)
 
 
-def _backing(value: object) -> object:
-    if not isinstance(value, str) or value not in BACKINGS:
-        raise (ValueError if isinstance(value, str) else TypeError)(f"backing must be one of {BACKINGS}, not {value!r}")
-    return value
-
-
-def _debug(value: object) -> bool | None:
-    if not isinstance(value, bool):
-        raise TypeError(f"debug must be True or False, not {value!r}")
-    return value or None  # it cannot be switched off again
-
-
 # A new setting is a line here and an attribute of Pool. Each function gives a value that JSON can carry.
 CHECKS: dict[str, Callable[[Any], object]] = {
     "limit": partial(_size, "limit"),
@@ -35,8 +23,8 @@ CHECKS: dict[str, Callable[[Any], object]] = {
     "slack": parse_slack,
     "spill": partial(_size, "spill"),
     "release_after": parse_release_after,
-    "backing": _backing,
-    "debug": _debug,
+    "backing": lambda value: BACKINGS[parse_choice("backing", value, BACKINGS)],
+    "debug": lambda value: parse_flag("debug", value) or None,  # it cannot be switched off again
 }
 
 

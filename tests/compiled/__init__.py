@@ -1,16 +1,15 @@
 """Cython that only the tests use. Importing this compiles, in place, whatever of it is out of date."""
 
 import fcntl
+import importlib.util
 import os
 import subprocess
 import sys
 import sysconfig
 from pathlib import Path
 
-import gpualloc
-
 FOLDER = Path(__file__).parent
-PACKAGE = Path(gpualloc.__file__).parent
+PACKAGE = Path(importlib.util.find_spec("gpualloc").origin).parent  # a sanitizer's build cannot always be imported
 
 
 def is_stale(source):
@@ -20,7 +19,7 @@ def is_stale(source):
 
 
 def build(sources):
-    flags = f"-O0 -g0 -w -I{PACKAGE} -I{gpualloc.get_include()} {os.environ.get('GPUALLOC_CFLAGS', '')}"
+    flags = f"-O0 -g0 -w -I{PACKAGE} -I{PACKAGE / 'include'} {os.environ.get('GPUALLOC_CFLAGS', '')}"
     command = [sys.executable, "-m", "Cython.Build.Cythonize", "-3", "--inplace", "--force", *sources]
     command += ["--directive", "freethreading_compatible=True"]
     environment = os.environ | {"CFLAGS": flags, "PYTHONPATH": str(PACKAGE.parent)}

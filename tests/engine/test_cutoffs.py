@@ -193,7 +193,7 @@ def test_hundreds_of_graphs_keep_their_memory_apart(sim, backing):
         graphs.append(graph)
     assert len({span.ptr for span in spans}) == 300
     assert pool.stats().graph_bytes == 300 * 4 * KIB
-    assert sum(block.state == "graph" for segment in pool._blocks() for block in segment) == 300
+    assert sum(block.state == "graph" for block in pool.snapshot().blocks) == 300
     pool.check()
     for graph in graphs:
         graph.destroy()

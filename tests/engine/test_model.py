@@ -35,7 +35,7 @@ class PoolMachine(RuleBasedStateMachine):
         self.stamps = 0
 
     def pages_touched(self):
-        blocks = [block for segment in self.pool._blocks() for block in segment if block.state == "live"]
+        blocks = [block for block in self.pool.snapshot().blocks if block.state == "live"]
         return {page for block in blocks for page in range(block.ptr // PAGE, (block.ptr + block.size - 1) // PAGE + 1)}
 
     @rule(nbytes=sizes, pick=picks, on_stack=st.booleans())

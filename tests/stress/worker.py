@@ -146,7 +146,7 @@ class Worker(Stepper):
             nbytes = self.refused
             pages = {
                 page
-                for block in itertools.chain.from_iterable(self.run.pool._blocks())
+                for block in self.run.pool.snapshot().blocks
                 if block.state in ("live", "graph")
                 for page in range(block.ptr // PAGE, (block.ptr + block.size - 1) // PAGE + 1)
             }
