@@ -38,7 +38,7 @@ def test_one_thread_sleeps_wakes_and_spills(sim):
 def test_a_use_that_the_pool_is_not_told_of_is_caught(monkeypatch):
     monkeypatch.setattr(CBuffer, "record_stream", lambda buffer, stream: None)
     with pytest.raises((StressError, gpualloc.DriverError), match=r"wrong bytes|ILLEGAL_ADDRESS"):
-        for seed in range(4):  # most seeds lead to a race, but not all
+        for seed in range(12):  # many seeds lead to a race, but not all
             stress_threads(gpualloc.SimulatedDevice("1GiB"), "paged", 20_000, threads=1, seed=seed)
 
 

@@ -121,12 +121,12 @@ def nursery_hit_among_sizes(_: Any, count: int) -> float:
 
 def growth_among_holes(_: Any, count: int) -> float:
     device, pool = new_pool()
-    blocks = [pool.allocate(64 * MIB) for _ in range(2 * count)]  # each covers a whole page
+    blocks = [pool.allocate(1024 * MIB) for _ in range(2 * count)]  # each covers a whole page
     del blocks[::2]
     device.synchronize()
-    if pool.trim() < count * 32 * MIB:
+    if pool.trim() < count * 512 * MIB:
         raise RuntimeError("the trim made too few holes")
-    return seconds_a_call(lambda: blocks.append(pool.allocate(96 * MIB)))
+    return seconds_a_call(lambda: blocks.append(pool.allocate(1536 * MIB)))
 
 
 def miss_after_closed_streams(_: Any, count: int) -> float:
@@ -184,7 +184,7 @@ CASES = {
     "A trim, for each destroyed graph, us": Case(trim_after_graphs, 100),
     "`host_unregister`, among registrations, us": Case(unregister_among_registrations, 100),
     "A Nursery hit, among sizes, us": Case(nursery_hit_among_sizes, 500),
-    "Growth, among holes, us": Case(growth_among_holes, 100),
+    "Growth, among holes, us": Case(growth_among_holes, 40, growth=20),
     "A miss, after closed streams that used one buffer, us": Case(miss_after_closed_streams, 200),
     "Eviction by callback, for each block, us": Case(eviction_by_callback, 400, growth=10),
     "A busy stream, driver calls": Case(calls_among_busy_streams, 200, growth=10, scale=1),
