@@ -44,19 +44,23 @@ if _has_cuda():
 
 def _reset_device(device: Any) -> None:
     """Programs call `cuda.close()` to empty the card of every library's memory, but mapped pages outlive a context."""
-    pool = None if device.primary_context is None else default_pool(device.id)
-    if pool is not None and pool.backing == "paged":
-        with contextlib.suppress(RuntimeError, ValueError):  # a reset is also how a broken context is mended
+    pool = None
+    with contextlib.suppress(RuntimeError, ValueError):  # a reset is also how a broken context is mended
+        if device.primary_context is not None and (pool := default_pool(device.id)).backing == "paged":
             pool.sleep(keep=False)
     _own_reset_device(device)
     if pool is not None:
         forget_device(pool.device)
 
 
+def _ordinal_of(context: Any) -> int:
+    return int(getattr(context.device, "id", context.device))  # a context that others made has a bare CUdevice
+
+
 def _enable_peer_access(context: Any, peer_context: Any, flags: int = 0) -> None:
     """The GPU that asks may never allocate."""
     _own_enable_peer_access(context, peer_context, flags)
-    _peers.linked_pool(context.memory_manager._ordinal)
+    _peers.linked_pool(_ordinal_of(context))
 
 
 class _Manager(_HostOnlyManager):  # type: ignore[misc]
@@ -66,11 +70,11 @@ class _Manager(_HostOnlyManager):  # type: ignore[misc]
 
     def initialize(self) -> None:
         if not self.deallocations.memory_capacity:  # at 0, the base class would never put off a blocking free
-            self.deallocations.memory_capacity = mem_info(self._ordinal).total
+            self.deallocations.memory_capacity = mem_info(_ordinal_of(self.context)).total
 
     def memalloc(self, size: int) -> Any:
         try:
-            buffer = _streamless.allocate(_peers.linked_pool(self._ordinal), size)
+            buffer = _streamless.allocate(_peers.linked_pool(_ordinal_of(self.context)), size)
         except OutOfMemoryError as error:
             raise driver.CudaAPIError(CUresult.CUDA_ERROR_OUT_OF_MEMORY, str(error)) from error
         memory = driver.AutoFreePointer(
@@ -86,11 +90,11 @@ class _Manager(_HostOnlyManager):  # type: ignore[misc]
     def reset(self) -> None:
         super().reset()
         with contextlib.suppress(DriverError):
-            _peers.empty_cache(default_pool(self._ordinal))
+            _peers.empty_cache(default_pool(_ordinal_of(self.context)))
 
     def get_memory_info(self) -> Any:
         """Counts what the pool has cached as free, since an array could have it."""
-        pool = default_pool(self._ordinal)
+        pool = default_pool(_ordinal_of(self.context))
         stats = pool.stats()
         free, total = mem_info(pool.device)
         return cuda.MemoryInfo(free=free + stats.idle_bytes + stats.pending_bytes, total=total)
@@ -99,15 +103,10 @@ class _Manager(_HostOnlyManager):  # type: ignore[misc]
         try:
             return cuda.GetIpcHandleMixin.get_ipc_handle(self, memory)
         except driver.CudaAPIError as error:
-            if default_pool(self._ordinal).backing != "paged":
+            if default_pool(_ordinal_of(self.context)).backing != "paged":
                 raise
             raise driver.CudaAPIError(
                 error.code,
                 "gpualloc's paged memory has no legacy IPC handle: start with gpualloc.install(backing='exact') or "
                 "`gpualloc run --backing exact`",
             ) from error
-
-    @property
-    def _ordinal(self) -> int:
-        device = self.context.device
-        return int(getattr(device, "id", device))  # a context that others made has a bare CUdevice
