@@ -38,7 +38,9 @@ def message():
 
 
 def test_others_are_named_largest_first_and_this_process_without_its_pool(nvml):
-    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as other:
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as other:
+        other.stdin.write(b"x")
+        other.stdout.read(1)  # only now has it surely taken its name
         nvml.compute["b1"] = [(os.getpid(), 3 * GIB), (2**30, GIB), (other.pid, 7 * GIB), (5, None)]
         nvml.graphics["b1"] = [(2**30, GIB)]
         assert message() == (
