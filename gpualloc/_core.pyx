@@ -319,6 +319,9 @@ cdef class Pool:
         """`ga_pool_reclaim` for a library whose own allocator never collects, so that no program counts on it."""
         return internals_of(self).reclaimer.reclaim(self, nbytes, False)
 
+    def _remove_excess(self, size_t nbytes, excess, bint must_collect):
+        return internals_of(self).reclaimer.remove_excess(self, nbytes, must_collect, excess)
+
     def _is_usable(self):
         cdef PoolState* engine = internals_of(self).engine
         return (not has_flag(engine, IN_FORKED_CHILD | LOST_CONTEXT)

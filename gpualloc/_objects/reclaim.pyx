@@ -38,7 +38,7 @@ cdef class Reclaimer:
             return 0
         self.busy_threads.add(thread)
         try:
-            if self.make_room(pool, nbytes, must_collect, &failure):
+            if self.make_room(pool, nbytes, must_collect, &failure, None):
                 failure.is_declined = False
                 return 1
             if failure.spill in (SPILL_OFF, SPILL_FAILED) or failure.pool != self.engine:
@@ -49,33 +49,50 @@ cdef class Reclaimer:
             self.busy_threads.discard(thread)
             last_failure()[0] = failure     # the callback's own allocations may have failed too
 
-    cdef bint make_room(self, pool, size_t nbytes, bint must_collect, Failure* failure) except -1:
-        cdef Pressure before = self.pressure()
+    cdef bint remove_excess(self, pool, size_t nbytes, bint must_collect, excess) except -1:
+        """The same remedies against a bound that the pool does not know. `excess()` gives the bytes over it."""
+        cdef Failure failure
+        failure.spill = SPILL_OFF
+        thread = threading.get_ident()
+        if thread in self.busy_threads:
+            return False
+        self.busy_threads.add(thread)
+        try:
+            while excess() > 0:
+                self.calls = 0      # there is no attempt to save
+                if not self.make_room(pool, nbytes, must_collect, &failure, excess):
+                    return False
+            return True
+        finally:
+            self.busy_threads.discard(thread)
+
+    cdef bint make_room(self, pool, size_t nbytes, bint must_collect, Failure* failure, excess) except -1:
+        cdef Pressure before = self.pressure(excess)
         cdef bint is_last_chance = failure.spill in (SPILL_OFF, SPILL_FAILED)
         cdef bint collects_first = time.monotonic() >= self.rests_until
         clean_ups.resume()
         in_flight.release_finished(everywhere=True)
         gc.collect(1)               # cheap, since an object is young only once
-        if has_eased(before, self.pressure()) or (collects_first and self.collect_all()):
+        if has_eased(before, self.pressure(excess)) or (collects_first and self.collect_all(excess)):
             return True
         failure.is_declined = failure.spill == SPILL_FAILED     # the callback has had its turn
-        if not failure.is_declined and self.evict(pool, nbytes, failure):
+        if not failure.is_declined and self.evict(pool, nbytes, failure, excess):
             return True
         # A spike may spill hundreds of blocks, and only its first is worth a collection.
         must_collect = must_collect if is_last_chance else failure.spill == SPILL_POSSIBLE
-        return must_collect and not collects_first and self.collect_all()
+        return must_collect and not collects_first and self.collect_all(excess)
 
-    cdef bint collect_all(self) except -1:
-        cdef Pressure before = self.pressure()
+    cdef bint collect_all(self, excess) except -1:
+        cdef Pressure before = self.pressure(excess)
         began = time.monotonic()
         gc.collect()
-        if has_eased(before, self.pressure()):
+        if has_eased(before, self.pressure(excess)):
             return True
         ended = time.monotonic()
         self.rests_until = ended + REST_PER_FRUITLESS_SECOND * (ended - began)
         return False
 
-    cdef bint evict(self, pool, size_t nbytes, Failure* failure) except -1:
+    cdef bint evict(self, pool, size_t nbytes, Failure* failure, excess) except -1:
         """Whether the callback made room and asked for another attempt."""
         cdef size_t earlier, done = 0
         cdef Pressure before
@@ -85,20 +102,22 @@ cdef class Reclaimer:
             return False
         earlier = self.calls if self.count_allocations() == self.allocations else 0
         while done <= earlier // CALLS_PER_EXTRA_CALL:
-            before = self.pressure()
+            before = self.pressure(excess)
             try:
                 failure.is_declined = not callback(pool, nbytes)
             except Exception:
                 if done == 0:
                     raise
                 break               # an extra call, perhaps on a cache that is empty: the request may fit by now
-            if failure.is_declined or not has_eased(before, self.pressure()):
+            if failure.is_declined or not has_eased(before, self.pressure(excess)):
                 break
             done += 1
         self.calls, self.allocations = earlier + done if done else 0, self.count_allocations()
         return done > 0
 
-    cdef Pressure pressure(self) noexcept:
+    cdef Pressure pressure(self, excess) except *:
+        if excess is not None:
+            return Pressure(max(excess(), 0), 0, 0)
         with nogil:
             return pool_pressure(self.engine)
 

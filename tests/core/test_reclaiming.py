@@ -95,3 +95,11 @@ def test_evicting_many_blocks_takes_few_attempts_and_spares_the_rest(sim, collec
     assert needed <= 8192 - len(cache) <= needed * 33 / 32
     assert len(collections) == 1
     assert attempts < needed / 5
+
+
+def test_a_librarys_cap_evicts_just_enough_for_one_collection(sim, collections):
+    pool = Pool(sim)
+    cache = [pool.allocate(KIB) for _ in range(300)]
+    pool.on_out_of_memory = lambda *_: bool(cache.pop())
+    assert pool._remove_excess(KIB, lambda: pool.stats().live_bytes - 100 * KIB, True)
+    assert (len(cache), len(collections)) == (100, 1)
