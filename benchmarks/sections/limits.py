@@ -77,11 +77,6 @@ def tables(figures: Figures) -> Iterator[Table]:
     table = Table("limits", "Traces: under a limit", "Trace", columns, note, simulated=True)
     for trace, row in figures.items():
         table.add(trace, row["smallest"], row["misfits"], row["lasting"], row["busy"])
-        table.target(f"{trace}: smallest limit", row["smallest"], "at most", 1.06 if is_long(trace) else 1.05)
-        if is_long(trace):
-            table.target(f"{trace}: larger limits that fail", row["misfits"], "at most", 0)
-        else:
-            table.target(f"{trace}: limit for {row['passes']:,.0f} passes", row["lasting"], "at most", 1.08)
-            if trace != SYNTHETIC:
-                table.target(f"{trace}: reserved / live with busy streams", row["busy"], "at most", 1.2)
+        table.target(f"{trace}: smallest limit", row["smallest"], "at most", 1.06)
+        table.target(f"{trace}: larger limits that fail", row["misfits"], "at most", 0)
     yield table

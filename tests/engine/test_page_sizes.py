@@ -14,7 +14,7 @@ def largest_page_under(nbytes, limit):
     """The table in docs/guarantees.md."""
     if nbytes < MIB:
         return 2 * MIB
-    return max(2 * MIB, min(64 * MIB, limit // 1024) if nbytes < 64 * MIB else min(512 * MIB, limit // 256))
+    return max(2 * MIB, min(64 * MIB, limit // 1024) if nbytes < 64 * MIB else min(512 * MIB, limit // 400))
 
 
 def promised(pool, buffers):
@@ -76,7 +76,7 @@ def test_busy_huge_pages_are_exchanged_only_once_their_work_has_finished(make_si
 def test_a_huge_request_takes_few_pages(make_sim):
     sim = make_sim("80GiB")
     assert Pool(sim).allocate(60 * GIB).nbytes == 60 * GIB
-    assert calls(sim, "page_create") <= 256
+    assert calls(sim, "page_create") <= 400
 
 
 def pages_made(sim, pool, nbytes):
@@ -124,10 +124,10 @@ def test_pages_grow_with_the_request_and_the_live_bytes_and_shrink_under_a_limit
 
 def test_long_blocks_share_no_page_with_their_neighbours(make_sim):
     pool = Pool(make_sim("80GiB"))
-    buffers = [pool.allocate(202 * MIB) for _ in range(70)]
+    buffers = [pool.allocate(402 * MIB) for _ in range(70)]
     del buffers[::2]
     pool.trim()
-    assert pool.stats().reserved_bytes == 35 * 202 * MIB
+    assert pool.stats().reserved_bytes == 35 * 402 * MIB
 
 
 def test_a_request_that_fails_releases_nothing(make_sim):

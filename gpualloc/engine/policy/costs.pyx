@@ -4,13 +4,14 @@
 # The driver takes about 60 us to make or move a page of any size. Sparing it one page is worth one part in so many of
 # the live bytes, and at most one part in so many of the limit or the card, where idle bytes may cost a failure.
 cdef double PAGE_PRICES_IN_LIVE = 400
-cdef double PAGE_PRICES_IN_BOUND = 4096
+cdef double PAGE_PRICES_IN_BOUND = 2048
 cdef double LEAST_PAGE_IN_PRICES = 4        # short blocks come in crowds, which fill a page together
 
-# The largest pages of all heaps but the small one. docs/guarantees.md promises these sizes.
+# The largest pages, and the fewest that the limit or the card is divided into. docs/guarantees.md promises these.
 cdef size_t LARGE_PAGE = 64 * MIB
+cdef size_t LARGE_PAGES_IN_BOUND = 1024     # programs have up to hundreds of gaps between such blocks,
 cdef size_t HUGE_PAGE = 512 * MIB
-cdef size_t HUGE_PAGES_IN_BOUND = 256       # a block in each of a few, and a percent of the limit or the card is lost
+cdef size_t HUGE_PAGES_IN_BOUND = 400       # and tens between these
 
 # Moves earn slack, as a share of the demand: all of it once they have cost some 35 ms.
 cdef double MOVES_FOR_ALL_SLACK = 600
@@ -31,10 +32,9 @@ cdef inline size_t in_granules(PoolState* pool, size_t size) noexcept nogil:
 cdef size_t largest_page_of(PoolState* pool, int heap_number) noexcept nogil:
     """That the heap may make, or take from another."""
     cdef size_t bound = min(pool.limit, pool.capacity)
-    cdef size_t large = min(<size_t>(bound / PAGE_PRICES_IN_BOUND * LEAST_PAGE_IN_PRICES), LARGE_PAGE)
     if heap_number == HUGE_HEAP:
         return in_granules(pool, min(bound // HUGE_PAGES_IN_BOUND, HUGE_PAGE))
-    return in_granules(pool, large if heap_number != SMALL_HEAP else 0)
+    return in_granules(pool, min(bound // LARGE_PAGES_IN_BOUND, LARGE_PAGE) if heap_number != SMALL_HEAP else 0)
 
 
 cdef size_t page_size_for(PoolState* pool, int heap_number, size_t size) noexcept nogil:
@@ -53,11 +53,11 @@ cdef Heap* heap_to_grow(PoolState* pool, Heap* heap, size_t size) noexcept nogil
 
 
 cdef void heaps_divide(PoolState* pool) noexcept nogil:
-    """For a new pool, or a new limit. Blocks that fit a narrow gap keep to the medium heap, unless they are half of
-    any page that they could lie in."""
+    """For a new pool, or a new limit. A block that is far shorter than a page keeps to the medium heap, where the
+    rest of its page is filled by its like."""
     cdef bint is_paged = pool.space.backing == PAGED
     cdef size_t half_page = largest_page_of(pool, LARGE_HEAP) // 2 if is_paged else 0
-    pool.paging.least_large = max(min(half_page, <size_t>NARROW_GAP), <size_t>SMALL_LIMIT)
+    pool.paging.least_large = max(min(half_page, LARGE_PAGE // 4), <size_t>SMALL_LIMIT)
     pool.paging.least_huge = LARGE_PAGE if is_paged else SIZE_MAX
 
 
