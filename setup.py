@@ -22,6 +22,7 @@ FLAGS += os.environ.get("GPUALLOC_CFLAGS", "").split()
 DIRECTIVES = {"language_level": 3, "cdivision": True, "freethreading_compatible": True}
 HEADERS = [str(header) for header in Path("gpualloc").rglob("*.h")]
 GENERATED = Path("build/cython")
+DRIVER_BLANK = Path("build/stand-ins/driver.so")  # an empty library, whose long name leaves room for the driver's path
 
 
 def bindings_major() -> int:
@@ -87,6 +88,13 @@ def extension(source: Path, major: int) -> Extension:
     )
 
 
+def interposer() -> Extension:
+    """No module, but a library with the driver's name: see gpualloc/devices/cuda/interposer.py."""
+    flags = ["-Wl,-soname,libcuda.so.1", "-Wl,-Bsymbolic", "-Wl,--no-as-needed", str(DRIVER_BLANK), "-ldl"]
+    sources = ["gpualloc/devices/cuda/interposer.c"]
+    return Extension("gpualloc.devices.cuda._interposer", sources, extra_compile_args=FLAGS, extra_link_args=flags)
+
+
 class BuildExtensions(build_ext):
     """Runs Cython only once there is something to compile, so that an sdist is quick and holds no generated C."""
 
@@ -109,6 +117,8 @@ class BuildExtensions(build_ext):
             self.extensions, build_dir=str(GENERATED), nthreads=self.parallel, compiler_directives=DIRECTIVES
         ):
             vars(by_name[module.name]).update(vars(module))  # setuptools keeps notes on the originals
+        blank_name = "gpualloc-driver".ljust(4096, "-")
+        self.spawn([*self.compiler.linker_so, "-xc", os.devnull, f"-Wl,-soname,{blank_name}", "-o", str(DRIVER_BLANK)])
         super().build_extensions()
 
 
@@ -118,7 +128,7 @@ def main() -> None:
     major = bindings_major()
     setup(
         install_requires=[f"cuda-bindings>={CUDA_VERSIONS[major][0]},<{major + 1}", "numpy>=1.25", "rich>=13"],
-        ext_modules=[extension(source, major) for source in extension_sources()],
+        ext_modules=[*(extension(source, major) for source in extension_sources()), interposer()],
         cmdclass={"build_ext": BuildExtensions},
     )
 

@@ -9,13 +9,13 @@ from libc.stdint cimport SIZE_MAX, uint64_t, uintptr_t
 from libc.stdlib cimport free
 
 from gpualloc._bridge.status cimport check_status, read_segments, stats_of, tags_of
-from gpualloc._driver cimport DEVICE_MEMORY
+from gpualloc._driver cimport DEVICE_MEMORY, PINNED_MEMORY
 from gpualloc._objects.buffer cimport Buffer, Internals, allocate_buffer, empty_array
 from gpualloc.devices.base cimport BaseDevice
 from gpualloc.devices.current cimport resolve_device
 from gpualloc.engine.api cimport FORKED, IN_FORKED_CHILD, LOST_CONTEXT, PAGED, BlockHandle, PoolState, StackState
 from gpualloc.engine.api cimport has_flag, is_forked, pool_allocate, pool_attach_stream, pool_cap_idle, pool_check
-from gpualloc.engine.api cimport pool_detach_stream, pool_free, pool_grant_peer, pool_largest_allocatable
+from gpualloc.engine.api cimport pool_align, pool_detach_stream, pool_free, pool_grant_peer, pool_largest_allocatable
 from gpualloc.engine.api cimport pool_record_stream, pool_reset_peaks, pool_set_slack, pool_shrink_cutoffs
 from gpualloc.engine.api cimport pool_start_debugging, stack_allocate, stack_copy, stack_free, stack_reset_peaks
 from gpualloc.engine.api cimport Sample, pool_release_unneeded, pool_sample, stack_trim, unlikely
@@ -292,7 +292,7 @@ cdef class Pool:
         if engine.kind == DEVICE_MEMORY:    # whole allocations are opened between the contexts, and pages by the pool
             peer._reach(self.device, engine.space.backing != PAGED)
         with nogil:
-            check_status(pool_grant_peer(engine, peer.context.ordinal))
+            check_status(pool_grant_peer(engine, &peer.context))
 
     def record(self, path, sites=False):
         """A context manager that logs every allocation and free to `path`, in RMM's format."""
@@ -348,6 +348,12 @@ cdef class Pool:
         cdef PoolState* engine = internals_of(self).engine
         with nogil:
             pool_cap_idle(engine, nbytes)
+
+    def _align_for_libraries(self):
+        """As their own allocators do. Textures need the 512 bytes, and direct I/O into pinned memory the 4,096."""
+        cdef PoolState* engine = internals_of(self).engine
+        with nogil:
+            pool_align(engine, 4096 if engine.kind == PINNED_MEMORY else 512)
 
     def _start_debugging(self):
         cdef PoolState* engine = internals_of(self).engine

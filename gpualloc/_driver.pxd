@@ -1,7 +1,7 @@
 # The table of device calls: the only way from the engine to a device. devices/ implements it twice.
 #
 # Every call returns a CUresult and may come from any thread, with or without the GIL. Only the calls marked "blocks"
-# may wait for the device or take the GIL: the engine makes the others under its lock. Unless marked "anywhere", a
+# may wait for the device or take the GIL: the engine may make the others under its lock. Unless marked "anywhere", a
 # call is made between `enter` and `leave`. Streams 0 and 1 are the legacy stream, whatever 0 may mean to other code
 # in the process, and 2 is the calling thread's.
 
@@ -59,6 +59,7 @@ cdef struct Context:                # one context of one device; copied by value
     size_t granularity              # of pages; 0 without virtual memory management
     unsigned page_features          # the table's own note of what this device's pages can do
     bint has_host_pages             # `host_page_create` works
+    bint is_watched                 # devices/watch.pxd hears of all its captures, and of each stream's end
 
 cdef struct Driver:
     # Contexts. All anywhere.
@@ -105,6 +106,7 @@ cdef struct Driver:
     int (*event_create)(const Context*, void** event) noexcept nogil
     int (*event_destroy)(const Context*, void* event) noexcept nogil
     int (*event_record)(const Context*, void* event, void* stream) noexcept nogil
+    int (*event_record_context)(const Context*, void* event) noexcept nogil     # on all streams; breaks any capture
     int (*event_query)(const Context*, void* event) noexcept nogil
     int (*event_synchronize)(const Context*, void* event) noexcept nogil        # blocks
 

@@ -5,7 +5,7 @@ from gpualloc._driver cimport PER_THREAD_STREAM
 from gpualloc._bridge.status cimport check_status
 from gpualloc.devices.base cimport check_plausible, parse_handle
 from gpualloc.engine.api cimport CONTEXT_LOST, OK, is_forked, may_be_capturing, pool_attach_stream, pool_detach_stream
-from gpualloc.engine.api cimport pool_release, registry_hold
+from gpualloc.engine.api cimport ANY_STREAM, pool_release, registry_hold
 
 import sys
 
@@ -25,6 +25,11 @@ cdef class StreamRef:
 
 
 cdef StreamRef LEGACY = StreamRef.__new__(StreamRef)
+cdef StreamRef ANYWHERE = StreamRef.__new__(StreamRef)
+ANYWHERE.handle = <void*><uintptr_t>ANY_STREAM
+
+# For a library that does not say which streams it uses: memory that has finished, and goes to nobody until it has again.
+any_stream = ANYWHERE
 
 
 cdef bint is_exactly(stream, str module_name) except -1:
@@ -85,8 +90,8 @@ cdef class StreamCache:
 
     cdef StreamRef resolve_slowly(self, stream):
         cdef bint can_hold
-        if stream is None:
-            return LEGACY
+        if stream is None or stream is ANYWHERE:
+            return LEGACY if stream is None else ANYWHERE
         cdef StreamRef ref = describe(&self.pool.context, stream, &can_hold)
         if <uintptr_t>ref.handle <= PER_THREAD_STREAM or is_forked(self.pool):
             return ref
@@ -131,7 +136,7 @@ cdef class StreamCache:
         return 0
 
     cdef int let_go(self, uintptr_t handle) except -1:
-        """Not during its capture, when its frees could not be given their event."""
+        """Not during its capture, of which the pool may know in no other way."""
         if is_forked(self.pool) or not context_lives(self.pool) or not may_be_capturing(self.pool, <void*>handle):
             self.held.pop(handle, None)
         return 0

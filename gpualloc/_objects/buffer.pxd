@@ -26,8 +26,6 @@ cdef class Allocation:              # a block with several shares; the last shar
     cdef StreamRef stream
     cdef Py_ssize_t shares          # not the reference count: without the GIL, another thread's last decref is late
     cdef object mapping             # in place of a block: another process's pages, unmapped when this is dropped
-    cdef dict used_on               # handle -> StreamRef, kept alive until the free has been fenced
-    cdef Py_ssize_t tidy_above      # the size of `used_on` past which its ended streams are dropped
     cdef object __weakref__
 
 

@@ -10,8 +10,8 @@ from gpualloc._memory.shared_pages cimport Offer, offer_block
 from gpualloc._objects.cpython cimport adopt, small_int
 from gpualloc._objects.retry cimport Request, attempt, retry
 from gpualloc._bridge.status cimport check_status
-from gpualloc._bridge.streams cimport is_abandoned, resolve_stream
-from gpualloc.engine.api cimport EXACT, OK, PAGED, handle_clear, likely, pool_end_use, pool_free
+from gpualloc._bridge.streams cimport resolve_stream
+from gpualloc.engine.api cimport EXACT, OK, PAGED, handle_clear, likely, pool_free
 from gpualloc.engine.api cimport pool_record_stream, pool_try_allocate, pool_try_free, stack_free, stack_try_allocate
 from gpualloc.engine.api cimport stack_try_free
 
@@ -116,20 +116,6 @@ cdef int drop_share(Allocation allocation) noexcept:
     return give_back(allocation.internals.engine, allocation.internals.stack, &allocation.block)
 
 
-cdef int drop_ended_streams(Allocation allocation) except -1:
-    """Or a long-lived buffer would keep every stream that it was ever used on."""
-    cdef StreamRef ref
-    cdef bint has_ended
-    for handle, ref in allocation.used_on.copy().items():
-        if ref.attached_to != NULL and is_abandoned(ref):
-            with nogil:
-                has_ended = pool_end_use(ref.attached_to, &allocation.block, ref.handle)
-            if has_ended:
-                allocation.used_on.pop(handle, None)
-    allocation.tidy_above = 2 * len(allocation.used_on) + 2
-    return 0
-
-
 cdef Buffer share_of(Allocation allocation, void* ptr, size_t nbytes):
     cdef Buffer share = Buffer.__new__(Buffer)
     with cython.critical_section(allocation):
@@ -193,13 +179,6 @@ cdef class Buffer:
         cdef Allocation allocation = self.allocation()
         with nogil:
             check_status(pool_record_stream(internals.engine, &allocation.block, ref.handle))
-        with cython.critical_section(allocation):
-            if allocation.used_on is None:
-                allocation.used_on = {}
-        if type(stream) is not int:
-            allocation.used_on.setdefault(<uintptr_t>ref.handle, ref)
-            if len(allocation.used_on) > allocation.tidy_above:
-                drop_ended_streams(allocation)
         return ref
 
     cdef bint drop(self, int* status) except -1:

@@ -31,12 +31,14 @@ def find_or_make(pool_type: Callable[..., PoolLike], device: BaseDevice, kind: K
 
 def make(pool_type: Callable[..., PoolLike], device: BaseDevice, kind: Kind, backing: Backing | None) -> PoolLike:
     pool = pool_type(device, kind=kind, backing=backing or (_settings.get("backing") if kind == "device" else None))
+    pool._align_for_libraries()
     # One that its caller wants without pages cannot spill, which is no fault of the settings.
     _apply(pool, {name: value for name, value in _settings.items() if name != "spill" or not backing}, _on_create)
     return pool
 
 
 def replace(pool: PoolLike) -> None:
+    pool._align_for_libraries()
     with _lock:
         _pools[pool.device, pool.kind] = pool
     _announce()

@@ -8,6 +8,7 @@ from gpualloc.devices.base cimport BaseDevice, fork_count
 import operator
 
 from gpualloc._base.errors import DriverError
+from gpualloc.devices.cuda import interposer
 
 cdef extern from *:
     int GA_BINDINGS_MAJOR
@@ -38,6 +39,7 @@ cdef object start_driver():
             f"gpualloc was built for cuda-bindings {GA_BINDINGS_MAJOR}.x, but {bindings_version} is installed; "
             f"install 'cuda-bindings=={GA_BINDINGS_MAJOR}.*', or build gpualloc again with --no-build-isolation",
         )
+    interposed_destroy = interposer.address_of("cuStreamDestroy_v2")    # before cuda.bindings loads the driver
     from gpualloc.devices.cuda import contexts as cuda_contexts
 
     try:
@@ -58,7 +60,7 @@ cdef object start_driver():
             f"the driver supports CUDA {major}.{minor}, and gpualloc was built for CUDA {GA_BINDINGS_MAJOR}; "
             f"update the driver, or build gpualloc against an older cuda-bindings",
         )
-    cuda_contexts.prepare_table()
+    cuda_contexts.prepare_table(interposed_destroy)
     return cuda_contexts
 
 

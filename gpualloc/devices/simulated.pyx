@@ -13,6 +13,7 @@ from libc.string cimport memcpy, memmove, memset, strcmp
 from posix.fcntl cimport O_CLOEXEC, O_RDWR, open
 from posix.mman cimport MAP_ANONYMOUS, MAP_FAILED, MAP_FIXED, MAP_NORESERVE, MAP_PRIVATE, MAP_SHARED, MS_ASYNC
 from posix.mman cimport PROT_NONE, PROT_READ, PROT_WRITE, mmap, mprotect, msync, munmap
+from posix.time cimport CLOCK_REALTIME, clock_gettime, timespec
 from posix.types cimport off_t
 from posix.unistd cimport close, ftruncate, lseek
 
@@ -26,6 +27,7 @@ from gpualloc._driver cimport PAGEABLE_MEMORY, PER_THREAD_STREAM, PINNED_MEMORY,
 from gpualloc._driver cimport Driver, MemoryKind, Scope
 from gpualloc.devices.base cimport BaseDevice, NativeStream, Stream, check_driver, checked_handle, create_stream
 from gpualloc.devices.base cimport fork_count, new_stream, pthread_atfork
+from gpualloc.devices.watch cimport watch_capture_begins, watch_capture_ended, watch_stream_ends
 
 import gc
 import operator
@@ -109,6 +111,12 @@ cdef void forget_kernel(const Operation* operation) noexcept with gil:
         device.kernels.pop(operation.value, None)
 
 
+cdef void run_mapping_hook(Sim* sim) noexcept with gil:
+    cdef SimulatedDevice device = devices_by_serial.get(sim.serial)
+    if device is not None and device.mapping_hook is not None:
+        device.mapping_hook()
+
+
 cdef object integer(value, str name):
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
@@ -136,10 +144,11 @@ cdef class SimulatedDevice(BaseDevice):
     cdef dict kernels       # by token, from their launch until no queue or graph has them
     cdef list errors        # the first exception that a kernel raised since the last wait
     cdef object seed
+    cdef object mapping_hook
 
     def __cinit__(
         self, memory="16GiB", *, seed=0, ordinal=0, _paged=True, _host_pages=True, _host_memory="64GiB",
-        SimulatedDevice _card_of=None,
+        _watched=True, _context_events=True, SimulatedDevice _card_of=None,
     ):
         cdef Card* card
         self.kernels = {}
@@ -156,10 +165,11 @@ cdef class SimulatedDevice(BaseDevice):
             host_bytes = parse_size(_host_memory, "host memory")
             card = card_new(total_bytes, host_bytes, _paged, self.seed & 0xFFFFFFFFFFFFFFFF, ordinal)
             card.has_host_pages = _paged and _host_pages
+            card.has_context_events = _context_events
             card.run_kernel = run_kernel
             card.forget_kernel = forget_kernel
             card.failure_code = DRIVER_UNKNOWN
-        cdef Context context = context_new(card)
+        cdef Context context = context_new(card, _watched)
         self.bind(&context)
         self.sim = sim_of(&context)
         devices_by_serial[self.sim.serial] = self
@@ -179,6 +189,8 @@ cdef class SimulatedDevice(BaseDevice):
         return queue
 
     cdef int check_wait(self, int code, str call) except -1:
+        if code == DRIVER_TIMEOUT:
+            raise DriverError(code, call, "deadlock: the work waits for a signal that nothing can set")
         if code != DRIVER_OK and code != DRIVER_ILLEGAL_ADDRESS:
             return check_driver(code, call)
         self.lock()
@@ -203,6 +215,12 @@ cdef class SimulatedDevice(BaseDevice):
     def default_stream(self):
         """The legacy default stream, which is handle 0."""
         return new_stream(SimulatedStream, self, NULL, True)
+
+    def signal(self):
+        """A flag that streams can wait for before anything is queued to set it, as a receive waits for its send."""
+        cdef SimulatedSignal signal = SimulatedSignal.__new__(SimulatedSignal)
+        signal.device, signal.queue = self, queue_new(self.sim, 0, False)
+        return signal
 
     def fail_call(self, n):
         """Makes the `n`th driver call from now fail, once; the next call is 1. None takes the failure back."""
@@ -288,13 +306,18 @@ cdef class SimulatedDevice(BaseDevice):
         )
         return counts
 
+    def _call_before_mapping(self, hook):
+        """`hook()` then runs before each call that maps, releases or pins. None ends that."""
+        self.mapping_hook = hook
+        self.sim.card.before_mapping = run_mapping_hook
+
     def _forget_dead_handles(self):
         self.lock().dead_handles = 0
         end_call(self.sim, DRIVER_OK)
 
     def _new_context(self):
         """Another context on the same card."""
-        return SimulatedDevice(seed=self.seed, _card_of=self)
+        return SimulatedDevice(seed=self.seed, _watched=self.sim.is_watched, _card_of=self)
 
     def _destroy_context(self):
         """Finishes its work, then frees its whole allocations, registrations, streams and events. Pages survive."""
@@ -333,6 +356,21 @@ cdef class SimulatedStream(Stream):
             raise
         check_driver(end_blocking_call(device.sim, submit(queue, kernel)), "cuLaunchKernel")
 
+    def wait_signal(self, SimulatedSignal signal not None):
+        """Later work waits until the signal is set. A wait of the host that this keeps from ending raises."""
+        cdef Queue* queue = signal.lock_beside(self)
+        queue_order_with_legacy(queue)
+        queue_wait_for(queue, Point(signal.queue, 1))
+        end_call(queue.sim, DRIVER_OK)
+
+    def set_signal(self, SimulatedSignal signal not None):
+        """Sets it once the work queued so far has run."""
+        cdef Queue* queue = signal.lock_beside(self)
+        queue_order_with_legacy(queue)
+        queue_append(signal.queue, NULL, queue_end(queue))
+        queues_settle(queue.sim.card)
+        end_call(queue.sim, DRIVER_OK)
+
     def capture(self):
         """A context manager that captures this stream's work, in global mode, into the graph that it gives."""
         cdef SimulatedGraph graph = SimulatedGraph.__new__(SimulatedGraph)
@@ -362,6 +400,32 @@ cdef class SimulatedStream(Stream):
 
 @cython.final
 @cython.no_gc_clear     # the destructor needs `device`
+cdef class SimulatedSignal:
+    """A flag that stays set, from a device's `signal()`."""
+
+    cdef SimulatedDevice device
+    cdef Queue* queue       # it is set once this has finished an item
+
+    def __init__(self):
+        raise TypeError("make a signal with a simulated device's signal() method")
+
+    def __dealloc__(self):
+        if self.queue != NULL and Py_IsInitialized() and lock_card(self.device.sim.card):
+            queue_drop(self.queue)
+            end_call(self.device.sim, DRIVER_OK)
+
+    cdef Queue* lock_beside(self, Stream stream) except NULL:
+        if stream.device != self.device:
+            raise ValueError(f"the signal belongs to another device: {self.device!r}")
+        cdef Queue* queue = self.device.lock_queue(stream.open_native().handle, "cuLaunchKernel")
+        cdef int code = check_not_capturing(queue)
+        if code != DRIVER_OK:
+            check_driver(end_call(self.device.sim, code), "cuLaunchKernel")
+        return queue
+
+
+@cython.final
+@cython.no_gc_clear
 cdef class SimulatedGraph:
     """Work captured by `with stream.capture() as graph`."""
 
@@ -369,6 +433,7 @@ cdef class SimulatedGraph:
     cdef NativeStream origin
     cdef Graph* graph       # guarded by the card's mutex
     cdef bint begun
+    cdef bint is_announced
 
     def __init__(self):
         raise TypeError("make a graph with a simulated stream's capture() method")
@@ -383,18 +448,34 @@ cdef class SimulatedGraph:
                 graph_destroy(self.graph)
                 self.graph = NULL
             end_blocking_call(self.device.sim, DRIVER_OK)
+            self.announce(False)
+
+    cdef void announce(self, bint is_capturing) noexcept:
+        if is_capturing == self.is_announced or not self.device.sim.is_watched:
+            return
+        self.is_announced = is_capturing
+        if is_capturing:
+            watch_capture_begins(self.device.context.id, self.origin.handle, False)
+        else:
+            watch_capture_ended(self.device.context.id, self.origin.handle)
 
     def __enter__(self):
         if self.begun:
             raise ValueError("a graph is captured only once; call capture() again")
-        cdef Queue* queue = self.device.lock_queue(self.origin.handle, "cuStreamBeginCapture")
-        check_driver(end_call(self.device.sim, capture_begin(queue, &self.graph)), "cuStreamBeginCapture")
-        self.begun = True
+        cdef Queue* queue
+        self.announce(True)
+        try:
+            queue = self.device.lock_queue(self.origin.handle, "cuStreamBeginCapture")
+            check_driver(end_call(self.device.sim, capture_begin(queue, &self.graph)), "cuStreamBeginCapture")
+            self.begun = True
+        finally:
+            self.announce(self.begun)
         return self
 
     def __exit__(self, exc_type, exc, traceback):
         self.device.lock()
         cdef int code = end_call(self.device.sim, capture_end(self.graph) if self.graph != NULL else DRIVER_OK)
+        self.announce(False)
         if code != DRIVER_OK or exc_type is not None:
             self.drop()
         if exc_type is None:

@@ -17,11 +17,13 @@ from posix.unistd cimport close, getpid, usleep, write
 from gpualloc._driver cimport CAPTURING, DEVICE_MEMORY, DRIVER_CAPTURE_IMPLICIT, DRIVER_CAPTURE_INVALIDATED
 from gpualloc._driver cimport DRIVER_CAPTURE_UNSUPPORTED, DRIVER_INVALID_CONTEXT, DRIVER_INVALID_HANDLE
 from gpualloc._driver cimport DRIVER_OUT_OF_MEMORY, HOST_LOCATION, MANAGED_MEMORY, PER_THREAD_STREAM, PINNED_MEMORY
+from gpualloc.devices.watch cimport watch_enter, watch_leave, watch_listen, watch_may_clear
 
 include "runtime/failure.pyx"
 include "runtime/lifecycle.pyx"
 include "runtime/registry.pyx"
 include "runtime/slow_path.pyx"
+include "order/fences.pyx"
 include "heap/bins.pyx"
 include "heap/granules.pyx"
 include "heap/index.pyx"
@@ -32,13 +34,18 @@ include "heap/store.pyx"
 include "heap/table.pyx"
 include "heap/tokens.pyx"
 include "order/awake.pyx"
-include "order/fences.pyx"
+include "order/clock.pyx"
+include "order/contexts.pyx"
+include "order/events.pyx"
 include "order/graphs.pyx"
 include "order/lanes.pyx"
 include "order/last_users.pyx"
+include "order/notices.pyx"
 include "order/progress.pyx"
+include "order/sharing.pyx"
 include "order/uses.pyx"
 include "backing/away.pyx"
+include "backing/chores.pyx"
 include "backing/exports.pyx"
 include "backing/mapping.pyx"
 include "backing/pages.pyx"

@@ -10,8 +10,6 @@ cdef bint try_allocate_widely(PoolState* pool, size_t nbytes, void* stream, Bloc
 cdef bint try_free_widely(PoolState* pool, BlockHandle* handle) noexcept nogil
 cdef Block* take_otherwise(PoolState* pool, Space* space, Lane* lane, size_t size) noexcept nogil
 cdef int pool_record_stream(PoolState* pool, BlockHandle* handle, void* stream) noexcept nogil    # a stack's block too
-# For a held stream that will get no more work: the block's use there ends now. False if the stream may yet get some.
-cdef bint pool_end_use(PoolState* pool, BlockHandle* handle, void* stream) noexcept nogil
 cdef int pool_attach_stream(PoolState* pool, void* stream, bint is_always_idle=*) noexcept nogil
 cdef int pool_detach_stream(PoolState* pool, void* stream) noexcept nogil
 
@@ -30,7 +28,7 @@ cdef inline int* enter_to_allocate(PoolState* pool, size_t nbytes, void* stream,
     """The lock's ticket, or NULL if this request belongs elsewhere. The caller deals with the `handled` flags."""
     cdef int flags = atomic_load(&pool.flags)
     if unlikely(flags != 0):
-        if flags & ~(handled | CAPS_IDLE | CROWDS_CARD | HAS_SPACES | PAGES_AWAY | WATCH_CONTEXT):
+        if flags & ~(handled | CAPS_IDLE | CROWDS_CARD | HAS_SPACES | PAGES_AWAY | STREAMS_COMPETE | WATCH_CONTEXT):
             return NULL
         if flags & WATCH_CONTEXT and not pool.context.driver.is_alive(&pool.context):
             return NULL
@@ -78,7 +76,7 @@ cdef inline Block* take_cached(PoolState* pool, Space* space, Lane* lane, Cache*
 
 
 cdef inline void put_cached(PoolState* pool, Lane* lane, Block* block) noexcept nogil:
-    """For a block of the default space, on the card, whose only fence is on `lane`, which has a cache."""
+    """For a block of the default space, on the card, of `lane`, which has a cache, with no uses."""
     if block.size < pool.space.bin_limit and bins_push(&lane.cache.bins, block, pool.cutoffs.bin_depth):
         return
     if unlikely(pool.space.backing == EXACT):
@@ -103,13 +101,13 @@ cdef inline bint pool_try_allocate(PoolState* pool, size_t nbytes, void* stream,
 
 cdef inline bint free_is_hit(PoolState* pool, BlockHandle* handle) noexcept nogil:
     cdef Block* block = block_of(handle)
-    cdef bint is_hit = is_held_by(handle, pool) and block.fence.lane.frees_inline and block.fence.next == NULL
+    cdef bint is_hit = is_held_by(handle, pool) and block.lane.frees_inline and block.uses == NULL
     return is_hit and not is_worn_out(pool, block)
 
 
 cdef inline void stamp_freed(PoolState* pool, Lane* lane, Block* block) noexcept nogil:
     lane.blocks -= 1
-    block.fence.sequence = lane_stamp(lane)
+    block.freed_at = lane_stamp(pool, lane)
     count_free(pool, block, lane.stream)
 
 
@@ -118,7 +116,7 @@ cdef inline bint pool_try_free(PoolState* pool, BlockHandle* handle) noexcept no
     if unlikely(ticket == NULL):
         return has_flag(pool, WIDE_HITS) and try_free_widely(pool, handle)
     cdef Block* block = block_of(handle)
-    cdef Lane* lane = block.fence.lane
+    cdef Lane* lane = block.lane
     cdef bint is_hit = free_is_hit(pool, handle) and not pool.flags & PAGES_AWAY     # it may have come on meanwhile
     if likely(is_hit):
         stamp_freed(pool, lane, block)

@@ -4,7 +4,7 @@ cdef bint could_ever_fit(PoolState* pool, size_t size) noexcept nogil:
 
 cdef Block* take_otherwise(PoolState* pool, Space* space, Lane* lane, size_t size) noexcept nogil:
     """The rarer ways to a block that need no driver call."""
-    cdef Lane* own = lane if space.reuses_in_order else NULL
+    cdef Lane* own = lane if lane_reuses_in_order(lane) else NULL
     cdef Cache* cache = cache_of(lane, space)
     cdef Block* block
     if space.backing == EXACT:
@@ -12,7 +12,9 @@ cdef Block* take_otherwise(PoolState* pool, Space* space, Lane* lane, size_t siz
         if block != NULL:
             index_remove(block)
         return block
-    if size >= space.bin_limit or cache.bins.summary == 0:
+    if size >= space.bin_limit:
+        return take_set_aside(pool, heap_for(space, size), own, size) if pool.flags & STREAMS_COMPETE else NULL
+    if cache.bins.summary == 0:
         return NULL
     heap_empty_bins(pool, lane)
     return take_from_heap(pool, space, cache, size)
@@ -85,11 +87,12 @@ cdef bint try_free_widely(PoolState* pool, BlockHandle* handle) noexcept nogil:
     if ticket == NULL:
         return False
     cdef Block* block = block_of(handle)
-    cdef bint is_hit = free_is_hit(pool, handle)
+    cdef bint is_hit = free_is_hit(pool, handle) and not sharing_is_due(pool)
     if is_hit:
+        sharing_note_free(pool, block)
         count_in_space(block.heap.space, block, -1)
-        stamp_freed(pool, block.fence.lane, block)
-        put_cached_widely(pool, block.fence.lane, block)
+        stamp_freed(pool, block.lane, block)
+        put_cached_widely(pool, block.lane, block)
         handle_clear(handle)
     lock_release(ticket)
     return is_hit
@@ -102,7 +105,7 @@ cdef int pool_obtain(SlowPath* slow, Space* space, Lane* lane, size_t size, Bloc
     cdef Cache* cache = lane_equip_for(lane, space)
     if cache == NULL:
         return OUT_OF_HOST_MEMORY
-    lane.pins += 1
+    lane.keepers += 1
     # Without the trim, the cache would go on serving requests from memory that a lowered limit no longer allows.
     cdef int status = trim_to_budget(slow) if has_flag(pool, OVER_LIMIT) else OK
     if status == OK:
@@ -110,13 +113,15 @@ cdef int pool_obtain(SlowPath* slow, Space* space, Lane* lane, size_t size, Bloc
         if found[0] == NULL:
             found[0] = take_cached(pool, space, lane, cache, rounded(pool, size))
         status = OK if found[0] != NULL else miss_refill(slow, space, lane, rounded(pool, size), found)
-    lane.pins -= 1
+    lane.keepers -= 1
     return status
 
 
 cdef void pool_leave(SlowPath* slow) noexcept nogil:
     """Ends a slow path that may have woken a lane or recorded a row."""
     lanes_tidy(slow)
+    if slow.pool.chores.due != NULL and slow.can_call:
+        chores_do(slow)
     if has_flag(slow.pool, RECORDER_BEHIND):
         recording_pause(slow)
     slow_path_end(slow)
@@ -129,16 +134,15 @@ cdef int spill_or_fail(SlowPath* slow, Space* space, Lane* lane, size_t nbytes, 
     cdef PoolState* pool = slow.pool
     cdef Failure* failure = last_failure()
     cdef bint could_fit = could_ever_fit(pool, nbytes)
-    cdef bint is_captured = lane.is_graph and may_be_capturing(pool, lane.stream)
-    cdef bint can_reclaim = could_fit and not is_captured and not lanes_are_capturing(slow)
+    cdef bint can_reclaim = could_fit and is_quiet(slow, &pool.order.home)
     cdef bint is_allowed = failure.spill == SPILL_ALLOWED and failure.pool == pool and failure.nbytes == nbytes
     cdef bint spills = pool.spill > 0 and could_fit and (is_allowed or not can_reclaim)
     cdef int status = OUT_OF_MEMORY
     failure.spill = SPILL_OFF
     if spills:
-        lane.pins += 1
+        lane.keepers += 1
         status = spill_obtain(slow, heap_for(space, size), lane, rounded(pool, size), found)
-        lane.pins -= 1
+        lane.keepers -= 1
     if status == OUT_OF_MEMORY:
         note_shortage(slow, nbytes, can_reclaim)
         if pool.spill > 0:
@@ -157,6 +161,17 @@ cdef int resolve_request(SlowPath* slow, void* stream, uint64_t space_key, Lane*
     return OK if lane[0] != NULL else OUT_OF_HOST_MEMORY
 
 
+cdef Block* cut_to_alignment(PoolState* pool, Block* block, Lane* lane) noexcept nogil:
+    """Under MISALIGNED a block is one step too long. Its front goes back, behind the lane, which has waited for it."""
+    cdef size_t skipped = -block.address & pool.space.rounding
+    if skipped == 0 or not store_reserve(&pool.blocks, 1):
+        return block
+    cdef Block* rest = block_split(pool, block, skipped)
+    block.lane, block.freed_at = lane, lane_stamp(pool, lane)
+    heap_insert(pool, block)
+    return rest
+
+
 cdef int pool_allocate_in_space(PoolState* pool, size_t nbytes, void* stream, uint64_t space_key,
                                 BlockHandle* out) noexcept nogil:
     handle_clear(out)
@@ -172,6 +187,8 @@ cdef int pool_allocate_in_space(PoolState* pool, size_t nbytes, void* stream, ui
     cdef Block* block = NULL
     cdef SlowPath slow
     cdef int status = slow_path_begin(&slow, pool) or resolve_request(&slow, stream, space_key, &lane)
+    cdef bint is_padded = has_flag(pool, MISALIGNED) and is_sane_size(nbytes)
+    size += pool.space.rounding + 1 if is_padded else 0
     if status == OK:
         space = space_of_request(lane)
         status = pool_obtain(&slow, space, lane, size, &block)
@@ -181,6 +198,7 @@ cdef int pool_allocate_in_space(PoolState* pool, size_t nbytes, void* stream, ui
             news, allowed = pool.host.spilled_bytes, pool.spill
             pool.has_spilled = news > 0
     if status == OK:
+        block = cut_to_alignment(pool, block, lane) if is_padded else block
         block_hand_out(block, lane, nbytes, out)
         count_allocation(pool, block, site)
         count_in_space(space, block, 1)
@@ -197,27 +215,31 @@ cdef int pool_allocate_in_space(PoolState* pool, size_t nbytes, void* stream, ui
 
 cdef int free_block(SlowPath* slow, Block* block) noexcept nogil:
     cdef PoolState* pool = slow.pool
-    cdef Lane* lane = block.fence.lane
+    cdef Lane* lane = block.lane
     cdef size_t size = block.size
     count_free(pool, block, lane.stream)
     count_in_space(block.heap.space, block, -1)
+    slow.may_fence = pool.context.is_watched or not lane.is_graph    # or its capture may be under way, unseen
+    sharing_note_free(pool, block)
     if is_worn_out(pool, block):
         block = block_renew(pool, block)
     uses_seal(slow, block)
     if block.is_guarded:
         return debug_quarantine(slow, block)
-    cdef bint is_lanes_alone = block.fence.next == NULL and block.fence.lane == lane and not lane.is_graph
-    if is_lanes_alone and (pool.space.reuses_in_order or not fence_has_finished(&block.fence)) and lane_equip(lane):
+    cdef bint is_lanes_alone = block.uses == NULL and not lane.is_graph and lane != &pool.anywhere
+    if is_lanes_alone and (pool.space.reuses_in_order or not range_is_let_go(block)) and lane_equip(lane):
         put_cached_widely(pool, lane, block)
     else:
         heap_insert(pool, block)
     cdef size_t idle = surplus(pool.counters.reserved_bytes, pool.counters.live_bytes)
-    if idle > pool.idle_limit and slow.can_call and not may_be_capturing(pool, lane.stream):
+    if sharing_is_due(pool):
+        sharing_continue(slow, lane)
+    if idle > pool.idle_limit and slow.can_call and is_quiet(slow, &pool.order.home):
         trim_to(slow, pool.counters.live_bytes + pool.idle_limit // 2)     # to half, so that it is seldom needed
     elif has_flag(pool, OVER_LIMIT) and slow.can_call:
         trim_finished(slow, pool.limit)
     elif has_flag(pool, CROWDS_CARD) and slow.can_call:
-        idle_uncrowd(slow, lane, size, not lane.is_graph and not may_be_capturing(pool, lane.stream))
+        idle_uncrowd(slow, size)
     return OK
 
 
@@ -249,25 +271,13 @@ cdef int pool_record_stream(PoolState* pool, BlockHandle* handle, void* stream) 
         return OK
     cdef Block* block = block_of(handle)
     cdef int status = slow_path_begin(&slow, pool)
-    if not (is_known(pool, handle) and is_held_by(handle, block.owner) and block.fence.lane.pool == pool):
+    if not (is_known(pool, handle) and is_held_by(handle, block.owner) and block.lane.pool == pool):
         status = INVALID_ARGUMENT
     status = status or lane_resolve(&slow, stream, key_for_uses(block), &lane) or uses_add(&slow, block, lane)
     pool_leave(&slow)
     if status == DRIVER_ERROR and last_failure().code == DRIVER_CAPTURE_INVALIDATED:
         return OK                   # nothing that a broken capture has queued will run
     return status
-
-
-cdef bint pool_end_use(PoolState* pool, BlockHandle* handle, void* stream) noexcept nogil:
-    cdef SlowPath slow
-    if handle.token == 0 or is_exiting() or slow_path_begin(&slow, pool) == FORKED:
-        return False
-    cdef Lane* lane = lane_attached_to(pool, stream)
-    cdef bint ends = lane != NULL and lane.blocks == 0      # a block of its own could still give the stream back
-    if ends:
-        uses_end(&slow, block_of(handle), lane)
-    pool_leave(&slow)
-    return ends
 
 
 cdef int pool_attach_stream(PoolState* pool, void* stream, bint is_always_idle=False) noexcept nogil:
@@ -277,7 +287,7 @@ cdef int pool_attach_stream(PoolState* pool, void* stream, bint is_always_idle=F
         return FORKED
     if is_legacy(stream):
         return OK
-    if <size_t>stream == PER_THREAD_STREAM or may_be_capturing(pool, stream):
+    if <size_t>stream <= ANY_STREAM or may_be_capturing(pool, stream):
         return INVALID_STREAM
     cdef int status = slow_path_begin(&slow, pool) or lane_resolve(&slow, stream, 0, &lane)
     if status == OK and lane.is_graph:
@@ -291,13 +301,12 @@ cdef int pool_attach_stream(PoolState* pool, void* stream, bint is_always_idle=F
 
 cdef int pool_detach_stream(PoolState* pool, void* stream) noexcept nogil:
     cdef SlowPath slow
-    cdef uint64_t sequence
     if is_legacy(stream) or is_exiting() or slow_path_begin(&slow, pool) == FORKED:
         return OK
     cdef Lane* lane = lane_attached_to(pool, stream)
     if lane != NULL:
+        if lane.attached == 1 and not pool.context.is_watched:
+            lane_seal_last(&slow, lane)
         lane_attach(lane, -1)
-        if not lane.attached and lane.stamped > lane.recorded:      # the last chance to give its frees an event
-            lane_seal(&slow, lane, &sequence)
     pool_leave(&slow)
     return OK if lane != NULL else INVALID_ARGUMENT

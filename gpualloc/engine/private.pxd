@@ -12,7 +12,7 @@ cdef void private_release(PoolState* pool, uint64_t key) noexcept nogil
 cdef size_t private_owners(PoolState* pool, uint64_t key) noexcept nogil
 
 # An owner begins and stops sending requests. If `stream` is not capturing yet, the space's earlier graphs are complete.
-cdef int private_enter(PoolState* pool, uint64_t key, void* stream) noexcept nogil
+cdef void private_enter(PoolState* pool, uint64_t key, void* stream) noexcept nogil
 cdef void private_leave(PoolState* pool, uint64_t key) noexcept nogil
 
 # Makes a free range of the space live again, to restore a checkpoint; INVALID_ARGUMENT if it is no such range.

@@ -1,6 +1,3 @@
-cdef size_t PATIENCE = 1000     # over a tenth of a second
-
-
 cdef Space* private_find(PoolState* pool, uint64_t key) noexcept nogil:
     cdef Space* space = <Space*>table_find(&pool.spaces_by_key, key)
     return space if space != NULL and space.owners > 0 else NULL
@@ -23,9 +20,9 @@ cdef int private_hold(PoolState* pool, uint64_t key) noexcept nogil:
     cdef int* ticket = lock_acquire(&pool.lock)
     cdef Space* space = space_with_key(pool, key)
     if space != NULL:
-        space.holders += space.owners == 0 and not space.is_draining
+        space.holders += space.owners == 0
         space.owners += 1
-        space.release_number = 0
+        space.is_released = False
     lock_release(ticket)
     return OK if space != NULL else OUT_OF_HOST_MEMORY
 
@@ -37,12 +34,9 @@ cdef void private_release(PoolState* pool, uint64_t key) noexcept nogil:
         return
     space.owners -= 1
     if space.owners == 0:
-        pool.releases += 1
-        space.entries, space.lends, space.patience, space.release_number = 0, False, PATIENCE, pool.releases
-        if not space.is_draining:
-            space.is_draining = True
-            space.next_draining, pool.draining_spaces = pool.draining_spaces, space
-        spaces_drain(pool)
+        space.entries, space.lends, space.is_released = 0, False, True
+        space.last_use = lane_stamp(pool, &pool.anywhere)
+        space_let_go(pool, space)
     lock_release(ticket)
 
 
@@ -56,59 +50,44 @@ cdef size_t private_owners(PoolState* pool, uint64_t key) noexcept nogil:
     return owners
 
 
-cdef inline bint is_of(Space* space, Fence* fence) noexcept nogil:
+cdef inline bint is_of(Space* space, Lane* lane, uint64_t sequence) noexcept nogil:
     """A fence that has finished may name a lane that has since passed to this space."""
-    return not fence_has_finished(fence) and fence.lane.space == space
-
-
-cdef Fence* first_fence_of(Space* space, Block* block) noexcept nogil:
-    cdef Fence* fence = &block.fence
-    while fence != NULL and not is_of(space, fence):
-        fence = fence.next
-    return fence
+    return lane != NULL and lane.space == space and not work_has_finished(lane, sequence)
 
 
 cdef void forget_side_streams(PoolState* pool, Space* space, Block* block) noexcept nogil:
     """A graph ends only when all its branches have. So the next may reuse, on its first stream, what several used."""
-    cdef Fence* fence = first_fence_of(space, block)
+    cdef Fence** link = &block.uses
     index_remove(block)
-    while fence != NULL and fence.next != NULL:
-        if is_of(space, fence.next):
-            fences_drop_next(pool, fence)
+    while link[0] != NULL and is_of(space, block.lane, block.freed_at):
+        if is_of(space, link[0].lane, link[0].sequence):
+            fences_drop(pool, link)
         else:
-            fence = fence.next
+            link = &link[0].next
     heap_insert(pool, block)
 
 
-cdef int begin_afresh(SlowPath* slow, Space* space, Lane* lane) noexcept nogil:
+cdef void begin_afresh(PoolState* pool, Space* space) noexcept nogil:
     cdef Block* block
     cdef Block* following
     cdef int number
-    for number in range(HEAP_COUNT if space.entries == 0 else 0):
+    for number in range(HEAP_COUNT):
         block = index_first(&space.heaps[number].pending, 0)
         while block != NULL:
             following = index_following(block)
-            forget_side_streams(slow.pool, space, block)
+            forget_side_streams(pool, space, block)
             block = following
-    # The capture to come may free blocks that this stream is still working on, and cannot tell of that work.
-    return OK if space_outlast(slow, space, lane) else OUT_OF_HOST_MEMORY
 
 
-cdef int private_enter(PoolState* pool, uint64_t key, void* stream) noexcept nogil:
-    cdef SlowPath slow
-    cdef Lane* lane = NULL
-    cdef int status = slow_path_begin(&slow, pool)
-    if status == FORKED:
-        return status
-    if status == OK and not may_be_capturing(pool, stream):
-        status = lane_resolve(&slow, stream, 0, &lane)
-    cdef Space* space = private_find(pool, key)
-    if status == OK and space != NULL and lane != NULL:
-        status = begin_afresh(&slow, space, lane)
-    if status == OK and space != NULL:
+cdef void private_enter(PoolState* pool, uint64_t key, void* stream) noexcept nogil:
+    cdef bint is_capturing = not is_forked(pool) and may_be_capturing(pool, stream)
+    cdef int* ticket
+    cdef Space* space = find_and_lock(pool, key, &ticket)
+    if space != NULL:
+        if space.entries == 0 and not is_capturing:
+            begin_afresh(pool, space)
         space.entries += 1
-    pool_leave(&slow)
-    return status
+        lock_release(ticket)
 
 
 cdef void private_leave(PoolState* pool, uint64_t key) noexcept nogil:
@@ -141,31 +120,29 @@ cdef Block* block_containing(PoolState* pool, uintptr_t address, BlockHandle* be
 
 cdef int carve_free_range(PoolState* pool, Space* space, Block* first, uintptr_t address, size_t size,
                           Block** found) noexcept nogil:
-    """The block keeps the fences that are not the space's own: a stream that was recorded may still be reading it."""
-    cdef Fence others = Fence(NULL, NULL, 0)
-    cdef Fence* fence
+    """The block keeps the uses that are not the space's own: a stream that was recorded may still be reading it."""
+    cdef Fence* others = NULL
+    cdef Fence* use
     cdef Block* block = first
     cdef size_t fences = 0
     cdef uintptr_t reached = address
     while reached < address + size:
-        if block.state != FREE and block.state != STRANDED or first_fence_of(space, block) == NULL:
+        if block.state != FREE and block.state != STRANDED or not is_of(space, block.lane, block.freed_at):
             return INVALID_ARGUMENT
-        fences += fences_count(&block.fence)
+        fences += fences_count(block.uses)
         reached, block = block.address + block.size, block.after
     if not heap_reserve_splits(pool, 2, 3 * fences):
         return OUT_OF_HOST_MEMORY
     cdef Block* last = first
     while last != block:
-        fence = &last.fence
-        while fence != NULL:
-            if not fence_has_finished(fence) and fence.lane.space != space:
-                fences_add(pool, &others, fence.lane, fence.sequence)
-            fence = fence.next
+        use = last.uses
+        while use != NULL:
+            if not work_has_finished(use.lane, use.sequence) and use.lane.space != space:
+                fences_add(pool, &others, use.lane, use.sequence)
+            use = use.next
         last = last.after
     found[0] = run_carve(pool, first, address, size)
-    if others.lane != NULL:
-        found[0].fence.next = <Fence*>store_take(&pool.fences)
-        found[0].fence.next[0] = others
+    found[0].uses = others
     return OK
 
 
@@ -232,14 +209,14 @@ cdef uint64_t private_borrow(PoolState* pool, size_t nbytes, void* stream, Block
     cdef bint may_borrow = status == OK and is_sane_size(nbytes) and not may_be_capturing(pool, stream)
     cdef Space* space = pool.space.next if may_borrow and lane_resolve(&slow, stream, 0, &ordinary) == OK else NULL
     if space != NULL:
-        ordinary.pins += 1          # or looking at a space's pending ranges could retire it
+        ordinary.keepers += 1          # or looking at a space's pending ranges could retire it
     while space != NULL and block == NULL:
         lane = lane_in_space(space, ordinary) if space.lends and space.lender != NULL else NULL
         block = take_borrowed(&slow, space.lender, lane, rounded(pool, nbytes)) if lane != NULL else NULL
         key = space.by_key.key if block != NULL else 0
         space = space.next
     if ordinary != NULL:
-        ordinary.pins -= 1
+        ordinary.keepers -= 1
     if block != NULL:
         hand_out_counted(pool, block, lane, nbytes, out)
     pool_leave(&slow)

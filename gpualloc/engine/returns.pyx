@@ -1,23 +1,23 @@
 cdef bint follow_other_users(SlowPath* slow, Block* block) noexcept nogil:
     """Drops those that have finished. Returns whether an event will tell of one that has not."""
     cdef Fence* use
-    while block.fence.next != NULL:
-        use = block.fence.next
-        if use.sequence > use.lane.recorded:
-            lane_publish(slow, use.lane)
-        lane_poll(slow, use.lane)
-        if not fence_has_finished(use):
-            return use.sequence <= use.lane.recorded
-        fences_drop_next(slow.pool, &block.fence)
+    while block.uses != NULL:
+        use = block.uses
+        lane_follow(slow, use.lane, use.sequence)
+        if not work_has_finished(use.lane, use.sequence):
+            return timeline_covering(use.lane, use.sequence, True, FOR_CONTEXT) != NULL
+        fences_drop(slow.pool, &block.uses)
     return False
 
 
-cdef void give_back(PoolState* pool, Block* block) noexcept nogil:
+cdef void return_to_lane(PoolState* pool, Block* block) noexcept nogil:
     index_remove(block)
-    if block.heap.number == SMALL_HEAP:
-        put_cached(pool, block.fence.lane, block)
-    else:                           # in a bin, a short rest would let a small block pin a large page
-        heap_release(pool, block.fence.lane, block)
+    if block.state != FREE or block.lane == NULL or not block.lane.frees_inline:
+        heap_insert(pool, block)
+    elif block.heap.number == SMALL_HEAP:
+        put_cached(pool, block.lane, block)
+    else:                           # in a bin, a short rest would let a small block keep a large page
+        heap_release(pool, block.lane, block)
 
 
 cdef bint collect_from(SlowPath* slow, Index* pending) noexcept nogil:
@@ -27,10 +27,10 @@ cdef bint collect_from(SlowPath* slow, Index* pending) noexcept nogil:
     cdef bint is_awaited = False, was_shared
     while block != NULL and looks > 0:
         following = index_following(block)
-        was_shared = block.fence.next != NULL       # a range with one user is here because it has been set aside
+        was_shared = block.uses != NULL     # or else it has been set aside
         is_awaited |= follow_other_users(slow, block)
-        if was_shared and block.state == FREE and block.fence.next == NULL and block.fence.lane.cache != NULL:
-            give_back(slow.pool, block)
+        if was_shared and block.uses == NULL:
+            return_to_lane(slow.pool, block)
         else:
             looks -= 1
         block = following

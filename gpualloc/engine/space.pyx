@@ -51,6 +51,19 @@ cdef Space* space_open_backed(PoolState* pool, const char* name) noexcept nogil:
     return space
 
 
+cdef void return_ranges_of(PoolState* pool, Space* space, Index* index) noexcept nogil:
+    """Each takes on the space's latest use outside its graphs."""
+    cdef Block* block
+    while index.summary != 0:
+        block = index_first(index, 0)
+        index_remove(block)
+        if space.last_use > pool.order.finished and (range_is_let_go(block) or not block.lane.is_graph):
+            block.freed_at = max(space.last_use, 0 if range_is_let_go(block) else block.freed_at)
+            block.lane = &pool.anywhere
+            pool.anywhere.stamped = max(pool.anywhere.stamped, block.freed_at)
+        heap_insert(pool, block)
+
+
 cdef void space_return_ranges(PoolState* pool, Space* space) noexcept nogil:
     """Once nothing can use them any more. Every lane finishes before any range is listed anew, or a range could be lent
     to this space again."""
@@ -58,15 +71,15 @@ cdef void space_return_ranges(PoolState* pool, Space* space) noexcept nogil:
     cdef size_t position
     cdef int number
     while lane != NULL:
-        lane_finish(lane, UINT64_MAX)
+        timeline_finish(pool, &lane.events, UINT64_MAX)
         lane = lane.next
     for number in range(HEAP_COUNT):
-        heap_settle(pool, &space.heaps[number].pending)
+        return_ranges_of(pool, space, &space.heaps[number].pending)
         lane = space.lanes
         while lane != NULL:
             for position in range(lane.other_count + 1):
                 if cache_numbered(lane, position) != NULL:
-                    heap_settle(pool, &cache_numbered(lane, position).indexes[number])
+                    return_ranges_of(pool, space, &cache_numbered(lane, position).indexes[number])
             lane = lane.next
 
 
@@ -78,13 +91,14 @@ cdef void space_vacate(PoolState* pool, Space* space) noexcept nogil:
     while space.lanes != NULL:
         lane = space.lanes
         space.lanes = lane.next
-        if lane.pins == 0:
+        if lane.keepers == 0:
             lane_unequip(lane)
         lane.is_awake = False
         lane.space = &pool.space
         lane_wake(lane)
     table_remove(&pool.spaces_by_key, &space.by_key)
-    space.lane_count = space.by_key.key = space.release_number = 0
+    space.lane_count = space.by_key.key = 0
+    space.is_released = False
 
 
 cdef void space_close(PoolState* pool, Space* space) noexcept nogil:

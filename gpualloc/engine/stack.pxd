@@ -60,8 +60,8 @@ cdef inline bint stack_try_free(StackState* stack, BlockHandle* handle) noexcept
     cdef Lane* lane = stack.sole_lane
     cdef LastUser* user = stack.users
     cdef bint is_hit = (
-        entry == stack.top and is_held_by(handle, stack) and entry.fence.lane == lane and lane.frees_inline
-        and entry.fence.next == NULL and entry.before.state != BURIED and not is_worn_out(stack.pool, entry)
+        entry == stack.top and is_held_by(handle, stack) and entry.lane == lane and lane.frees_inline
+        and entry.uses == NULL and entry.before.state != BURIED and not is_worn_out(stack.pool, entry)
     )
     if likely(is_hit):
         lane.blocks -= 1
@@ -70,7 +70,7 @@ cdef inline bint stack_try_free(StackState* stack, BlockHandle* handle) noexcept
         stack_pop(stack)
         if unlikely(user.start > stack.head):
             user.start = stack.head
-        user.sequence = lane_stamp(lane)
+        user.sequence = lane_stamp(stack.pool, lane)
         handle_clear(handle)
     lock_release(ticket)
     return is_hit

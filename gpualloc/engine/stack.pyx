@@ -1,14 +1,10 @@
 cdef void follow_holder(SlowPath* slow, StackState* stack) noexcept nogil:
     """Whatever has used the region's block so far is its first last user."""
-    cdef Fence* fence = &stack.region.fence
-    cdef uint64_t sequence
-    cdef Lane* lane
-    while fence != NULL:
-        lane, sequence = fence.lane, fence.sequence
-        if fence == &stack.region.fence or sequence == 0:
-            lane = lane_seal(slow, lane, &sequence)
-        users_add(stack, 0, stack.size, lane, sequence)
-        fence = fence.next
+    cdef Fence* use = stack.region.uses
+    users_add(stack, 0, stack.size, stack.region.lane, lane_seal(slow, stack.region.lane))
+    while use != NULL:
+        users_add(stack, 0, stack.size, use.lane, use.sequence or lane_seal(slow, use.lane))
+        use = use.next
 
 
 cdef int stack_create(PoolState* pool, uintptr_t base, size_t size, BlockHandle* holder,
@@ -19,7 +15,7 @@ cdef int stack_create(PoolState* pool, uintptr_t base, size_t size, BlockHandle*
         return status
     cdef Block* region = block_of(holder) if holder != NULL else NULL
     cdef StackState* stack = <StackState*>calloc(1, sizeof(StackState)) if status == OK else NULL
-    if stack != NULL and users_reserve(stack, fences_count(&region.fence) if region != NULL else 1):
+    if stack != NULL and users_reserve(stack, 1 + fences_count(region.uses) if region != NULL else 1):
         stack.pool = pool
         stack.base = base
         stack.size = size
@@ -44,12 +40,8 @@ cdef bint await_users(SlowPath* slow, StackState* stack) noexcept nogil:
     cdef size_t position
     for position in range(stack.user_count):
         user = stack.users[position]
-        if user.sequence > user.lane.finished:
-            lane_publish(slow, user.lane)
-            if not slow.can_call or user.sequence > user.lane.recorded:
-                return False
-            if host_await(slow, user.lane, user.sequence) != OK:
-                return False
+        if lane_await(slow, user.lane, user.sequence) != OK or not work_has_finished(user.lane, user.sequence):
+            return False
     return True
 
 
@@ -117,9 +109,9 @@ cdef int take_region(SlowPath* slow, StackState* stack, Lane* lane) noexcept nog
     stack.region = region
     stack.base = region.address
     stack.retry_below = 0
-    if pool.space.reuses_in_order:  # else it has no unfinished user
+    if lane_reuses_in_order(lane):  # else it has no unfinished user
         follow_holder(slow, stack)
-    region.fence.lane = NULL        # the last users speak for it from here on, and its first stream may go
+    region.lane = NULL              # the last users speak for it from here on, and its first stream may go
     lane.blocks -= 1
     return OK
 
@@ -172,21 +164,24 @@ cdef int stack_allocate_slowly(StackState* stack, size_t nbytes, void* stream, B
 
 cdef int bury(SlowPath* slow, StackState* stack, Block* entry) noexcept nogil:
     """Frees an entry. The head falls, and last users are noted, only once those above it are freed too."""
-    cdef Fence* fence
+    cdef Block* top
+    cdef Fence* use
     cdef bint is_top = entry == stack.top
     if is_worn_out(slow.pool, entry):
         entry = block_renew(slow.pool, entry)
         stack.top = entry if is_top else stack.top
     uses_seal(slow, entry)
+    entry.freed_at = entry.lane.ended_at or entry.freed_at
     entry.state = BURIED
     while stack.top.state == BURIED:
-        fence = &stack.top.fence
-        if not users_reserve(stack, fences_count(fence)):
+        top, use = stack.top, stack.top.uses
+        if not users_reserve(stack, 1 + fences_count(use)):
             return OUT_OF_HOST_MEMORY
-        while fence != NULL:
-            users_add(stack, stack.head - stack.top.size, stack.head, fence.lane, fence.sequence)
-            fence = fence.next
-        fences_clear(slow.pool, &stack.top.fence)
+        users_add(stack, stack.head - top.size, stack.head, top.lane, top.freed_at)
+        while use != NULL:
+            users_add(stack, stack.head - top.size, stack.head, use.lane, use.sequence)
+            use = use.next
+        range_clear_fences(slow.pool, top)
         stack_pop(stack)
     users_tidy(slow, stack)
     return OK

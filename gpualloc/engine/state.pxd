@@ -13,6 +13,7 @@ cdef enum:
     CLASS_COUNT = 1152              # covers every such size
     CLASS_WORDS = 18
     MARK_COUNT = 16
+    ANY_STREAM = 3                  # in place of a handle: memory that every stream may use, and so none has first
     FIRST_BUCKETS = 16
     FAULT_BYTES = 512
 
@@ -41,8 +42,10 @@ cdef enum PoolFlag:                 # reasons to leave the fast path; bits of Po
     HAS_ROUTES = 256                # a request has to find out its space
     HAS_SPACES = 512                # a freed block may be of another space than the default
     PAGES_AWAY = 1024               # or lie on pages that are not on the card
-    WIDE_HITS = 1792                # those three, which cost a hit only a function call
-    CROWDS_CARD = 2048              # it has part of the card's end, which idle memory may not keep
+    STREAMS_COMPETE = 2048          # or be due to pass to another stream: see order/sharing.pyx
+    WIDE_HITS = 3840                # those four, which cost a hit only a function call
+    CROWDS_CARD = 4096              # it has part of the card's end, which idle memory may not keep
+    MISALIGNED = 8192               # some ranges are from before its rounding was raised
 
 cdef enum BlockState:
     SPARE                           # a node that describes nothing
@@ -52,7 +55,9 @@ cdef enum BlockState:
     STRANDED                        # free, but on a page that is away from the card: see backing/away.pxd
     QUARANTINED                     # poisoned by debug mode
     BURIED                          # a freed stack entry beneath a live one
-    RETIRING                        # addresses whose pages went elsewhere, mapped until their fence finishes
+    CLAIMED                         # set apart by a thread that is calling the driver without the lock
+    RETIRING                        # addresses whose pages went elsewhere, and that are still to be unmapped
+    RELEASING                       # the same for one page that is then given up
     HOLE                            # addresses with nothing mapped
     EDGE                            # joins the two ends of a region
 
@@ -68,12 +73,13 @@ cdef struct Cutoffs:                # each bounds time or host memory, never wha
     unsigned bin_depth              # blocks in a bin. They do not merge, so only so many are kept
     unsigned generations            # times that a block's node is handed out before it is replaced
     size_t quick_look               # entries of one list that a hit examines
-    size_t sweep                    # ranges or holes that a search examines, unless it is thorough
+    size_t sweep                    # ranges, holes or lanes that a search examines, unless it is thorough
     size_t uses                     # fences of one block that are searched for a duplicate
     size_t last_users               # entries of a stack before one lane's are joined
     size_t unused_lanes             # lanes that stay awake with nothing to do, and that nothing names
     size_t quiet_lanes              # the same, but that a block or a holder names
-    int marks                       # events of one lane; at most MARK_COUNT
+    size_t retiring_bytes           # of old addresses that wait for a fence, before the pool grows instead of moving
+    int marks                       # events of one timeline; at most MARK_COUNT
     size_t transit_bytes            # that are copied while the next pages are mapped, in a sleep or a wake
 
 cdef struct Link:                   # an entry of a Table, inside the struct that it lists
@@ -87,9 +93,9 @@ cdef struct Table:                  # a hash table that grows. Keys may repeat
     size_t count
     Link* first_buckets[FIRST_BUCKETS]
 
-cdef struct Fence:                  # "everything queued on `lane` up to `sequence`"
+cdef struct Fence:                  # "everything queued on `lane` when the pool's clock showed `sequence`"
     Fence* next
-    Lane* lane                      # NULL: no fence
+    Lane* lane
     uint64_t sequence               # 0 on a live block: a use, to be stamped when the block is freed
 
 cdef struct Block:                  # a range of addresses. Blocks tile their region.
@@ -104,7 +110,9 @@ cdef struct Block:                  # a range of addresses. Blocks tile their re
     uint16_t size_class             # in that index; in a bin, how many lie beneath it
     uint8_t state
     uint8_t is_guarded              # debug mode wrote guard bytes after `requested`
-    Fence fence                     # the first of a list; a live block's own lane
+    Lane* lane                      # its own stream's. Once it is free, that may take it back at once; NULL if any may
+    uint64_t freed_at               # on the pool's clock
+    Fence* uses                     # a list of the other streams that were recorded
     size_t requested
     void* owner                     # the PoolState or StackState that frees it
     Heap* heap                      # the one that has its addresses, even while another space borrows it
@@ -149,50 +157,68 @@ cdef struct Heap:
     size_t loose_bytes              # of those, pages that are about to back its addresses, or have just stopped
     size_t away_bytes               # its addresses whose pages are not on the card, or not mapped
     Region* regions
-    Block* retired                  # ranges whose pages went elsewhere, and that can be unmapped now
-    uint64_t pending_swept          # the pool's `progress` when every pending range was last looked at
+    uint64_t pending_swept          # the order's `progress` when every pending range was last looked at
     Index ready                     # free ranges that nothing uses any more
-    Index pending                   # free ranges that several lanes may still use, or one that has no cache
+    Index pending                   # unfinished free ranges that are in no lane's cache
     Index holes
     Block* unsorted                 # stranded ranges that nothing uses any more, until `away_sort` has seen them
     Index stranded                  # and what that left of them
 
-cdef struct Mark:                   # an event, and the last sequence number that it covers
+cdef struct Mark:                   # an event, and the last stamp that it covers
     void* event
     uint64_t sequence
 
+
+cdef struct Timeline:               # the events that follow the work of one stream, or of one whole context
+    uint64_t recorded               # stamps up to this one have an event, or have finished
+    uint64_t finished
+    int oldest_mark
+    int mark_count
+    Mark marks[MARK_COUNT]          # a ring
+
+
+cdef struct Reach:                  # a context whose streams may touch the pool's memory
+    Reach* next                     # only ever added to
+    Context context
+    Timeline events
+
+
+cdef struct Order:                  # the pool's one clock: see order/clock.pxd
+    uint64_t clock
+    uint64_t recorded               # these two are the least of the contexts'
+    uint64_t finished
+    uint64_t progress               # rises whenever any work is seen to have finished
+    uint64_t shared_at              # when the lanes last had to give up their long ranges
+    size_t freed_since_poll         # under STREAMS_COMPETE
+    Reach home                      # the pool's own context, and after it those of its peers
+
 cdef struct Lane:                   # one stream, or one stream's part in a graph
-    # A free is stamped with `clock`, and recording an event advances it: finished <= recorded < clock. Lanes are
-    # reused but never freed, and their clocks never go back, so a fence may outlive the stream that it names.
+    # Lanes are reused but never freed, and the clock never goes back, so a finished fence may outlive its stream.
     Link by_stream                  # comes first, so it can be cast to its lane
     Cache* cache                    # for the default space; NULL until it needs one, and while it sleeps
-    uint64_t clock
-    uint64_t stamped                # the latest stamp; above `recorded` while some free has no event
+    uint64_t stamped                # the latest free or use
     size_t blocks                   # live blocks that were allocated on it
-    bint frees_inline               # a free can be a hit: it has a cache, and its stream is held
+    bint frees_inline               # a free can be a hit: it has a cache, and takes back what it frees
+    bint is_known_by_handle         # a request can be one with no question: it has a cache, and its stream is held
     void* stream
     size_t uses                     # recorded uses of other lanes' live blocks
     size_t attached                 # holders who keep the stream alive; the legacy lane has one
-    size_t pins                     # slow paths that need it to stay awake while they release the lock
+    size_t keepers                  # slow paths that need it to stay awake while they release the lock
     uint64_t stream_id              # tells it from a later stream with the same handle
     PoolState* pool
     Cache** other_caches            # for the other spaces, by their number less 1. It has these only with `cache`
     size_t other_count
     Space* space                    # the one that lists it: a graph's, or else the default
-    bint is_awake                   # it is in its space's list. A lane with nothing to do sleeps, and costs no time
+    bint is_awake                   # it is in its space's list. A lane with nothing to do rests, and costs no time
     bint is_graph                   # its fences cannot be waited for, and finish when its graphs are gone
     bint is_always_idle             # its stream is held for good, and is never given work
     Lane* next                      # in that list, or among the spare lanes
     Lane* next_made
-    uint64_t recorded
-    uint64_t finished
-    uint64_t settled                # `finished` when its cache was last swept
+    uint64_t awaited                # the latest stamp that should have an event on this very stream
+    uint64_t ended_at               # not 0 once its stream has been destroyed: the stamp after all of its work
+    uint64_t settled                # the order's `progress` when its cache was last swept
     uint64_t seen_by_tidy           # the last pass over a block's uses that met this lane
-    Block* oldest_retiring          # a queue of the ranges that it may still use, though their pages went elsewhere
-    Block* newest_retiring
-    int oldest_mark
-    int mark_count
-    Mark marks[MARK_COUNT]          # a ring
+    Timeline events
 
 cdef struct Counters:
     size_t live_bytes
@@ -212,16 +238,13 @@ cdef struct Space:                  # memory that shares a fate: the pool's ordi
     size_t bin_limit                # smaller blocks use the bins
     Lane* lanes                     # those that are awake, the latest first. A stream's are in the default space
     size_t lane_count
-    size_t holders                  # graphs that keep it open, and one more for a private space
-    # These eight are for a private space: see private.pxd.
+    size_t holders                  # graphs that keep it open, and one more for the owners of a private space
+    uint64_t last_use               # of one that borrows: eager work that was queued by then may touch its ranges
+    # These four are for a private space: see private.pxd.
     size_t owners
     size_t entries                  # owners that are sending requests to it now
     bint lends
-    bint is_draining                # it has had its last owner, and is in the pool's list of those
-    Space* next_draining
-    size_t patience                 # naps that may still be spent waiting for its graphs to end, once it has no owner
-    uint64_t release_number         # the pool's `releases` when it lost its last owner; 0 while it has one
-    Fence eager_work                # what may use its free ranges outside any graph
+    bint is_released                # it has had its last owner
     Table free_by_size              # for the exact backing, whose blocks fit only their own size
     PoolState* pool
     size_t number                   # of one with memory of its own; 0 for the default
@@ -255,6 +278,27 @@ cdef struct HostSupply:
     size_t spilled_bytes            # of those
     size_t most_used
 
+cdef struct Stray:                  # what the driver has refused to take back. Any part may be 0
+    Stray* next
+    uintptr_t address
+    size_t mapped_bytes
+    size_t reserved_bytes           # of addresses
+    uint64_t page
+    bint is_pinned_copy             # `page` is the address of a whole allocation
+    Heap* heap                      # that still counts the page as reserved
+    size_t page_bytes
+
+
+cdef struct Chores:                 # what is to go back to the driver: see backing/chores.pyx
+    Block* oldest_waiting           # a queue of ranges, by the stamps that must finish before they are unmapped
+    Block* newest_waiting
+    size_t waiting_bytes
+    Block* due                      # those that can be unmapped now
+    size_t releasing_bytes          # of all these, what still counts as reserved
+    Stray* strays
+    size_t flights                  # threads that are calling the driver without the lock
+
+
 cdef struct Capture:                # one captured graph's hold on its space
     Link by_id                      # comes first, so it can be cast to its capture
     PoolState* pool
@@ -283,7 +327,9 @@ cdef struct PoolState:
     Paging paging
     Store blocks
     Lock lock
+    Order order
     Lane legacy
+    Lane anywhere                   # that of ANY_STREAM
     Table lanes_by_stream
     Route* routes                   # the newest first
 
@@ -294,9 +340,7 @@ cdef struct PoolState:
     size_t limit
     size_t headroom
     size_t idle_limit               # a free that leaves more than this idle gives memory back
-    int* peers                      # the other devices that may touch the pages
-    size_t peer_count
-    size_t releasing                # threads that are freeing slabs without the lock; those still count as reserved
+    Chores chores
 
     size_t spill
     SpillWarning warn_of_spill
@@ -314,14 +358,11 @@ cdef struct PoolState:
     bint has_set_aside              # idle ranges wait for their fences, to be released
 
     Store fences
-    uint64_t progress               # rises whenever a fence may have finished
     uint64_t tidies                 # counts the passes over blocks' uses
     Lane* spare_lanes
     size_t lanes_after_tidy         # how many stayed awake the last time that any could be put to sleep
     Table captures_by_id
     Table spaces_by_key
-    Space* draining_spaces
-    uint64_t releases               # how often a private space has lost its last owner
     Capture* ended_captures         # atomic: the driver's thread adds to it
     StackState* stacks
 
@@ -335,7 +376,7 @@ cdef struct PoolState:
 
     PoolState* next                 # these three belong to the registry's lock
     size_t holders
-    size_t pins
+    size_t visitors
 
     Space space                     # the default one. Inline, for a hit's sake
 
@@ -369,6 +410,8 @@ cdef struct SlowPath:               # one stay on a slow path: the lock is held,
     int* ticket
     Scope scope
     bint can_call                   # False if the context could not be entered
+    bint may_fence                  # False for a mere question, where a fence could break a capture that is unseen
+    bint is_captured                # the asking stream is capturing
     bint can_wait                   # the asking stream can be made to wait for an event
     bint is_thorough                # searches ignore their cutoffs, since the request would otherwise fail
     bint device_is_short            # it was the device, not the limit, that refused to grow

@@ -9,6 +9,7 @@ from gpualloc._core import Pool
 from gpualloc._pools import defaults
 from gpualloc._pools.recording import record
 from gpualloc._pools.settings import check_settings
+from gpualloc.devices.cuda import interposer
 
 _VARIABLE = "GPUALLOC_SETTINGS"  # also spelt out in _startup/sitecustomize.py
 _STARTUP_FOLDER = os.path.join(os.path.dirname(__file__), "_startup")
@@ -40,6 +41,7 @@ def apply(given: Settings) -> None:
         record(pool, str(given.record), given.sites, tell=lambda message: print(message, file=sys.stderr))
 
     defaults.configure(given.pools, start_recording if given.record else None)
+    interposer.load()
     export(given)
 
 

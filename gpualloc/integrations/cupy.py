@@ -120,7 +120,7 @@ class _DevicePool(cupy.cuda.MemoryPool):  # type: ignore[misc]
 
     def free_all_blocks(self, stream: object = None) -> None:
         self.former.free_all_blocks()
-        _peers.empty_cache(_current_pool())
+        _current_pool().trim()
 
     def n_free_blocks(self) -> int:
         return _current_pool().snapshot()._count_idle_blocks()

@@ -11,8 +11,9 @@ from numba import cuda
 from numba.cuda.cudadrv import driver
 
 from gpualloc import Buffer, DriverError, OutOfMemoryError, default_pool, mem_info
+from gpualloc._bridge.streams import any_stream
 from gpualloc._pools.defaults import forget_device
-from gpualloc.integrations import _peers, _streamless
+from gpualloc.integrations import _peers
 
 __all__ = ["install"]
 
@@ -74,7 +75,7 @@ class _Manager(_HostOnlyManager):  # type: ignore[misc]
 
     def memalloc(self, size: int) -> Any:
         try:
-            buffer = _streamless.allocate(_peers.linked_pool(_ordinal_of(self.context)), size)
+            buffer = _peers.linked_pool(_ordinal_of(self.context)).allocate(size, any_stream)
         except OutOfMemoryError as error:
             raise driver.CudaAPIError(CUresult.CUDA_ERROR_OUT_OF_MEMORY, str(error)) from error
         memory = driver.AutoFreePointer(
@@ -85,12 +86,12 @@ class _Manager(_HostOnlyManager):  # type: ignore[misc]
 
     def _free(self, buffer: Buffer) -> None:
         self.allocations.pop(id(buffer), None)
-        _streamless.free(buffer)
+        buffer.free()
 
     def reset(self) -> None:
         super().reset()
         with contextlib.suppress(DriverError):
-            _peers.empty_cache(default_pool(_ordinal_of(self.context)))
+            default_pool(_ordinal_of(self.context)).trim()
 
     def get_memory_info(self) -> Any:
         """Counts what the pool has cached as free, since an array could have it."""

@@ -4,7 +4,8 @@ from functools import cache
 from typing import Any
 
 from gpualloc import Buffer, OutOfMemoryError, Pool
-from gpualloc.integrations import _peers, _streamless
+from gpualloc._bridge.streams import any_stream
+from gpualloc.integrations import _peers
 
 __all__ = ["DeviceMemoryPool"]
 
@@ -22,7 +23,7 @@ class DeviceMemoryPool:
     def allocate(self, size: int) -> Any:
         """Memory that PyCUDA takes wherever it takes a pointer. It goes back on `free()`, or when it is dropped."""
         try:
-            buffer = _streamless.allocate(self._pool, size)
+            buffer = self._pool.allocate(size, any_stream)
         except OutOfMemoryError as error:
             driver = _pycuda_driver()
             if driver is None:
@@ -35,7 +36,7 @@ class DeviceMemoryPool:
 
     def free_held(self) -> None:
         """Gives the pool's idle memory back to the driver."""
-        _peers.empty_cache(self._pool)
+        self._pool.trim()
 
     def stop_holding(self) -> None:
         """Does `free_held()` now, and after every later free."""
@@ -69,9 +70,9 @@ class DeviceMemoryPool:
     def _free(self, buffer: Buffer) -> None:
         pool = buffer.pool
         del self._active_sizes[id(buffer)]
-        _streamless.free(buffer)
+        buffer.free()
         if not self._holding:
-            _peers.empty_cache(pool)
+            pool.trim()
 
 
 class _Allocation:

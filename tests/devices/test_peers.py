@@ -1,10 +1,8 @@
 """Several devices, each of which reaches another's memory only where that was granted."""
 
-import threading
-
 import pytest
 from kernels import kernels_for
-from support import MIB
+from support import MIB, read_slowly
 
 from gpualloc import Device, DriverError, Pool
 from gpualloc.devices import describe_driver
@@ -69,25 +67,29 @@ def test_host_and_managed_memory_need_no_grant(make_sim, kind):
     assert reaches(make_sim(ordinal=1), Pool(make_sim(), kind=kind).allocate(100))
 
 
-def test_trimming_under_a_peers_running_kernel_does_not_crash(make_sim):
+@pytest.mark.parametrize("limit", [None, "2MiB"])
+@pytest.mark.parametrize("then", ["trim", "reuse"])
+@pytest.mark.parametrize("backing", ["paged", "slab"])
+def test_a_peers_undeclared_reader_sees_its_bytes(make_sim, backing, then, limit):
+    pool, peer = Pool(make_sim(), backing=backing, limit=limit), make_sim(ordinal=1)
+    kernels, peers_kernels, other = kernels_for(pool.device), kernels_for(peer), pool.device.stream()
+    pool.grant_access(peer)
+    with pool.allocate(2 * MIB) as buffer:
+        read_slowly(peers_kernels, peer.stream(), buffer)
+    if then == "trim":
+        assert pool.trim() == 2 * MIB
+    else:
+        kernels.fill(other, pool.allocate(2 * MIB, other), 2)
+        other.synchronize()
+    assert peers_kernels.mismatches() == 0
+
+
+def test_a_peer_whose_context_is_gone_holds_nothing_up(make_sim):
     pool, peer = Pool(make_sim()), make_sim(ordinal=1)
     pool.grant_access(peer)
-    buffer, started, trimmed = pool.allocate(MIB), threading.Event(), threading.Event()
-
-    def kernel(view):
-        started.set()
-        trimmed.wait()
-        view[0] = 1
-
-    peer.default_stream.launch(kernel, buffer)
-    waiter = threading.Thread(target=peer.synchronize)
-    waiter.start()
-    started.wait()
-    buffer.free()
-    released = pool.trim()
-    trimmed.set()
-    waiter.join()
-    assert released >= MIB
+    pool.allocate(2 * MIB).free()
+    peer._destroy_context()
+    assert pool.trim() == 2 * MIB
 
 
 def test_a_gpu_and_a_simulated_device_cannot_reach_each_other(gpu, sim):

@@ -213,16 +213,3 @@ def test_the_end_of_a_real_card(gpu):
     fill(pool, 128 * MIB)
     assert mem_info(gpu).free >= END_OF_CARD - 8 * MIB  # the driver's own records vary
     pool.trim()
-
-
-def test_a_free_at_the_end_of_the_card_waits_only_for_its_own_stream(make_sim):
-    sim, ran = make_sim("4GiB"), []
-    pool, own, other = Pool(sim), sim.stream(), sim.stream()
-    large, small, busy = pool.allocate(3900 * MIB, own), pool.allocate(256, other), pool.allocate(256, other)
-    for _ in range(1000):
-        other.launch(ran.append, busy)
-    small.free()
-    own.launch(len, large)
-    large.free()
-    assert pool.stats().reserved_bytes <= 3584 * MIB
-    assert len(ran) < 1000

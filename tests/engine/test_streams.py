@@ -61,10 +61,9 @@ def test_a_lone_buffer_is_reused_only_after_its_reader(device, kernels, make_any
     assert kernels.mismatches() == 0
 
 
-def test_a_host_that_runs_far_ahead_needs_little_memory_and_never_blocks(device, kernels, make_any):
-    allocator, producer, consumer = make_any(128 * MIB), device.stream(), device.stream()
+def test_a_host_that_runs_far_ahead_keeps_to_the_limit_and_never_blocks(device, kernels, make_any):
+    allocator, producer, consumer = make_any(16 * MIB), device.stream(), device.stream()
     allocator.allocate(8 * MIB, producer)
-    reserved = pool_of(allocator).stats().reserved_bytes
     kernels.delay(consumer, 500)
     waits = host_waits(device)
     for step in range(100):
@@ -74,7 +73,7 @@ def test_a_host_that_runs_far_ahead_needs_little_memory_and_never_blocks(device,
             buffer.record_stream(consumer)
             kernels.verify(consumer, buffer.view(0, KIB), step)
     assert (host_waits(device), consumer.query()) == (waits, False)
-    assert pool_of(allocator).stats().peak_reserved_bytes <= reserved + 8 * MIB
+    assert pool_of(allocator).stats().peak_reserved_bytes <= 16 * MIB
     assert kernels.mismatches() == 0
 
 
@@ -208,8 +207,8 @@ def test_the_legacy_stream_is_not_idle_while_a_stream_that_it_follows_is_busy(de
     assert kernels.mismatches() == 0
 
 
-def test_pending_pinned_memory_is_bounded(device, kernels):
-    pool, stream = Pool(device, kind="pinned"), device.stream()
+def test_pending_pinned_memory_keeps_to_the_limit(device, kernels):
+    pool, stream = Pool(device, kind="pinned", limit=80 * MIB), device.stream()
     for _ in range(40):
         with pool.allocate(8 * MIB, stream):
             kernels.delay(stream, 10)

@@ -13,8 +13,16 @@ def initialize():
     check_driver(cu.cuInit(0), "cuInit")
 
 
-def prepare_table():
+cdef bint is_watched = False
+
+
+def prepare_table(size_t interposed_destroy):
+    """The interposer counts only if the driver's own lookup leads to it, as it must for the libraries."""
+    global is_watched
+    cdef void* entry = NULL
     find_direct_calls()
+    cu.cuGetProcAddress("cuStreamDestroy", &entry, 12000, 0, NULL)
+    is_watched = entry != NULL and <size_t>entry == interposed_destroy
 
 
 def driver_version():
@@ -69,7 +77,7 @@ cdef int bind(BaseDevice device, cu.CUcontext handle, int ordinal) except -1:
     cdef Context context = Context(
         driver=cuda_driver(), handle=<void*>handle, id=context_id, card=<uint64_t>ordinal, ordinal=ordinal,
         total_bytes=total, unusable_bytes=DRIVER_MARGIN, granularity=0, page_features=page_features(ordinal),
-        has_host_pages=False,
+        has_host_pages=False, is_watched=is_watched,
     )
     context.granularity = page_granularity(&context)
     context.has_host_pages = has_host_pages(&context)

@@ -14,6 +14,7 @@ from gpualloc._driver cimport (
     DRIVER_INVALID_CONTEXT,
     DRIVER_INVALID_VALUE,
     DRIVER_NOT_INITIALIZED,
+    DRIVER_NOT_SUPPORTED,
     DRIVER_OK,
     HOST_LOCATION,
     IPC_HANDLE_BYTES,
@@ -80,6 +81,7 @@ cdef struct DirectCalls:
     int (*stream_id)(cu.CUstream, unsigned long long*) noexcept nogil
     int (*event_record)(cu.CUevent, cu.CUstream) noexcept nogil
     int (*event_query)(cu.CUevent) noexcept nogil
+    int (*event_record_context)(cu.CUcontext, cu.CUevent) noexcept nogil    # NULL before CUDA 12.5
 
 cdef DirectCalls direct
 cdef Driver table
@@ -107,6 +109,7 @@ cdef int find_direct_calls() except -1:
     find("cuStreamGetId", &direct.stream_id)
     find("cuEventRecord", &direct.event_record)
     find("cuEventQuery", &direct.event_query)
+    cu.cuGetProcAddress("cuCtxRecordEvent", <void**>&direct.event_record_context, 12050, 0, NULL)
     return 0
 
 
@@ -418,6 +421,12 @@ cdef int event_record(const Context* context, void* event, void* stream) noexcep
     return direct.event_record(<cu.CUevent>event, native(stream))
 
 
+cdef int event_record_context(const Context* context, void* event) noexcept nogil:
+    if direct.event_record_context == NULL:
+        return DRIVER_NOT_SUPPORTED
+    return direct.event_record_context(<cu.CUcontext>context.handle, <cu.CUevent>event)
+
+
 cdef int event_query(const Context* context, void* event) noexcept nogil:
     return direct.event_query(<cu.CUevent>event)
 
@@ -554,6 +563,7 @@ table.stream_wait_event = stream_wait_event
 table.event_create = event_create
 table.event_destroy = event_destroy
 table.event_record = event_record
+table.event_record_context = event_record_context
 table.event_query = event_query
 table.event_synchronize = event_synchronize
 table.capture_id = capture_id

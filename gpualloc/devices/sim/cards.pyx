@@ -58,6 +58,7 @@ cdef void card_free(Card* card) noexcept nogil:
         sim = card.contexts
         card.contexts = sim.next
         queue_drop(sim.legacy)
+        queue_drop(sim.fences)
         free(sim)
     free(card.page_handles.slots)
     free(card.streams.slots)
@@ -69,21 +70,27 @@ cdef void card_free(Card* card) noexcept nogil:
     free(card)
 
 
-cdef Context context_new(Card* card) noexcept nogil:
+cdef inline uint64_t id_of(Sim* sim) noexcept nogil:
+    return SIMULATED_ID | <uint64_t>sim.serial
+
+
+cdef Context context_new(Card* card, bint is_watched) noexcept nogil:
     """The card lives from the first `retain` to the last `release`."""
     cdef Sim* sim = <Sim*>zeroed(sizeof(Sim))
     sim.card = card
     sim.serial = next_serial()
     sim.alive = True
+    sim.is_watched = is_watched
     sim.legacy = queue_new(sim, next_id(), False)
+    sim.fences = queue_new(sim, 0, False)
     if lock_card(card):
         sim.next = card.contexts
         card.contexts = sim
         end_call(sim, DRIVER_OK)
     return Context(
-        driver=&table, handle=sim, id=SIMULATED_ID | <uint64_t>sim.serial, card=SIMULATED_ID | <uint64_t>card.serial,
+        driver=&table, handle=sim, id=id_of(sim), card=SIMULATED_ID | <uint64_t>card.serial,
         ordinal=card.ordinal, total_bytes=card.total_bytes, unusable_bytes=0, granularity=card.granularity,
-        page_features=0, has_host_pages=card.has_host_pages,
+        page_features=0, has_host_pages=card.has_host_pages, is_watched=is_watched,
     )
 
 

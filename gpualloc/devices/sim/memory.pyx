@@ -9,7 +9,7 @@ cdef Region* region_starting(Card* card, RegionKind kind, uintptr_t address) noe
 
 
 cdef int begin_unsafe_call(Sim* sim, const char* name) noexcept nogil:
-    cdef int code = begin_call(sim, name, 0)
+    cdef int code = begin_call(sim, name, MAPS)
     if code != DRIVER_OK:
         return code
     code = check_unsafe_call(sim)
@@ -52,6 +52,8 @@ cdef int free_allocation(const Context* context, MemoryKind kind, uintptr_t addr
     if code != DRIVER_OK:
         return code
     run_all(sim)
+    if sim.deadlocked:
+        return end_blocking_call(sim, outcome(sim))
     cdef Region* region = region_starting(sim.card, ALLOCATION, address)
     if region == NULL or (region.memory == PINNED_MEMORY) != (kind == PINNED_MEMORY):
         sim.card.dead_handles += 1
@@ -131,7 +133,7 @@ cdef int address_free(const Context* context, uintptr_t address, size_t nbytes) 
 
 cdef int create_page(Sim* sim, const char* name, bint is_on_host, size_t nbytes, uint64_t* handle) noexcept nogil:
     cdef Card* card = sim.card
-    cdef int code = begin_page_call(sim, name, 0, 0, nbytes)
+    cdef int code = begin_page_call(sim, name, MAPS, 0, nbytes)
     if code != DRIVER_OK:
         return code
     if is_on_host and not card.has_host_pages:
@@ -166,7 +168,7 @@ cdef size_t pinnable_bytes(const Context* context) noexcept nogil:
 
 cdef int page_release(const Context* context, uint64_t handle) noexcept nogil:
     cdef Sim* sim = sim_of(context)
-    cdef int code = begin_call(sim, "page_release", OUTLIVES_CONTEXT)
+    cdef int code = begin_call(sim, "page_release", OUTLIVES_CONTEXT | MAPS)
     if code != DRIVER_OK:
         return code
     cdef Page* page = <Page*>handle_find(sim.card, &sim.card.page_handles, handle)
@@ -180,7 +182,7 @@ cdef int page_release(const Context* context, uint64_t handle) noexcept nogil:
 cdef int page_map(const Context* context, uintptr_t address, size_t nbytes, uint64_t handle) noexcept nogil:
     cdef Sim* sim = sim_of(context)
     cdef Card* card = sim.card
-    cdef int code = begin_page_call(sim, "page_map", 0, address, nbytes)
+    cdef int code = begin_page_call(sim, "page_map", MAPS, address, nbytes)
     if code != DRIVER_OK:
         return code
     cdef Page* page = <Page*>handle_find(card, &card.page_handles, handle)
@@ -214,7 +216,7 @@ cdef int page_unmap(const Context* context, uintptr_t address, size_t nbytes) no
     cdef Sim* sim = sim_of(context)
     cdef uintptr_t end = address + nbytes
     cdef Region* mapping
-    cdef int code = begin_page_call(sim, "page_unmap", OUTLIVES_CONTEXT, address, nbytes)
+    cdef int code = begin_page_call(sim, "page_unmap", OUTLIVES_CONTEXT | MAPS, address, nbytes)
     if code != DRIVER_OK:
         return code
     if not is_whole_mappings(sim.card, address, end):

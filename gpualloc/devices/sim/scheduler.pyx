@@ -9,6 +9,7 @@ cdef extern from "Python.h" nogil:
 
 cdef enum:
     POLLS_IN_A_DELAY = 20
+    SECONDS_TO_SIGNAL = 1           # that another thread has to end a wait, before it counts as a deadlock
 
 
 cdef void execute(const Operation* operation) noexcept nogil:
@@ -79,22 +80,48 @@ cdef Queue* pick_ready(Card* card) noexcept nogil:
 
 
 cdef Queue* holding_up(Queue* queue) noexcept nogil:
-    """The queue whose next operation must run before the busy `queue` can advance."""
-    while queue.head.operation == NULL:
+    """The queue whose next operation must run before the busy `queue` can advance. NULL if the waits lead to a signal
+    that nothing sets yet, or in a circle."""
+    cdef Queue* behind = queue      # follows at half the pace, and so is met again in a circle
+    cdef bint is_even = False
+    while queue.head != NULL and queue.head.operation == NULL:
         queue = queue.head.awaited.queue
-    return queue
+        behind = behind.head.awaited.queue if is_even else behind
+        is_even = not is_even
+        if queue == behind:
+            return NULL
+    return queue if queue.head != NULL else NULL
 
 
-cdef void sleep_until_progress(Card* card) noexcept nogil:
+cdef bint wait_for_progress(Card* card, bint gives_up) noexcept nogil:
+    """Another thread's. False if it has given up."""
     cdef uint64_t steps = card.steps
+    cdef timespec deadline
+    clock_gettime(CLOCK_REALTIME, &deadline)
+    deadline.tv_sec += SECONDS_TO_SIGNAL
     # The other thread's kernel needs the GIL, and the GIL is never taken back under the mutex.
     cdef PyThreadState* saved = PyEval_SaveThread() if Py_IsInitialized() and PyGILState_Check() else NULL
     while card.steps == steps:
-        pthread_cond_wait(&card.progress, &card.mutex)
+        if not gives_up:
+            pthread_cond_wait(&card.progress, &card.mutex)
+        elif pthread_cond_timedwait(&card.progress, &card.mutex, &deadline) != 0:
+            break
+    cdef bint has_progressed = card.steps != steps
     if saved != NULL:
         pthread_mutex_unlock(&card.mutex)
         PyEval_RestoreThread(saved)
         pthread_mutex_lock(&card.mutex)
+    return has_progressed
+
+
+cdef bint await_signal(Sim* sim) noexcept nogil:
+    """Other work, or another thread, may yet set it."""
+    cdef Queue* other = pick_ready(sim.card)
+    if other != NULL:
+        run_head(other)
+    elif not wait_for_progress(sim.card, True):
+        sim.deadlocked = True
+    return not sim.deadlocked
 
 
 cdef bint advance(Queue* queue) noexcept nogil:
@@ -102,11 +129,12 @@ cdef bint advance(Queue* queue) noexcept nogil:
     cdef Card* card = queue.sim.card
     cdef Queue* needed = holding_up(queue)
     cdef Queue* other = NULL
+    if needed == NULL:
+        return await_signal(queue.sim)
     if needed.running:
         if this_thread().kernels_running:  # a kernel is waiting, perhaps for itself
             return False
-        sleep_until_progress(card)
-        return True
+        return wait_for_progress(card, False)
     if needed.head.operation.kind == DELAY or random_below(card, 2):
         other = pick_ready(card)
     run_head(other if other != NULL else needed)
@@ -147,6 +175,8 @@ cdef void run_for_poll(Queue* queue) noexcept nogil:
     if queue.head == NULL:
         return
     cdef Queue* needed = holding_up(queue)
+    if needed == NULL:
+        return
     if needed.head.operation.kind == DELAY and needed.head.polls < POLLS_IN_A_DELAY:
         needed.head.polls += 1
     elif not needed.running:

@@ -13,11 +13,13 @@ cdef extern from "<pthread.h>" nogil:
     int pthread_cond_init(pthread_cond_t*, void*)
     int pthread_cond_destroy(pthread_cond_t*)
     int pthread_cond_wait(pthread_cond_t*, pthread_mutex_t*)
+    int pthread_cond_timedwait(pthread_cond_t*, pthread_mutex_t*, const timespec*)
     int pthread_cond_broadcast(pthread_cond_t*)
 
 cdef enum:  # CUresult values that no caller of the table tells apart
     DRIVER_INVALID_DEVICE = 101
     DRIVER_ILLEGAL_STATE = 401
+    DRIVER_TIMEOUT = 702            # stands for a deadlock
     DRIVER_CAPTURE_MERGE = 903
     DRIVER_CAPTURE_UNJOINED = 904
     DRIVER_CAPTURE_ISOLATION = 905
@@ -37,6 +39,7 @@ cdef enum:  # what `begin_call` demands
     ANYWHERE = 1                    # needs no `enter`
     OUTLIVES_CONTEXT = 2            # works, without `enter`, once the context is destroyed
     INFALLIBLE = 4                  # `fail_call` passes it by: its callers are destructors, which cannot retry
+    MAPS = 8                        # it maps, releases or pins, and so is slow on a GPU
 
 cdef struct Slot:
     void* item                      # NULL while free
@@ -128,6 +131,7 @@ cdef struct Queue:                  # a stream; it outlives its handle while it 
     uint64_t submitted, finished
     uint64_t joined_by_legacy       # how much of this queue the legacy stream already waits for
     uint64_t legacy_joined          # and the reverse
+    uint64_t joined_by_fences       # the same for the context's queue of fences
     Graph* capture
     size_t branch                   # of `capture`
     Queue* next_busy
@@ -166,7 +170,10 @@ cdef struct Sim:                    # a context; freed with its card
     int serial
     bint alive
     bint faulted                    # work touched memory that was not there
+    bint deadlocked                 # a wait could not end
+    bint is_watched                 # it tells of its captures and of its streams' ends
     Queue* legacy
+    Queue* fences                   # follows every other queue, for events over the whole context
     Queue* per_thread
     Sim* next
 
@@ -206,6 +213,8 @@ cdef struct Card:
     Operation* garbage              # to be disposed of outside the mutex
     RunKernel run_kernel
     ForgetKernel forget_kernel
+    void (*before_mapping)(Sim*) noexcept nogil     # the same
+    bint has_context_events
 
     uint64_t calls_until_failure    # 0 when none is armed
     int failure_code
@@ -370,6 +379,8 @@ cdef void count_call(Card* card, const char* name) noexcept nogil:
 cdef int begin_call(Sim* sim, const char* name, int rules) noexcept nogil:
     """Holds the mutex if it returns DRIVER_OK."""
     cdef Card* card = sim.card
+    if rules & MAPS and card.before_mapping != NULL:
+        card.before_mapping(sim)
     if not lock_card(card):
         return DRIVER_NOT_INITIALIZED
     count_call(card, name)

@@ -74,6 +74,9 @@ cdef int begin_stream_call(Sim* sim, const char* name, int rules, void* stream, 
 
 
 cdef inline int outcome(Sim* sim) noexcept nogil:
+    if sim.deadlocked:
+        sim.deadlocked = False
+        return DRIVER_TIMEOUT
     return DRIVER_ILLEGAL_ADDRESS if sim.faulted else DRIVER_OK
 
 
@@ -151,6 +154,8 @@ cdef void remove_stream(Card* card, uint32_t slot) noexcept nogil:
 cdef int stream_destroy(const Context* context, void* stream) noexcept nogil:
     cdef Sim* sim = sim_of(context)
     cdef Queue* queue
+    if sim.is_watched and <uintptr_t>stream > PER_THREAD_STREAM:
+        watch_stream_ends(context.id, stream)
     cdef int code = begin_stream_call(sim, "stream_destroy", INFALLIBLE, stream, &queue)
     if code != DRIVER_OK:
         return code
@@ -262,6 +267,29 @@ cdef int event_record(const Context* context, void* handle, void* stream) noexce
     return end_call(sim, DRIVER_OK)
 
 
+cdef int event_record_context(const Context* context, void* handle) noexcept nogil:
+    cdef Sim* sim = sim_of(context)
+    cdef int code = begin_call(sim, "event_record_context", 0)
+    if code != DRIVER_OK:
+        return code
+    cdef Event* event = find_event(sim, handle)
+    cdef Queue* queue = sim.card.busy
+    if not sim.card.has_context_events:
+        return end_call(sim, DRIVER_NOT_SUPPORTED)
+    if event == NULL or event.sim != sim:
+        return end_call(sim, DRIVER_INVALID_HANDLE)
+    if break_captures(sim):
+        return end_call(sim, DRIVER_CAPTURE_UNSUPPORTED)
+    while queue != NULL:
+        if queue.sim == sim and queue.joined_by_fences < queue.submitted:
+            queue.joined_by_fences = queue.submitted
+            queue_wait_for(sim.fences, queue_end(queue))
+        queue = queue.next_busy
+    event.recorded, event.capture_id = True, 0
+    point_assign(&event.point, queue_end(sim.fences))
+    return end_call(sim, DRIVER_OK)
+
+
 cdef int begin_event_wait(Sim* sim, const char* name, void* handle, Point* point) noexcept nogil:
     cdef int code = begin_call(sim, name, 0)
     cdef Graph* graph
@@ -358,6 +386,7 @@ cdef void add_stream_calls(Driver* driver) noexcept nogil:
     driver.event_create = event_create
     driver.event_destroy = event_destroy
     driver.event_record = event_record
+    driver.event_record_context = event_record_context
     driver.event_query = event_query
     driver.event_synchronize = event_synchronize
     driver.capture_id = capture_id

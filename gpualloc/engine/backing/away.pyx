@@ -21,6 +21,7 @@ cdef void count_page(PoolState* pool, Page page, int sign) noexcept nogil:
 cdef void away_enter(PoolState* pool, Page page) noexcept nogil:
     """These make a page from the supply back its addresses, or stop doing so, in the pool's records."""
     count_page(pool, page, 1)
+    count_peak_reserved(page.heap)
     page_note(pool, page)
     set_flag(pool, PAGES_AWAY, pool.away_bytes > 0)
 
@@ -52,47 +53,35 @@ cdef void away_relist(PoolState* pool, Heap* heap, BlockState state) noexcept no
         heap_insert(pool, block)
 
 
-cdef int sort_range(SlowPath* slow, Block* block) noexcept nogil:
-    """From the top down, since carving leaves `block` with what lies beneath."""
-    cdef PoolState* pool = slow.pool
+cdef bint sort_range(PoolState* pool, Block* block) noexcept nogil:
+    """From the top down, since carving leaves `block` with what lies beneath. False without host memory."""
     cdef Heap* heap = block.heap
     cdef uintptr_t start = block.address, top = block.address + block.size, bottom
-    cdef Page page, vacated
-    cdef int status
+    cdef Page page
     while top > start:
         page = page_at(pool, heap, top - 1)
         bottom = max(page.address, start)
         if not heap_reserve_splits(pool, 2, 0):
-            return OUT_OF_HOST_MEMORY
+            return False
         if not page_is_away(page):
             heap_insert(pool, run_carve(pool, block, bottom, top - bottom))
         elif top - bottom == page.size:
-            vacated = page
-            status = pages_vacate(pool, &vacated, 1)
-            if status != OK:
-                return status
-            away_uncount(pool, page)
-            supply_take_back(slow, page)
-            regions_list_hole(pool, run_carve(pool, block, bottom, page.size))
+            chores_release(pool, run_carve(pool, block, bottom, page.size), page)
         top = bottom
-    return OK
+    return True
 
 
-cdef int away_sort(SlowPath* slow) noexcept nogil:
-    """What fails stays queued."""
-    cdef PoolState* pool = slow.pool
+cdef void away_sort(PoolState* pool) noexcept nogil:
+    """It leaves chores."""
     cdef Heap* heap = first_heap(pool) if pool.flags & PAGES_AWAY and not pool.is_in_transit else NULL
     cdef Block* block
-    cdef int status
     while heap != NULL:
         while heap.unsorted != NULL:
             block, heap.unsorted = heap.unsorted, heap.unsorted.next
             block = heap_merge_into(pool, &heap.stranded, block)
-            status = sort_range(slow, block)
-            if status != OK:
+            if not sort_range(pool, block):
                 index_remove(block)
                 heap_insert(pool, block)
-                return status
+                return
         heap = next_heap(heap)
     set_flag(pool, PAGES_AWAY, pool.away_bytes > 0 or pool.is_in_transit)
-    return OK

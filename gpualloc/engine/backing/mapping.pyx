@@ -4,12 +4,13 @@
 cdef int grant_access(PoolState* pool, uintptr_t address, size_t size) noexcept nogil:
     """To the device and its peers."""
     cdef Context* context = &pool.context
-    cdef size_t position
+    cdef Reach* peer = pool.order.home.next
     cdef int code = context.driver.set_access(context, address, size, context.ordinal)
     if pool.kind == PINNED_MEMORY:
         code = code or context.driver.set_access(context, address, size, HOST_LOCATION)
-    for position in range(pool.peer_count):
-        code = code or context.driver.set_access(context, address, size, pool.peers[position])
+    while peer != NULL:
+        code = code or context.driver.set_access(context, address, size, peer.context.ordinal)
+        peer = peer.next
     return memory_status(code, "cuMemSetAccess")
 
 

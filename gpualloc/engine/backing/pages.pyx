@@ -5,114 +5,171 @@ cdef struct Sizes:
     size_t up_to
 
 
-cdef int map_pages(SlowPath* slow, Plan* plan, uintptr_t start, size_t fresh, size_t page_size) noexcept nogil:
-    """Maps the sources' pages from `start`, then new ones; or else leaves all as it was."""
-    cdef PoolState* pool = slow.pool
-    cdef Context* context = &pool.context
-    cdef uintptr_t first_fresh = start + plan.moved, end = first_fresh + fresh, filled = start, mapped = start
-    cdef size_t source
-    cdef Page page
-    cdef int status = OK
-    create = context.driver.host_page_create if pool.kind == PINNED_MEMORY else context.driver.page_create
-    for source in range(plan.source_count):
-        page = plan.sources[source].page
-        page_note(pool, card_page(plan.heap, page.handle, filled, page.size))
-        filled += page.size
-    while status == OK and filled < end:
-        page = card_page(plan.heap, 0, filled, min(page_size, end - filled))
-        status = memory_status(create(context, page.size, &page.handle), "cuMemCreate")
-        if status == OK:
-            page_note(pool, page)
-            filled += page.size
-    while status == OK and mapped < end:
-        page = page_at(pool, plan.heap, mapped)
-        status = memory_status(context.driver.page_map(context, mapped, page.size, page.handle), "cuMemMap")
-        mapped += page.size if status == OK else 0
-    status = status or grant_access(pool, start, end - start)
-    if status != OK:
-        slow.device_is_short = True
-        if mapped > start:
-            context.driver.page_unmap(context, start, mapped - start)
-        while first_fresh < filled:
-            page = page_at(pool, plan.heap, first_fresh)
-            context.driver.page_release(context, page.handle)
-            first_fresh += page.size
+cdef int pages_fill(SlowPath* slow, Block* hole, Page* pages, size_t count) noexcept nogil:
+    """Maps the pages side by side in a claimed hole of their size, without the lock. If that fails, it gives up the
+    claim, and the caller may take the pages back at once: the driver keeps one for as long as it is mapped."""
+    cdef uintptr_t address = hole.address
+    cdef size_t position, stuck = 0
+    for position in range(count):
+        pages[position].address, pages[position].is_mapped = address, False
+        address += pages[position].size
+    flight_begin(slow)
+    cdef int status = pages_install(slow.pool, pages, count)
+    flight_end(slow)
+    if status == OK:
+        return OK
+    for position in range(count):
+        stuck += pages[position].size if pages[position].is_mapped else 0
+    if stuck == 0:
+        regions_list_hole(slow.pool, hole)
+        return status
+    if stuck < hole.size:
+        if not heap_reserve_splits(slow.pool, 1, 0):
+            return OUT_OF_HOST_MEMORY
+        regions_list_hole(slow.pool, heap_split(slow.pool, hole, stuck))
+    chores_add(slow.pool, hole, RETIRING, False)
     return status
 
 
-cdef int follow_sources(SlowPath* slow, Lane* lane, Plan* plan, uint64_t* sequence) noexcept nogil:
-    """Orders the lane after every user of the pages, so that one fence of its own can stand for them all."""
-    cdef bint are_busy = False
-    cdef size_t position, reach, fences = 2     # those two are the hole's
+cdef int await_ranges(SlowPath* slow, Lane* lane, Block* first, uintptr_t end, size_t* fences) noexcept nogil:
+    cdef int status = run_await(slow, lane, first, end)
+    fences[0] += run_carving_fences(first, end) if status == OK else 0
+    return status
+
+
+cdef int follow_plan(SlowPath* slow, Lane* lane, Plan* plan) noexcept nogil:
+    """Orders the lane after every user of the plan's ranges, so that one stamp of its own can stand for them all."""
+    cdef Block* hole = plan.hole
+    cdef size_t position, fences = 0
     cdef Source* source
-    cdef int status
+    cdef int status = OK
     for position in range(plan.source_count):
         source = &plan.sources[position]
-        reach = source.page.address + source.page.size - source.first.address
-        are_busy |= run_from(source.first, Requester(NULL, False), reach, SIZE_MAX) < reach
-        status = run_await(slow, lane, source.first, source.first.address + reach)
-        if status != OK:
-            return status
-        fences += run_carving_fences(source.first, source.first.address + reach)
-    if not heap_reserve_splits(slow.pool, 2 * plan.source_count + 3, fences):
+        status = status or await_ranges(slow, lane, source.first, source.page.address + source.page.size, &fences)
+    if plan.below > 0:
+        status = status or await_ranges(slow, lane, block_at(hole, hole.address - plan.below), hole.address, &fences)
+    if plan.above > 0:
+        status = status or await_ranges(slow, lane, hole.after, hole.after.address + plan.above, &fences)
+    if status == OK and not heap_reserve_splits(slow.pool, 2 * plan.source_count + 4, fences):
         return OUT_OF_HOST_MEMORY
-    sequence[0] = lane.clock if are_busy else 0
-    return lane_mark(slow, lane) if are_busy else OK
+    return status
+
+
+cdef Block* claim(Lane* lane, Block* first, uintptr_t address, size_t size, Block* claimed) noexcept nogil:
+    """Sets apart that part of a run, which the lane has waited for, and puts it at the head of the `claimed` list."""
+    cdef size_t reach = address + size - first.address
+    cdef bint is_busy = run_from(first, Requester(NULL, FOR_NOTHING), reach, SIZE_MAX) < reach
+    cdef Block* block = run_carve(lane.pool, first, address, size)
+    block.state, block.next = CLAIMED, claimed
+    if is_busy:
+        block.lane, block.freed_at = lane, lane_stamp(lane.pool, lane)
+    return block
+
+
+cdef void unclaim(PoolState* pool, Block* claimed) noexcept nogil:
+    cdef Block* block
+    while claimed != NULL:
+        block, claimed = claimed, claimed.next
+        heap_insert(pool, block)
 
 
 cdef int highest_first(const void* one, const void* other) noexcept nogil:
     return -1 if (<const Source*>one).page.address > (<const Source*>other).page.address else 1
 
 
-cdef void retire_sources(PoolState* pool, Plan* plan, Lane* lane, uint64_t sequence) noexcept nogil:
+cdef Block* claim_sources(Lane* lane, Plan* plan) noexcept nogil:
     """From the highest address down, since carving keeps only the ranges beneath it as they were."""
     cdef size_t position
     cdef Source* source
-    cdef Block* block
+    cdef Block* claimed = NULL
     if plan.source_count > 1:
         qsort(plan.sources, plan.source_count, sizeof(Source), highest_first)
     for position in range(plan.source_count):
         source = &plan.sources[position]
-        block = run_carve(pool, source.first, source.page.address, source.page.size)
-        block.fence.lane = lane
-        block.fence.sequence = sequence
-        budget_pass(block.heap, plan.heap, block.size)
-        regions_retire(block)
-    pool.counters.pages_moved += plan.source_count
-    plan.heap.space.counters.pages_moved += plan.source_count
+        claimed = claim(lane, source.first, source.page.address, source.page.size, claimed)
+    return claimed
+
+
+cdef Block* claim_sides(Lane* lane, Plan* plan) noexcept nogil:
+    cdef Block* hole = plan.hole
+    cdef uintptr_t bottom = hole.address - plan.below
+    cdef Block* claimed = claim(lane, hole.after, hole.after.address, plan.above, NULL) if plan.above > 0 else NULL
+    return claim(lane, block_at(hole, bottom), bottom, plan.below, claimed) if plan.below > 0 else claimed
+
+
+cdef uint64_t retire_sources(PoolState* pool, Heap* taker, Block* claimed) noexcept nogil:
+    """Returns the latest stamp of their users, or 0."""
+    cdef uint64_t latest = 0
+    cdef Block* block
+    while claimed != NULL:
+        block, claimed = claimed, claimed.next
+        latest = max(latest, block.freed_at if block.lane != NULL else 0)
+        budget_pass(block.heap, taker, block.size)
+        chores_add(pool, block, RETIRING, block.lane != NULL)
+        pool.counters.pages_moved += 1
+        taker.space.counters.pages_moved += 1
+    return latest
+
+
+cdef int map_planned(SlowPath* slow, Plan* plan, Block* hole, size_t page_size) noexcept nogil:
+    """The sources' pages, and then new ones to the end of the claimed hole."""
+    cdef size_t fresh = hole.size - plan.moved, position, moved = plan.source_count
+    cdef size_t count = moved + (fresh + page_size - 1) // page_size
+    cdef Page* pages = <Page*>malloc(count * sizeof(Page))
+    for position in range(count if pages != NULL else 0):
+        pages[position] = card_page(plan.heap, 0, 0, min(page_size, fresh))
+        if position < moved:
+            pages[position].handle = plan.sources[position].page.handle
+            pages[position].size = plan.sources[position].page.size
+        else:
+            fresh -= pages[position].size
+    cdef int status = supply_obtain(slow, pages + moved, count - moved) if pages != NULL else OUT_OF_HOST_MEMORY
+    if status != OK:
+        regions_list_hole(slow.pool, hole)
+    status = status or pages_fill(slow, hole, pages, count)
+    for position in range(count if pages != NULL else 0):
+        if status != OK and position >= moved:
+            supply_take_back(slow, pages[position])
+        elif position >= moved:
+            away_enter(slow.pool, pages[position])
+        elif status == OK:
+            page_note(slow.pool, pages[position])
+    free(pages)
+    slow.device_is_short |= status != OK
+    return status
 
 
 cdef int pages_carry_out(SlowPath* slow, Lane* lane, Plan* plan, size_t fresh, size_t page_size,
                          Block** first) noexcept nogil:
     """Maps the plan's sources, and `fresh` bytes of new pages of at most `page_size`. Sets `first` to the start of the
-    run that holds the request. A failure changes nothing."""
+    run that holds the request. It releases the lock meanwhile, and leaves chores. A failure loses nothing."""
     cdef PoolState* pool = slow.pool
-    cdef Heap* heap = plan.heap
     cdef size_t size = plan.moved + fresh
     cdef uintptr_t start = plan.hole.address + (plan.hole.size - size if plan.at_top else 0)
-    cdef uint64_t sequence = 0
     if not plan.needed <= size <= plan.hole.size:
         return invariant_broken(pool, "the pages that were planned for a request do not fit it")
-    cdef int status = follow_sources(slow, lane, plan, &sequence) or map_pages(slow, plan, start, fresh, page_size)
+    cdef int status = follow_plan(slow, lane, plan)
     if status != OK:
         return status
-    budget_reserve(pool, heap, fresh)
-    retire_sources(pool, plan, lane, sequence)
+    cdef Block* sources = claim_sources(lane, plan)
+    cdef Block* sides = claim_sides(lane, plan)
+    cdef Block* block = run_carve(pool, plan.hole, start, size)
+    block.state = CLAIMED
+    pool.chores.flights += 1        # until the claims are settled
+    status = map_planned(slow, plan, block, page_size)
+    pool.chores.flights -= 1
+    unclaim(pool, sides)
+    if status != OK:
+        unclaim(pool, sources)
+        return status
 
     # Listed as the lane's own, the rest of the last page merges with what the lane frees. A graph must not keep it,
     # and the host looks only at what is ready.
-    cdef bint is_lanes = not lane.is_graph and heap.space.reuses_in_order
-    cdef Block* block = run_carve(pool, plan.hole, start, size)
-    block.state = FREE
-    block.fence.lane = lane if is_lanes else NULL
-    block.fence.sequence = sequence
-    cdef Index* index = &cache_of(lane, heap.space).indexes[heap.number] if is_lanes else &heap.ready
-    block = heap_merge_into(pool, index, block)
-    first[0] = block_at(block, start - plan.below)
-    if plan.moved > 0:
-        lane_poll(slow, lane)
-        lane_settle_retiring(lane)
-        regions_unmap_retired(slow)     # what cannot be unmapped now stays queued
+    cdef bint is_lanes = not lane.is_graph and lane_reuses_in_order(lane)
+    cdef Index* index = &cache_of(lane, plan.heap.space).indexes[plan.heap.number] if is_lanes else &plan.heap.ready
+    block.state, block.lane, block.freed_at = FREE, lane if is_lanes else NULL, retire_sources(pool, plan.heap, sources)
+    count_peak_reserved(plan.heap)
+    first[0] = block_at(heap_merge_into(pool, index, block), start - plan.below)
     return OK
 
 
@@ -128,25 +185,18 @@ cdef size_t whole_page_bytes(PoolState* pool, Block* block) noexcept nogil:
 
 
 cdef int release_from(SlowPath* slow, Block* block, size_t keep, Sizes sizes) noexcept nogil:
-    """Leaves them mapped. From the top of a ready range down. A page lives on until it is unmapped, so that may fail
-    and be tried again."""
+    """From the top of a ready range down. It leaves chores."""
     cdef PoolState* pool = slow.pool
-    cdef Context* context = &pool.context
     cdef Heap* heap = block.heap
     cdef uintptr_t start = block.address, end = block.address + block.size
     cdef Page page = card_page(heap, 0, end, 0)
-    cdef int status
-    while page.address > start and pool.counters.reserved_bytes > keep:
+    while page.address > start and reserved_after_chores(pool) > keep:
         page = page_at(pool, heap, page.address - 1)
         if not sizes.above < page.size <= sizes.up_to or page.address < start or page.address + page.size > end:
             continue
         if not heap_reserve_splits(pool, 2, 0):
             return OUT_OF_HOST_MEMORY
-        status = driver_status(context.driver.page_release(context, page.handle), "cuMemRelease")
-        if status != OK:
-            return status
-        budget_release(pool, heap, page.size)
-        regions_retire(run_carve(pool, block, page.address, page.size))
+        chores_release(pool, run_carve(pool, block, page.address, page.size), page)
     return OK
 
 
@@ -156,9 +206,9 @@ cdef int pages_release(SlowPath* slow, Heap* heap, size_t keep, Sizes sizes, siz
     cdef Block* block = index_first(&heap.ready, class_of(max(sizes.above, slow.pool.context.granularity)))
     cdef Block* following
     cdef int status = OK
-    while block != NULL and status == OK and slow.pool.counters.reserved_bytes > keep and looks > 0:
+    while block != NULL and status == OK and reserved_after_chores(slow.pool) > keep and looks > 0:
         looks -= 1
         following = index_following(block)
         status = release_from(slow, block, keep, sizes)
         block = following
-    return status or regions_unmap_retired(slow)
+    return status or chores_do_all(slow)

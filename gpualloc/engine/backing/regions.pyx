@@ -47,7 +47,7 @@ cdef int reserve_region(PoolState* pool, Heap* heap, size_t size) noexcept nogil
 cdef void regions_list_hole(PoolState* pool, Block* block) noexcept nogil:
     """An unlisted range with no page."""
     block.state = HOLE
-    block.fence.lane = NULL
+    block.lane = NULL
     heap_merge_into(pool, &block.heap.holes, block)
 
 
@@ -68,40 +68,6 @@ cdef int regions_drop_unused(SlowPath* slow, Heap* heap) noexcept nogil:
     return OK
 
 
-cdef void regions_retire(Block* block) noexcept nogil:
-    """Queues an unlisted range whose pages have gone elsewhere. Unmapping does not wait for kernels, so a range with a
-    fence, which must be its lane's latest, stays mapped until that has finished."""
-    cdef Lane* lane = block.fence.lane
-    block.state = RETIRING
-    if fence_has_finished(&block.fence):
-        block.next = block.heap.retired
-        block.heap.retired = block
-        return
-    block.next = NULL
-    if lane.oldest_retiring == NULL:
-        lane.oldest_retiring = block
-    else:
-        lane.newest_retiring.next = block
-    lane.newest_retiring = block
-
-
-cdef int regions_unmap_retired(SlowPath* slow) noexcept nogil:
-    cdef Context* context = &slow.pool.context
-    cdef Heap* heap = first_heap(slow.pool)
-    cdef Block* block
-    cdef int status
-    while heap != NULL:
-        while heap.retired != NULL:
-            block = heap.retired
-            status = driver_status(context.driver.page_unmap(context, block.address, block.size), "cuMemUnmap")
-            if status != OK:
-                return status
-            heap.retired = block.next
-            regions_list_hole(slow.pool, block)
-        heap = next_heap(heap)
-    return OK
-
-
 cdef size_t regions_list_pages(PoolState* pool, Heap* heap, Page* pages) noexcept nogil:
     """With NULL, only counts."""
     cdef Region* region = heap.regions
@@ -112,7 +78,7 @@ cdef size_t regions_list_pages(PoolState* pool, Heap* heap, Page* pages) noexcep
     while region != NULL:
         block, address = region.edge.after, region.base
         while block.state != EDGE:
-            if block.state == HOLE or block.state == RETIRING:
+            if has_no_page(block):
                 address = block.address + block.size
             while address < block.address + block.size:
                 page = page_at(pool, heap, address)

@@ -28,10 +28,17 @@ cdef int slabs_grow(SlowPath* slow, Heap* heap, size_t size, Block** first) noex
     if status != OK:
         return status
     cdef Region* region = <Region*>calloc(1, sizeof(Region))
-    status = OUT_OF_HOST_MEMORY
-    if region != NULL and heap_reserve_splits(pool, 2, 0):
-        status = memory_status(context.driver.allocate(context, pool.kind, size, &region.base), allocating_call(pool))
+    if region == NULL or not store_reserve(&pool.blocks, 1):
+        free(region)
+        return OUT_OF_HOST_MEMORY
+    cdef void* node = store_take(&pool.blocks)      # kept from the other threads, so that nothing can fail afterwards
+    budget_reserve(pool, heap, size)
+    flight_begin(slow)
+    status = memory_status(context.driver.allocate(context, pool.kind, size, &region.base), allocating_call(pool))
+    flight_end(slow)
+    store_give(&pool.blocks, node)
     if status != OK:
+        budget_release(pool, heap, size)
         slow.device_is_short |= status == OUT_OF_MEMORY
         free(region)
         return status
@@ -39,46 +46,37 @@ cdef int slabs_grow(SlowPath* slow, Heap* heap, size_t size, Block** first) noex
     region.edge.size = region.size = size
     first[0] = heap_add_region(pool, heap, region)
     heap_insert(pool, first[0])
-    budget_reserve(pool, heap, size)
+    count_peak_reserved(heap)
     return OK
 
 
-cdef Block* detach_idle_slabs(PoolState* pool, Heap* heap, size_t keep) noexcept nogil:
-    cdef size_t left = pool.counters.reserved_bytes
-    cdef Block* block = index_first(&heap.ready, 0)
-    cdef Block* following
-    cdef Block* detached = NULL
-    while block != NULL and left > keep:
-        following = index_following(block)
-        if is_whole_slab(block):
-            index_remove(block)
-            block.state = RETIRING
-            block.next = detached
-            detached = block
-            left -= block.size
-        block = following
-    return detached
+cdef int free_slab(SlowPath* slow, Block* block) noexcept nogil:
+    cdef PoolState* pool = slow.pool
+    cdef int status = OK
+    # A lost context took its allocations along, and their addresses may be someone else's by now.
+    if not has_flag(pool, LOST_CONTEXT):
+        flight_begin(slow)
+        status = driver_status(pool.context.driver.free(&pool.context, pool.kind, block.address), "cuMemFree")
+        flight_end(slow)
+    pool.chores.releasing_bytes -= block.size
+    if status == OK:
+        budget_release(pool, block.heap, block.size)
+        heap_remove_region(pool, <Region*>block.before)
+    else:
+        heap_insert(pool, block)
+    return status
 
 
 cdef int slabs_release(SlowPath* slow, Heap* heap, size_t keep) noexcept nogil:
-    """Releases the lock meanwhile."""
+    """Releases the lock meanwhile. The driver waits for the device."""
     cdef PoolState* pool = slow.pool
-    cdef Context* context = &pool.context
-    cdef Block* detached = detach_idle_slabs(pool, heap, keep)
-    cdef Block* block
-    cdef int status = OK
-    pool.releasing += 1
-    while detached != NULL:
-        block, detached = detached, detached.next
-        # A lost context took its allocations along, and their addresses may be someone else's by now.
-        if status == OK and not has_flag(pool, LOST_CONTEXT):
-            slow_path_unlock(slow)
-            status = driver_status(context.driver.free(context, pool.kind, block.address), "cuMemFree")
-            slow_path_relock(slow)
-        if status == OK:
-            budget_release(pool, heap, block.size)
-            heap_remove_region(pool, <Region*>block.before)
-        else:
-            heap_insert(pool, block)
-    pool.releasing -= 1
-    return status
+    cdef Block* block = index_first(&heap.ready, 0)
+    cdef Block* following
+    while block != NULL and reserved_after_chores(pool) > keep:
+        following = index_following(block)
+        if is_whole_slab(block):
+            index_remove(block)
+            pool.chores.releasing_bytes += block.size
+            chores_add(pool, block, RELEASING, False)
+        block = following
+    return chores_do(slow)

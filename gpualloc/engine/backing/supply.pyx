@@ -1,4 +1,4 @@
-# Pages of the card or of the host, for sleeping, waking and spilling. Host pages take 0.3 s a GiB to make, so those
+# New pages of the card or of the host. Host pages take 0.3 s a GiB to make, so those
 # that fall out of use are kept, up to the most that were ever in use at once.
 
 
@@ -10,7 +10,7 @@ cdef int create_page(PoolState* pool, Page* page) noexcept nogil:
     cdef Context* context = &pool.context
     cdef uint64_t handle = 0
     cdef int status
-    if page.place == ON_CARD:
+    if page.place == ON_CARD and pool.kind != PINNED_MEMORY:
         status = memory_status(context.driver.page_create(context, page.size, &handle), "cuMemCreate")
     elif context.has_host_pages:
         status = memory_status(context.driver.host_page_create(context, page.size, &handle), "cuMemCreate")
@@ -20,16 +20,6 @@ cdef int create_page(PoolState* pool, Page* page) noexcept nogil:
         )
     page.handle = handle if status == OK else 0
     return status
-
-
-cdef void destroy_page(PoolState* pool, uint64_t handle, bint is_pinned_copy) noexcept nogil:
-    """Nothing else knows of the page, so a second try is its last chance. A lost context took its copies along."""
-    cdef Context* context = &pool.context
-    if not is_pinned_copy:
-        if context.driver.page_release(context, handle) != DRIVER_OK:
-            context.driver.page_release(context, handle)
-    elif not has_flag(pool, LOST_CONTEXT) and context.driver.free(context, PINNED_MEMORY, handle) != DRIVER_OK:
-        context.driver.free(context, PINNED_MEMORY, handle)
 
 
 cdef uint64_t take_unused(HostSupply* supply, HostPage* unused) noexcept nogil:
@@ -63,16 +53,16 @@ cdef void keep_unused(HostSupply* supply, Page page) noexcept nogil:
     supply.unused_bytes += page.size
 
 
-cdef void supply_trim(SlowPath* slow, size_t keep) noexcept nogil:
+cdef int supply_trim(SlowPath* slow, size_t keep) noexcept nogil:
     """The unused host pages; releases the lock."""
     cdef HostSupply* supply = &slow.pool.host
     cdef uint64_t handle
-    while supply.unused_bytes > keep:
+    cdef int status = OK
+    while supply.unused_bytes > keep and status == OK:
         handle = take_unused(supply, supply.unused)
         drop_blank(supply)
-        slow_path_unlock(slow)
-        destroy_page(slow.pool, handle, not slow.pool.context.has_host_pages)
-        slow_path_relock(slow)
+        status = stray_give_back(slow, Stray(NULL, 0, 0, 0, handle, not slow.pool.context.has_host_pages, NULL, 0))
+    return status
 
 
 cdef void count_use(HostSupply* supply, Page page, int sign) noexcept nogil:
@@ -134,33 +124,43 @@ cdef int obtain_on_host(SlowPath* slow, Page* pages, size_t count) noexcept nogi
     return status
 
 
-cdef int supply_obtain(SlowPath* slow, Page* pages, size_t count) noexcept nogil:
-    """Gives each page a handle of its size and place, or else gives none. The caller has checked the budget. Releases
-    the lock while it makes host pages."""
+cdef int create_on_card(SlowPath* slow, Page* pages, size_t count) noexcept nogil:
+    """A pinned pool's pages count as the card's here: they are what its limit is about."""
     cdef size_t position
     cdef int status = OK
     for position in range(count):
-        pages[position].handle = 0
+        if pages[position].place == ON_CARD:
+            budget_reserve(slow.pool, pages[position].heap, pages[position].size)
+            pages[position].heap.loose_bytes += pages[position].size
+    flight_begin(slow)
+    for position in range(count):
         if pages[position].place == ON_CARD:
             status = status or create_page(slow.pool, &pages[position])
-            if status == OK:
-                budget_reserve(slow.pool, pages[position].heap, pages[position].size)
-                pages[position].heap.loose_bytes += pages[position].size
-    status = status or obtain_on_host(slow, pages, count)
+    flight_end(slow)
+    for position in range(count):
+        if pages[position].place == ON_CARD and pages[position].handle == 0:
+            budget_release(slow.pool, pages[position].heap, pages[position].size)
+            pages[position].heap.loose_bytes -= pages[position].size
+    return status
+
+
+cdef int supply_obtain(SlowPath* slow, Page* pages, size_t count) noexcept nogil:
+    """Gives each page, which has no handle yet, one of its size and place; or else gives none. The caller has checked
+    the budget. Releases the lock meanwhile."""
+    cdef size_t position
+    cdef int status = create_on_card(slow, pages, count) or obtain_on_host(slow, pages, count)
     for position in range(count if status != OK else 0):
         supply_take_back(slow, pages[position])
         pages[position].handle = 0
     return status
 
 
-cdef void supply_take_back(SlowPath* slow, Page page) noexcept nogil:
-    """One that backs no address; keeps the lock."""
+cdef int supply_take_back(SlowPath* slow, Page page) noexcept nogil:
+    """One that backs no address. For the card's, it releases the lock meanwhile."""
     if page.handle == 0:
-        return
+        return OK
     if page.place == ON_CARD:
-        destroy_page(slow.pool, page.handle, False)
-        page.heap.loose_bytes -= page.size
-        budget_release(slow.pool, page.heap, page.size)
-    else:
-        count_use(&slow.pool.host, page, -1)
-        keep_unused(&slow.pool.host, page)
+        return stray_give_back(slow, Stray(NULL, 0, 0, 0, page.handle, False, page.heap, page.size))
+    count_use(&slow.pool.host, page, -1)
+    keep_unused(&slow.pool.host, page)
+    return OK

@@ -159,6 +159,8 @@ cdef int transit_exchange(SlowPath* slow, Page* pages, Page* others, size_t coun
     one. A page that is exchanged for a DROPPED one loses its bytes."""
     cdef Context* context = &slow.pool.context
     cdef Transit transit
+    cdef Stray stray
+    cdef size_t position
     cdef int turn
     memset(&transit, 0, sizeof(Transit))
     transit.pool = slow.pool
@@ -174,7 +176,11 @@ cdef int transit_exchange(SlowPath* slow, Page* pages, Page* others, size_t coun
         if transit.streams[turn] != NULL:
             context.driver.stream_destroy(context, transit.streams[turn])
     if transit.base != 0:
-        pages_withdraw(slow.pool, transit.aside, transit.aside_count)
-        context.driver.address_free(context, transit.base, transit.size)
+        stray = Stray(NULL, transit.base, 0, transit.size, 0, False, NULL, 0)
+        for position in range(transit.aside_count):
+            stray.mapped_bytes += transit.aside[position].size if transit.aside[position].is_mapped else 0
+        slow_path_relock(slow)
+        stray_give_back(slow, stray)
+        slow_path_unlock(slow)
     free(transit.aside)
     return status

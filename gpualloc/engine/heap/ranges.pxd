@@ -16,15 +16,15 @@ cdef inline bint may_be_huge(PoolState* pool, size_t size) noexcept nogil:
 
 
 cdef inline Block* block_split(PoolState* pool, Block* block, size_t size) noexcept nogil:
-    """Cuts an unlisted block after `size` bytes, and returns the rest, which has only the first of its fences."""
+    """Cuts an unlisted block after `size` bytes, and returns the rest, which has none of its uses."""
     cdef Block* rest = <Block*>store_take(&pool.blocks)
     rest.address = block.address + size
     rest.size = block.size - size
     rest.state = block.state
     rest.index = NULL
-    rest.fence.next = NULL
-    rest.fence.lane = block.fence.lane
-    rest.fence.sequence = block.fence.sequence
+    rest.lane = block.lane
+    rest.freed_at = block.freed_at
+    rest.uses = NULL
     rest.owner = pool
     rest.heap = block.heap
     rest.before = block
@@ -46,14 +46,14 @@ cdef inline void block_join_next(PoolState* pool, Block* block) noexcept nogil:
 
 
 cdef inline Block* heap_merge_into(PoolState* pool, Index* index, Block* block) noexcept nogil:
-    """Lists a range, merged with its neighbours in `index`, all of which have one fence on one lane, or none."""
+    """Lists a range, merged with its neighbours in `index`, all of which have one lane or none, and no uses."""
     if block.after.index == index:
-        block.fence.sequence = max(block.fence.sequence, block.after.fence.sequence)
+        block.freed_at = max(block.freed_at, block.after.freed_at)
         index_remove(block.after)
         block_join_next(pool, block)
     if block.before.index == index:
         block = block.before
-        block.fence.sequence = max(block.fence.sequence, block.after.fence.sequence)
+        block.freed_at = max(block.freed_at, block.after.freed_at)
         index_remove(block)
         block_join_next(pool, block)
     index_insert(index, block)
@@ -61,7 +61,7 @@ cdef inline Block* heap_merge_into(PoolState* pool, Index* index, Block* block) 
 
 
 cdef inline void heap_release(PoolState* pool, Lane* lane, Block* block) noexcept nogil:
-    """For a block whose only fence is on `lane`, which has a cache.
+    """For a block of `lane`, which has a cache, with no uses.
 
     It takes along a narrow ready range on either side. Left in another index, that would stay a gap for good.
     """
@@ -71,7 +71,7 @@ cdef inline void heap_release(PoolState* pool, Lane* lane, Block* block) noexcep
         block_join_next(pool, block)
     if unlikely(block.before.index == ready) and block.before.size < NARROW_GAP:
         block = block.before
-        block.fence = block.after.fence
+        block.lane, block.freed_at = lane, block.after.freed_at
         index_remove(block)
         block_join_next(pool, block)
     block.state = FREE
@@ -79,7 +79,7 @@ cdef inline void heap_release(PoolState* pool, Lane* lane, Block* block) noexcep
 
 
 cdef inline void heap_take(PoolState* pool, Block* block, size_t size) noexcept nogil:
-    """Unlists the front of a range that has one fence or none. Needs a reserved node."""
+    """Unlists the front of a range that has no uses. Needs a reserved node."""
     cdef Index* index = block.index
     index_remove(block)
     if block.size > size:

@@ -39,9 +39,9 @@ cdef bint heap_reserve_splits(PoolState* pool, size_t count, size_t fences) noex
 
 
 cdef Block* heap_split(PoolState* pool, Block* block, size_t size) noexcept nogil:
-    """Like `block_split`, but both parts keep every fence."""
+    """Like `block_split`, but both parts keep every use."""
     cdef Block* rest = block_split(pool, block, size)
-    fences_copy(pool, &rest.fence, &block.fence)
+    fences_copy(pool, &rest.uses, block.uses)
     return rest
 
 
@@ -53,10 +53,8 @@ cdef void heap_list_by_size(Block* block) noexcept nogil:
 
 cdef Heap* heap_holding(Block* block) noexcept nogil:
     """A range that a graph may still use is lent to that graph's space, where no other request has to look at it."""
-    cdef Fence* fence = &block.fence
-    while fence != NULL and not fence.lane.is_graph:
-        fence = fence.next
-    return block.heap if fence == NULL else &fence.lane.space.heaps[block.heap.number]
+    cdef Lane* lane = range_graph_lane(block)
+    return block.heap if lane == NULL else &lane.space.heaps[block.heap.number]
 
 
 cdef inline void list_in_cache(PoolState* pool, Cache* cache, Block* block) noexcept nogil:
@@ -67,7 +65,7 @@ cdef inline void list_in_cache(PoolState* pool, Cache* cache, Block* block) noex
 cdef void strand(Block* block) noexcept nogil:
     """See backing/away.pxd. Among the pending ranges, its state keeps every request off it."""
     block.state = STRANDED
-    if block.fence.lane != NULL:
+    if block.lane != NULL or block.uses != NULL:
         index_insert(&heap_holding(block).pending, block)
     else:
         block.next = block.heap.unsorted
@@ -76,17 +74,17 @@ cdef void strand(Block* block) noexcept nogil:
 
 cdef void heap_insert(PoolState* pool, Block* block) noexcept nogil:
     """Lists a range where its unfinished fences say."""
-    fences_prune(pool, &block.fence)
+    range_prune(pool, block)
     if block_is_away(block):
         strand(block)
         return
     block.state = FREE
     if block.heap.space.backing == EXACT:
         heap_list_by_size(block)
-    if block.fence.lane == NULL:
+    if block.uses == NULL and block.lane == NULL:
         heap_merge_into(pool, &block.heap.ready, block)
-    elif block.fence.next == NULL and cache_of(block.fence.lane, block.heap.space) != NULL:
-        list_in_cache(pool, cache_of(block.fence.lane, block.heap.space), block)
+    elif block.uses == NULL and block.lane != &pool.anywhere and cache_of(block.lane, block.heap.space) != NULL:
+        list_in_cache(pool, cache_of(block.lane, block.heap.space), block)
     else:
         index_insert(&heap_holding(block).pending, block)
 
@@ -115,10 +113,20 @@ cdef void heap_settle_bins(PoolState* pool, Lane* lane) noexcept nogil:
     empty_bins(pool, lane, False)
 
 
-cdef bint some_fence_has_finished(Fence* fence) noexcept nogil:
-    while fence != NULL and not fence_has_finished(fence):
-        fence = fence.next
-    return fence != NULL
+cdef void heap_empty_caches(PoolState* pool, Lane* lane) noexcept nogil:
+    """For a lane that has been settled: what is left has not finished."""
+    cdef size_t position
+    cdef int number
+    cdef Cache* cache
+    cdef Block* block
+    for position in range(lane.other_count + 1):
+        cache = cache_numbered(lane, position)
+        for number in range(HEAP_COUNT if cache != NULL else 0):
+            while cache.indexes[number].summary != 0:
+                block = index_first(&cache.indexes[number], 0)
+                index_remove(block)
+                index_insert(&block.heap.pending, block)
+                block.heap.pending_swept = 0
 
 
 cdef void heap_settle(PoolState* pool, Index* index) noexcept nogil:
@@ -127,15 +135,15 @@ cdef void heap_settle(PoolState* pool, Index* index) noexcept nogil:
     cdef Block* following
     while block != NULL:
         following = index_following(block)  # survives: what leaves this index merges only with ranges of another
-        if some_fence_has_finished(&block.fence):
+        if range_has_news(block):
             index_remove(block)
             heap_insert(pool, block)
         block = following
 
 
 cdef void heap_settle_pending(PoolState* pool, Heap* heap) noexcept nogil:
-    if heap.pending_swept != pool.progress:
-        heap.pending_swept = pool.progress
+    if heap.pending_swept != pool.order.progress:
+        heap.pending_swept = pool.order.progress
         heap_settle(pool, &heap.pending)
 
 

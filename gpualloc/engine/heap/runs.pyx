@@ -3,10 +3,6 @@
 # No index lists runs, so they are found by a sweep, which is cut short to keep a miss's time flat. Finding no run
 # therefore does not mean that there is none, and a measured length is a lower bound.
 
-cdef struct Requester:              # who asks, and so which unfinished fences are no obstacle
-    Lane* lane                      # its own; NULL if it can take only what has finished
-    bint waits                      # any that has an event
-
 
 cdef inline Block* block_at(Block* block, uintptr_t address) noexcept nogil:
     """Walks down from `block` to the one that has `address`."""
@@ -15,16 +11,8 @@ cdef inline Block* block_at(Block* block, uintptr_t address) noexcept nogil:
     return block
 
 
-cdef bint range_suits(Block* block, Requester requester) noexcept nogil:
-    cdef Fence* fence = &block.fence
-    if block.state != FREE:
-        return False
-    while fence != NULL:
-        if not (fence_has_finished(fence) or fence.lane == requester.lane):
-            if not (requester.waits and fence.sequence <= fence.lane.recorded):
-                return False
-        fence = fence.next
-    return True
+cdef inline bint range_suits(Block* block, Requester requester) noexcept nogil:
+    return block.state == FREE and fences_allow(block, requester)
 
 
 cdef size_t run_below(Block* following, Requester requester, size_t enough, size_t looks) noexcept nogil:
@@ -53,7 +41,7 @@ cdef Block* exact_find(Space* space, size_t size, Requester requester, size_t lo
     cdef Block* block
     while link != NULL and looks > 0:
         block = (<Block*>link - 1).after    # the link follows its region's edge
-        if range_suits(block, requester) and (requester.waits or block.fence.next == NULL):
+        if range_suits(block, requester) and (requester.waits or block.uses == NULL):
             return block
         following = table_find_next(link)
         if block.state == FREE:
@@ -82,20 +70,20 @@ cdef inline Index* index_of(Lane* lane, Heap* heap) noexcept nogil:
 
 cdef Block* find_single(Heap* heap, size_t size, Requester requester, size_t looks) noexcept nogil:
     cdef Block* best = find_in(&heap.ready, size, requester, looks)
-    cdef Lane* lane = heap.space.pool.space.lanes if requester.waits else NULL
+    cdef Lane* lane = heap.space.pool.space.lanes if requester.waits == FOR_CONTEXT else NULL
     if index_of(requester.lane, heap) != NULL:
         best = tighter(best, find_in(index_of(requester.lane, heap), size, requester, looks))
     while lane != NULL:
         if index_of(lane, heap) != NULL and lane != requester.lane:
             best = tighter(best, find_in(index_of(lane, heap), size, requester, looks))
         lane = lane.next
-    return tighter(best, find_in(&heap.pending, size, requester, looks)) if requester.waits else best
+    return tighter(best, find_in(&heap.pending, size, requester, looks))
 
 
 cdef bint may_have_runs(Heap* heap, size_t size, Requester requester) noexcept nogil:
     """Spares the sweep where one index holds all that suits, as it does in a program with one stream."""
     cdef size_t total = heap.ready.bytes, most = heap.ready.bytes, own = 0
-    cdef Lane* lane = heap.space.pool.space.lanes if requester.waits else NULL
+    cdef Lane* lane = heap.space.pool.space.lanes if requester.waits == FOR_CONTEXT else NULL
     if index_of(requester.lane, heap) != NULL:
         own = index_of(requester.lane, heap).bytes
     while lane != NULL:
@@ -103,7 +91,7 @@ cdef bint may_have_runs(Heap* heap, size_t size, Requester requester) noexcept n
             total += index_of(lane, heap).bytes
             most = max(most, index_of(lane, heap).bytes)
         lane = lane.next
-    total += own + (heap.pending.bytes if requester.waits else 0)
+    total += own + heap.pending.bytes
     return total >= size and total > max(most, own)
 
 
@@ -133,7 +121,7 @@ cdef Block* run_find(SlowPath* slow, Heap* heap, size_t size, Requester requeste
 
 cdef bint follows_in_sweep(Block* block, Requester requester) noexcept nogil:
     """Whether the range before it is of the same run, and one that the cursor visits: a graph's own is not."""
-    cdef Lane* lane = block.before.fence.lane
+    cdef Lane* lane = block.before.lane
     return range_suits(block.before, requester) and (lane == NULL or not lane.is_graph)
 
 
@@ -142,9 +130,9 @@ cdef int run_await(SlowPath* slow, Lane* lane, Block* first, uintptr_t end) noex
     for them."""
     cdef int status = OK
     while status == OK:
-        if not range_suits(first, Requester(lane, slow.can_wait)):
+        if not range_suits(first, Requester(lane, FOR_CONTEXT if slow.can_wait else FOR_NOTHING)):
             return invariant_broken(slow.pool, "a request was about to get addresses that are not free for it")
-        status = stream_await_all(slow, lane, &first.fence)
+        status = fences_await(slow, lane, first)
         if first.address + first.size >= end:
             break
         first = first.after
@@ -155,7 +143,7 @@ cdef size_t run_carving_fences(Block* first, uintptr_t end) noexcept nogil:
     cdef Block* last = first
     while last.address + last.size < end:
         last = last.after
-    return fences_count(&first.fence) + fences_count(&last.fence)
+    return fences_count(first.uses) + fences_count(last.uses)
 
 
 cdef Block* run_carve(PoolState* pool, Block* first, uintptr_t address, size_t size) noexcept nogil:
@@ -174,9 +162,9 @@ cdef Block* run_carve(PoolState* pool, Block* first, uintptr_t address, size_t s
         index_remove(last)
     if last.address + last.size > address + size:
         index_insert(index, heap_split(pool, last, address + size - last.address))
-    fences_clear(pool, &first.fence)
+    range_clear_fences(pool, first)
     while first.size < size:
-        fences_clear(pool, &first.after.fence)
+        range_clear_fences(pool, first.after)
         block_join_next(pool, first)
     return first
 

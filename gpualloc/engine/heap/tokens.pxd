@@ -28,7 +28,7 @@ cdef inline void handle_clear(BlockHandle* handle) noexcept nogil:
 cdef inline void block_make_live(Block* block, Lane* lane, size_t nbytes) noexcept nogil:
     block.state = LIVE
     block.requested = nbytes
-    block.fence.lane = lane
+    block.lane = lane
     lane.blocks += 1
 
 

@@ -18,41 +18,37 @@ cdef bint expect(Audit* audit, bint holds, const char* otherwise) noexcept nogil
 
 
 cdef void count_uses(Audit* audit, Block* block) noexcept nogil:
-    cdef Fence* fence = block.fence.next
-    audit.uses += block.fence.lane != NULL
-    while fence != NULL:
-        audit.uses += fence.sequence == 0
-        fence = fence.next
+    cdef Fence* use = block.uses
+    audit.uses += block.lane != NULL
+    while use != NULL:
+        audit.uses += use.sequence == 0
+        use = use.next
 
 
 cdef bint is_in_cache(Block* block) noexcept nogil:
-    cdef Cache* cache = cache_of(block.fence.lane, block.heap.space)
+    cdef Cache* cache = cache_of(block.lane, block.heap.space) if block.lane != NULL else NULL
     return cache != NULL and block.index == &cache.indexes[block.heap.number]
 
 
 cdef bint is_listed_rightly(Block* block) noexcept nogil:
-    cdef Fence* fence = &block.fence
-    cdef int number = block.heap.number
+    cdef Fence* use = block.uses
     if block.state != FREE and block.state != STRANDED:
         return block.index == (&block.heap.holes if block.state == HOLE else NULL)
-    if fence.lane == NULL and block.state == STRANDED:
-        return block.index == NULL or block.index == &block.heap.stranded
-    if fence.lane == NULL:
-        return block.index == &block.heap.ready
-    if fence.next == NULL and is_in_cache(block):
-        return block.state == FREE
-    cdef bint may_be_lent = False
-    while fence != NULL:
-        if fence.lane.is_graph and not fence_has_finished(fence):
-            may_be_lent = True
-            if block.index == &fence.lane.space.heaps[number].pending:
-                return True
-        fence = fence.next
-    return not may_be_lent and block.index == &block.heap.pending
+    if is_in_cache(block):
+        return block.state == FREE and use == NULL
+    if block.lane == NULL and use == NULL and block.index != &block.heap.pending:
+        return block.index in (NULL, &block.heap.stranded) if block.state == STRANDED else is_ready(block)
+    while use != NULL and block.index != &use.lane.space.heaps[block.heap.number].pending:
+        use = use.next              # any of several graphs may have it
+    return block.index == &heap_holding(block).pending or (use != NULL and use.lane.is_graph)
+
+
+cdef inline bint is_ready(Block* block) noexcept nogil:
+    return block.index == &block.heap.ready
 
 
 cdef bint is_pending(Block* block) noexcept nogil:
-    return block.fence.lane != NULL and not is_in_cache(block)
+    return not (block.state == HOLE or is_ready(block) or block.index == &block.heap.stranded or is_in_cache(block))
 
 
 cdef void check_block(Audit* audit, PoolState* pool, Heap* heap, Block* block) noexcept nogil:
@@ -75,8 +71,8 @@ cdef void check_block(Audit* audit, PoolState* pool, Heap* heap, Block* block) n
         count_uses(audit, block)
     elif block.state == BINNED:
         audit.binned += 1
-    elif block.state == RETIRING:
-        audit.retiring += heap.space.backing == PAGED
+    elif block.state == RETIRING or block.state == RELEASING:
+        audit.retiring += 1
     else:
         expect(audit, block.state == QUARANTINED, "a block is in no valid state")
 
@@ -101,7 +97,7 @@ cdef void check_region(Audit* audit, PoolState* pool, Heap* heap, Region* region
         check_block(audit, pool, heap, block)
         if not is_paged:
             audit.own.reserved_bytes += block.size
-        elif block.state == HOLE or block.state == RETIRING:
+        elif has_no_page(block):
             check_pages(audit, pool, heap, backed_from, address)
             backed_from = address + block.size
         address += block.size
@@ -145,7 +141,6 @@ cdef void check_heap(Audit* audit, PoolState* pool, Heap* heap) noexcept nogil:
     audit.own.reserved_bytes += heap.loose_bytes
     expect(audit, audit.own.reserved_bytes - reserved == heap.reserved, "a heap miscounts its reserved bytes")
     expect(audit, audit.away_bytes - away == heap.away_bytes, "a heap miscounts its pages that are away")
-    count_retiring(audit, heap.retired)
     while block != NULL:
         audit.listed -= 1
         block = block.next
@@ -165,25 +160,28 @@ cdef void check_cache(Audit* audit, Lane* lane, Cache* cache) noexcept nogil:
         block = bins.heads[number]
         expect(audit, block == NULL or bins.words[number >> 6] & bit(number) != 0, "a bin's bit is wrong")
         while block != NULL and expect(audit, block.state == BINNED, "a bin holds a block that is not free"):
-            expect(audit, block.size == number * ALIGNMENT and block.fence.lane == lane, "a block is in the wrong bin")
+            expect(audit, block.size == number * ALIGNMENT and block.lane == lane, "a block is in the wrong bin")
             audit.binned -= 1
             block = block.next
 
 
+cdef void check_timeline(Audit* audit, Timeline* line) noexcept nogil:
+    cdef uint64_t sequence = line.finished
+    cdef int position
+    for position in range(line.mark_count):
+        expect(audit, sequence < mark_at(line, position).sequence, "events are out of order")
+        sequence = mark_at(line, position).sequence
+    expect(audit, sequence == line.recorded, "a recorded fence has no event")
+
+
 cdef void check_lane(Audit* audit, Lane* lane) noexcept nogil:
-    cdef uint64_t sequence = lane.finished
     cdef size_t number
     audit.uses -= lane.blocks + lane.uses
     audit.awake += lane.is_awake
-    expect(audit, lane.finished <= lane.recorded and lane.stamped <= lane.clock, "a lane's clock ran backwards")
-    for number in range(<size_t>lane.mark_count):
-        expect(audit, lane.marks[(lane.oldest_mark + number) % MARK_COUNT].sequence <= lane.recorded,
-               "a lane's event is ahead of its clock")
-        sequence = max(sequence, lane.marks[(lane.oldest_mark + number) % MARK_COUNT].sequence)
-    expect(audit, sequence == lane.recorded, "a recorded fence has no event")
-    expect(audit, lane.is_awake or (lane_has_caught_up(lane) and lane.mark_count == 0 and lane.cache == NULL),
-           "a lane sleeps with work pending")
-    count_retiring(audit, lane.oldest_retiring)
+    check_timeline(audit, &lane.events)
+    expect(audit, lane.stamped <= lane.pool.order.clock, "the clock ran backwards")
+    expect(audit, lane.is_awake or (lane_has_caught_up(lane) and lane.events.mark_count == 0 and lane.cache == NULL),
+           "a lane rests with work pending")
     for number in range(lane.other_count + 1):
         if cache_numbered(lane, number) != NULL:
             check_cache(audit, lane, cache_numbered(lane, number))
@@ -250,6 +248,9 @@ cdef const char* find_broken(PoolState* pool) noexcept nogil:
     while lane != NULL:
         check_lane(&audit, lane)
         lane = lane.next_made
+    check_timeline(&audit, &pool.order.home.events)
+    count_retiring(&audit, pool.chores.oldest_waiting)
+    count_retiring(&audit, pool.chores.due)
     while stack != NULL:
         check_stack(&audit, stack)
         stack = stack.next
@@ -270,6 +271,7 @@ cdef int pool_check(PoolState* pool) noexcept nogil:
     if slow_path_begin(&slow, pool) == FORKED:
         return FORKED
     debug_drain(&slow, 0)
+    flights_await(&slow)
     cdef const char* broken = find_broken(pool)
     if broken != NULL:
         invariant_broken(pool, broken)

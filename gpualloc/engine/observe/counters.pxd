@@ -14,7 +14,7 @@ cdef inline void count_allocation(PoolState* pool, Block* block, const char* sit
     pool.counters.live_bytes += block.requested
     if unlikely(pool.counters.live_bytes > pool.counters.peak_live_bytes):
         pool.counters.peak_live_bytes = pool.counters.live_bytes
-    record_row(pool, ACTION_ALLOCATE, block.address, block.requested, block.fence.lane.stream, site)
+    record_row(pool, ACTION_ALLOCATE, block.address, block.requested, block.lane.stream, site)
 
 
 cdef inline void count_free(PoolState* pool, Block* block, void* stream) noexcept nogil:

@@ -22,3 +22,11 @@ cdef inline Counters counters_of(PoolState* pool) noexcept nogil:
     cdef Counters counters = pool.counters
     counters.peak_live_bytes = max(counters.peak_live_bytes, pool.peak_since_reset)
     return counters
+
+
+cdef void count_peak_reserved(Heap* heap) noexcept nogil:
+    """Once the driver has granted what was counted in advance."""
+    cdef Counters* own = &heap.space.counters
+    cdef Counters* total = &heap.space.pool.counters
+    own.peak_reserved_bytes = max(own.peak_reserved_bytes, own.reserved_bytes)
+    total.peak_reserved_bytes = max(total.peak_reserved_bytes, total.reserved_bytes)

@@ -81,20 +81,16 @@ cdef void debug_guard(SlowPath* slow, Block* block) noexcept nogil:
     """On one that has just been handed out."""
     cdef size_t size = block.size - block.requested
     if slow.can_wait and not block_is_away(block):
-        block.is_guarded = debug_fill(slow, block.address + block.requested, size, GUARD, block.fence.lane.stream)
+        block.is_guarded = debug_fill(slow, block.address + block.requested, size, GUARD, block.lane.stream)
 
 
 cdef bint prepare_inspection(SlowPath* slow, Block* block) noexcept nogil:
     cdef PoolState* pool = slow.pool
-    cdef Fence* fence = &block.fence
-    if not slow.can_call:
+    cdef uint64_t now = lane_stamp(pool, &pool.anywhere)
+    if not slow.can_call or range_graph_lane(block) != NULL or not is_quiet(slow, &pool.order.home):
         return False
-    while fence != NULL:
-        if not fence_has_finished(fence):
-            lane_publish(slow, fence.lane)
-            if fence.sequence > fence.lane.recorded or host_await(slow, fence.lane, fence.sequence) != OK:
-                return False
-        fence = fence.next
+    if order_await(slow, now) != OK or not range_has_finished(block):
+        return False
     if pool.inspection_stream != NULL:
         return True
     return pool.context.driver.stream_create(&pool.context, False, &pool.inspection_stream) == DRIVER_OK
@@ -109,7 +105,7 @@ cdef int debug_quarantine(SlowPath* slow, Block* block) noexcept nogil:
     if not prepare_inspection(slow, block) or block_is_away(block) or pool.is_in_transit:
         heap_insert(pool, block)
         return OK
-    fences_clear(pool, &block.fence)
+    range_clear_fences(pool, block)
     cdef Py_ssize_t offset = first_difference(
         slow, block.address + block.requested, block.size - block.requested, GUARD
     )

@@ -1,5 +1,5 @@
 cdef inline void* block_stream(Block* block) noexcept nogil:
-    return block.fence.lane.stream if block.fence.lane != NULL else NULL
+    return block.lane.stream if block.lane != NULL else NULL
 
 
 cdef Block* first_from(Heap* heap, Region* region) noexcept nogil:
@@ -20,25 +20,14 @@ cdef Block* following_block(PoolState* pool, Block* block) noexcept nogil:
     return first_from(block.heap, (<Region*>block.after).next)
 
 
-cdef Fence* graph_fence_of(Block* block) noexcept nogil:
-    cdef Fence* fence = &block.fence
-    while fence != NULL and (fence_has_finished(fence) or not fence.lane.is_graph):
-        fence = fence.next
-    return fence
-
-
 cdef Use use_of(Block* block) noexcept nogil:
-    cdef Use use = USE_IDLE
-    cdef Fence* fence = &block.fence
     if block.state == LIVE:
         return USE_LIVE
-    if block.state == HOLE or block.state == RETIRING:
+    if block.state == CLAIMED or has_no_page(block):
         return USE_NONE
-    while fence != NULL and use != USE_GRAPH:
-        if not fence_has_finished(fence):
-            use = USE_GRAPH if fence.lane.is_graph else USE_PENDING
-        fence = fence.next
-    return use
+    if range_graph_lane(block) != NULL:
+        return USE_GRAPH
+    return USE_IDLE if range_has_finished(block) else USE_PENDING
 
 
 cdef int pool_counters(PoolState* pool, Counters* counters) noexcept nogil:
@@ -137,16 +126,22 @@ cdef void tally_lanes(Usage* usage, Space* only, Lane* lane) noexcept nogil:
         lane = lane.next
 
 
+cdef void survey_poll(SlowPath* slow) noexcept nogil:
+    slow.may_fence = slow.pool.context.is_watched
+    lanes_poll(slow, NULL)
+
+
 cdef void measure(SlowPath* slow, Space* only, Usage* usage) noexcept nogil:
     """Leaves the ranges on the card where they are, so that watching a pool does not change its layout."""
     cdef PoolState* pool = slow.pool
     cdef Space* space = &pool.space
     cdef Heap* heap = first_heap(pool)
     cdef int number
-    lanes_poll(slow, NULL)
+    survey_poll(slow)
     if pool.away_bytes > 0:         # so that freed blocks no longer count as on the host
         heaps_settle_pending(pool)
-        away_sort(slow)
+        away_sort(pool)
+        chores_do(slow)
     memset(usage, 0, sizeof(Usage))
     usage.counters = counters_of(pool) if only == NULL else only.counters
     usage.limit, usage.spill, usage.spilled_bytes = pool.limit, pool.spill, pool.host.spilled_bytes
@@ -182,7 +177,7 @@ cdef BlockRecord record_of(Block* block) noexcept nogil:
         record.requested = block.requested
         record.site = block.site
     elif record.use == USE_GRAPH:
-        record.space_key = graph_fence_of(block).lane.space.by_key.key
+        record.space_key = range_graph_lane(block).space.by_key.key
     return record
 
 
@@ -225,7 +220,7 @@ cdef int pool_records(PoolState* pool, BlockRecord** records, size_t* count) noe
     cdef SlowPath slow
     if slow_path_begin(&slow, pool) == FORKED:
         return FORKED
-    lanes_poll(&slow, NULL)
+    survey_poll(&slow)
     records[0] = <BlockRecord*>malloc((write_records(pool, NULL) + 1) * sizeof(BlockRecord))
     count[0] = write_records(pool, records[0])
     slow_path_end(&slow)

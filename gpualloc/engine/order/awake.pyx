@@ -2,11 +2,6 @@
 # costs no time and little memory, however many there are.
 
 
-cdef inline bint lane_defers_events(Lane* lane) noexcept nogil:
-    """Memory that the host touches is reused only once finished, which an event recorded at the free shows soonest."""
-    return lane.attached > 0 and lane.space.reuses_in_order
-
-
 cdef Lane* lane_open(Space* space, PoolState* pool, void* stream) noexcept nogil:
     """NULL without host memory."""
     cdef Lane* lane = pool.spare_lanes
@@ -16,11 +11,11 @@ cdef Lane* lane_open(Space* space, PoolState* pool, void* stream) noexcept nogil
         lane = <Lane*>calloc(1, sizeof(Lane))
         if lane == NULL:
             return NULL
-        lane.clock = 1
         lane.pool = pool
         lane.next_made = pool.legacy.next_made
         pool.legacy.next_made = lane
     lane.stream = stream
+    lane.ended_at = 0
     lane.space = space
     lane.is_graph = space.backing == BORROWED
     lane_wake(lane)
@@ -38,7 +33,8 @@ cdef void lane_wake(Lane* lane) noexcept nogil:
 cdef void lane_attach(Lane* lane, int change) noexcept nogil:
     lane_wake(lane)                 # only lanes that are awake are ever retired
     lane.attached += change
-    lane.frees_inline = lane.cache != NULL and lane_defers_events(lane)
+    lane.frees_inline = lane.cache != NULL and lane_reuses_in_order(lane) and not lane.is_graph
+    lane.is_known_by_handle = lane.cache != NULL and lane.attached > 0
 
 
 cdef bint lane_equip(Lane* lane) noexcept nogil:
@@ -76,56 +72,67 @@ cdef void lane_unequip(Lane* lane) noexcept nogil:
     lane.other_caches, lane.other_count = NULL, 0
     free(lane.cache)
     lane.cache = NULL
-    lane.frees_inline = False
+    lane.frees_inline = lane.is_known_by_handle = False
 
 
 cdef void lane_retire(PoolState* pool, Lane* lane) noexcept nogil:
     """Makes it a spare. Old fences may still name it, so they must read as finished whichever stream it serves next."""
     table_remove(&pool.lanes_by_stream, &lane.by_stream)
-    lane.finished = lane.recorded = lane.clock
-    lane.clock += 1
+    lane.events.finished = lane.events.recorded = order_tick(pool)
     lane.next = pool.spare_lanes
     pool.spare_lanes = lane
 
 
-cdef void lanes_put_to_sleep(PoolState* pool, Lane* spared) noexcept nogil:
-    """Right after they have been settled. Those that woke last stay awake: they are the likeliest to be used again, and
-    waking takes microseconds."""
+cdef void lanes_put_to_rest(PoolState* pool, Lane* spared) noexcept nogil:
+    """Right after they have been settled. Those that woke last stay as they are: they are the likeliest to be used
+    again, and waking takes microseconds. The others give up their caches, and rest once their work has finished."""
     cdef Lane** link = &pool.space.lanes
     cdef Lane* lane
     cdef size_t unused = 0, quiet = 0
-    cdef bint is_unused, stays
+    cdef bint is_unused, is_done, stays
     while link[0] != NULL:
         lane = link[0]
         is_unused = lane.blocks == 0 and lane.uses == 0 and lane.attached == 0
-        stays = lane == spared or lane == &pool.legacy or lane.pins or lane.mark_count or not lane_has_caught_up(lane)
+        is_done = lane.events.mark_count == 0 and lane_has_caught_up(lane)
+        stays = lane == spared or lane == &pool.legacy or lane == &pool.anywhere or lane.keepers
         if not stays and not lane.is_graph:
-            unused += is_unused
-            quiet += not is_unused
-            stays = unused <= pool.cutoffs.unused_lanes if is_unused else quiet <= pool.cutoffs.quiet_lanes
-        if stays:
+            unused += is_unused and is_done
+            quiet += not (is_unused and is_done)
+            stays = unused <= pool.cutoffs.unused_lanes if is_unused and is_done else quiet <= pool.cutoffs.quiet_lanes
+        if not stays:
+            heap_empty_caches(pool, lane)
+            lane_unequip(lane)
+        if stays or not is_done:
             link = &lane.next
             continue
         link[0] = lane.next
         lane.is_awake = False
         pool.space.lane_count -= 1
-        lane_unequip(lane)
         if is_unused:
             lane_retire(pool, lane)
     pool.lanes_after_tidy = pool.space.lane_count
 
 
+cdef bint lanes_init(PoolState* pool) noexcept nogil:
+    """False without host memory."""
+    pool.order.clock = pool.legacy.attached = 1
+    pool.order.home.context = pool.context
+    pool.legacy.pool = pool.anywhere.pool = pool
+    pool.legacy.space = pool.anywhere.space = &pool.space
+    pool.legacy.next_made = &pool.anywhere
+    pool.anywhere.stream = NULL     # recordings and snapshots show it as the legacy stream
+    lane_wake(&pool.anywhere)
+    return lane_equip(&pool.legacy)
+
+
 cdef void lanes_destroy(SlowPath* slow) noexcept nogil:
-    cdef Context* context = &slow.pool.context
     cdef Lane* lane = &slow.pool.legacy
     cdef Lane* following
-    cdef int position
     while lane != NULL:
-        for position in range(MARK_COUNT):
-            if lane.marks[position].event != NULL and slow.can_call:
-                context.driver.event_destroy(context, lane.marks[position].event)
+        if slow.can_call:
+            timeline_destroy(&lane.events, &slow.pool.context)
         following = lane.next_made
         lane_unequip(lane)
-        if lane != &slow.pool.legacy:
+        if lane != &slow.pool.legacy and lane != &slow.pool.anywhere:
             free(lane)
         lane = following

@@ -1,20 +1,18 @@
-cdef inline bint fence_has_finished(Fence* fence) noexcept nogil:
-    return fence.lane == NULL or fence.sequence <= fence.lane.finished
+# The fences of a range: its free, and a list of recorded uses. Adding to a list and copying one need reserved nodes.
+
+cdef enum Waits:                    # what a request's stream may be made to wait for
+    FOR_NOTHING
+    FOR_STREAMS                     # the events of single streams
+    FOR_CONTEXT                     # and those over the whole context
+
+cdef struct Requester:              # who asks, and so which unfinished fences are no obstacle
+    Lane* lane                      # its own; NULL if it can take only what has finished
+    int waits
 
 
-cdef inline bint lane_has_caught_up(Lane* lane) noexcept nogil:
-    return lane.stamped <= lane.finished
-
-
-cdef inline bint lane_is_parked(Lane* lane) noexcept nogil:
-    """It has frees with no event, and its stream may be gone."""
-    return lane.stamped > lane.recorded and not lane.attached and not lane.is_graph
-
-
-cdef void fences_add(PoolState* pool, Fence* fences, Lane* lane, uint64_t sequence) noexcept nogil:
-    """A list starts with a Fence that is part of its block. Adding and copying need reserved nodes. In a long list a
-    lane may come to stand twice, which costs a node and changes nothing."""
-    cdef Fence* fence = fences
+cdef void fences_add(PoolState* pool, Fence** fences, Lane* lane, uint64_t sequence) noexcept nogil:
+    """In a long list a lane may come to stand twice, which costs a node and changes nothing."""
+    cdef Fence* fence = fences[0]
     cdef size_t looks = 0
     while fence != NULL and looks < pool.cutoffs.uses:
         if fence.lane == lane and fence.sequence != 0 and sequence != 0:
@@ -22,13 +20,9 @@ cdef void fences_add(PoolState* pool, Fence* fences, Lane* lane, uint64_t sequen
             return
         fence = fence.next
         looks += 1
-    fence = fences
-    if fences.lane != NULL:
-        fence = <Fence*>store_take(&pool.fences)
-        fence.next = fences.next
-        fences.next = fence
-    fence.lane = lane
-    fence.sequence = sequence
+    fence = <Fence*>store_take(&pool.fences)
+    fence[0] = Fence(fences[0], lane, sequence)
+    fences[0] = fence
 
 
 cdef size_t fences_count(Fence* fences) noexcept nogil:
@@ -39,140 +33,105 @@ cdef size_t fences_count(Fence* fences) noexcept nogil:
     return count
 
 
-cdef void fences_copy(PoolState* pool, Fence* target, Fence* source) noexcept nogil:
-    target[0] = source[0]
-    while source.next != NULL:
-        target.next = <Fence*>store_take(&pool.fences)
-        target, source = target.next, source.next
-        target[0] = source[0]
+cdef void fences_copy(PoolState* pool, Fence** target, Fence* source) noexcept nogil:
+    while source != NULL:
+        target[0] = <Fence*>store_take(&pool.fences)
+        target[0][0] = Fence(NULL, source.lane, source.sequence)
+        target, source = &target[0].next, source.next
 
 
-cdef void fences_drop_next(PoolState* pool, Fence* fence) noexcept nogil:
-    cdef Fence* dropped = fence.next
-    fence.next = dropped.next
+cdef void fences_drop(PoolState* pool, Fence** link) noexcept nogil:
+    cdef Fence* dropped = link[0]
+    link[0] = dropped.next
     store_give(&pool.fences, dropped)
 
 
-cdef void fences_clear(PoolState* pool, Fence* fences) noexcept nogil:
-    fences.lane = NULL
-    while fences.next != NULL:
-        fences_drop_next(pool, fences)
+cdef void range_clear_fences(PoolState* pool, Block* block) noexcept nogil:
+    block.lane = NULL
+    while block.uses != NULL:
+        fences_drop(pool, &block.uses)
 
 
-cdef void fences_prune(PoolState* pool, Fence* fences) noexcept nogil:
-    """Drops those that have finished."""
-    cdef Fence* fence = fences
-    while fence.next != NULL:
-        if fence_has_finished(fence.next):
-            fences_drop_next(pool, fence)
+cdef void range_prune(PoolState* pool, Block* block) noexcept nogil:
+    """Drops the fences that have finished."""
+    cdef Fence** link = &block.uses
+    while link[0] != NULL:
+        if work_has_finished(link[0].lane, link[0].sequence):
+            fences_drop(pool, link)
         else:
-            fence = fence.next
-    if fence_has_finished(fences):
-        fences.lane = NULL
-        if fences.next != NULL:
-            fences.lane = fences.next.lane
-            fences.sequence = fences.next.sequence
-            fences_drop_next(pool, fences)
+            link = &link[0].next
+    if range_is_let_go(block):
+        block.lane = NULL
 
 
-cdef inline Mark* mark_at(Lane* lane, int position) noexcept nogil:
-    return &lane.marks[(lane.oldest_mark + position) % MARK_COUNT]
+cdef inline bint range_is_let_go(Block* block) noexcept nogil:
+    """Whether its free has finished. A recorded use may not have."""
+    return block.lane == NULL or free_has_finished(block.lane, block.freed_at)
 
 
-cdef Mark* mark_covering(Lane* lane, uint64_t sequence) noexcept nogil:
-    cdef int position = 0
-    while mark_at(lane, position).sequence < sequence:
-        position += 1
-    return mark_at(lane, position)
+cdef bint range_has_news(Block* block) noexcept nogil:
+    """Whether pruning would drop anything."""
+    cdef Fence* use = block.uses
+    while use != NULL and not work_has_finished(use.lane, use.sequence):
+        use = use.next
+    return use != NULL or range_is_let_go(block) and (block.lane != NULL or block.uses == NULL)
 
 
-cdef int lane_mark(SlowPath* slow, Lane* lane) noexcept nogil:
-    """The stream must be alive, and not capturing."""
-    cdef Context* context = &slow.pool.context
+cdef Lane* range_graph_lane(Block* block) noexcept nogil:
+    """That of a graph which may still use the range, or NULL."""
+    cdef Fence* use = block.uses
+    if not range_is_let_go(block) and block.lane.is_graph:
+        return block.lane
+    while use != NULL and (not use.lane.is_graph or work_has_finished(use.lane, use.sequence)):
+        use = use.next
+    return use.lane if use != NULL else NULL
+
+
+cdef Timeline* timeline_covering(Lane* lane, uint64_t sequence, bint is_use, int waits) noexcept nogil:
+    """The one with an event for that stamp, among those that `waits` allows; or NULL."""
+    cdef PoolState* pool = lane.pool
+    if lane.is_graph or waits == FOR_NOTHING:
+        return NULL
+    if (is_use or not pool.space.reuses_in_order) and sequence <= lane.events.recorded:
+        return &lane.events
+    return &pool.order.home.events if waits == FOR_CONTEXT and sequence <= pool.order.recorded else NULL
+
+
+cdef inline bint free_is_obstacle(Block* block, Lane* lane) noexcept nogil:
+    return block.lane != lane and not range_is_let_go(block)
+
+
+cdef inline bint use_is_obstacle(Fence* use, Lane* lane) noexcept nogil:
+    return use.lane != lane and not work_has_finished(use.lane, use.sequence)
+
+
+cdef bint fences_allow(Block* block, Requester requester) noexcept nogil:
+    cdef Fence* use = block.uses
+    if free_is_obstacle(block, requester.lane):
+        if timeline_covering(block.lane, block.freed_at, False, requester.waits) == NULL:
+            return False
+    while use != NULL:
+        if use_is_obstacle(use, requester.lane):
+            if timeline_covering(use.lane, use.sequence, True, requester.waits) == NULL:
+                return False
+        use = use.next
+    return True
+
+
+cdef inline bint range_has_finished(Block* block) noexcept nogil:
+    return fences_allow(block, Requester(NULL, FOR_NOTHING))
+
+
+cdef int fences_await(SlowPath* slow, Lane* waiter, Block* block) noexcept nogil:
+    """On the GPU, for a range whose fences allow it."""
+    cdef Fence* use = block.uses
     cdef int status = OK
-    if lane.mark_count >= slow.pool.cutoffs.marks:
-        lane_poll(slow, lane)
-    # A full ring moves its newest event forward: the older ones stay, so that a busy stream is seen to progress.
-    cdef int position = lane.mark_count - (lane.mark_count >= slow.pool.cutoffs.marks)
-    cdef Mark* mark = mark_at(lane, position)
-    if mark.event == NULL:
-        status = driver_status(context.driver.event_create(context, &mark.event), "cuEventCreate")
-    if status == OK:
-        status = driver_status(context.driver.event_record(context, mark.event, lane.stream), "cuEventRecord")
-    if status == OK:
-        lane.mark_count = position + 1
-        mark.sequence = lane.recorded = lane.clock
-        lane.clock += 1
+    if free_is_obstacle(block, waiter):
+        status = stream_await(slow, waiter, timeline_covering(block.lane, block.freed_at, False, FOR_CONTEXT),
+                              block.freed_at)
+    while use != NULL and status == OK:
+        if use_is_obstacle(use, waiter):
+            status = stream_await(slow, waiter, timeline_covering(use.lane, use.sequence, True, FOR_CONTEXT),
+                                  use.sequence)
+        use = use.next
     return status
-
-
-cdef bint stream_is_outside_capture(SlowPath* slow, void* stream) noexcept nogil:
-    cdef Context* context = &slow.pool.context
-    cdef CaptureStatus capture
-    if not slow.can_call:
-        return False
-    return context.driver.stream_capture_status(context, stream, &capture) == DRIVER_OK and capture == NOT_CAPTURING
-
-
-cdef void lane_publish(SlowPath* slow, Lane* lane) noexcept nogil:
-    """Marks its latest frees, if that is safe now."""
-    if lane.stamped > lane.recorded and lane.attached and stream_is_outside_capture(slow, lane.stream):
-        lane_mark(slow, lane)      # if it fails, those frees stay out of other lanes' reach until the next try
-
-
-cdef void lane_finish(Lane* lane, uint64_t sequence) noexcept nogil:
-    """Notes that its work up to there has ended."""
-    lane.finished = max(lane.finished, sequence)
-    lane.recorded = max(lane.recorded, sequence)
-    lane.pool.progress += 1
-    while lane.mark_count > 0 and mark_at(lane, 0).sequence <= lane.finished:
-        lane.mark_count -= 1
-        if lane.mark_count > 0:     # a lane that keeps up needs only one event
-            lane.oldest_mark = (lane.oldest_mark + 1) % MARK_COUNT
-
-
-cdef void lane_poll(SlowPath* slow, Lane* lane) noexcept nogil:
-    cdef Context* context = &slow.pool.context
-    while slow.can_call and lane.mark_count > 0:
-        if context.driver.event_query(context, mark_at(lane, 0).event) != DRIVER_OK:
-            return
-        lane_finish(lane, mark_at(lane, 0).sequence)
-
-
-cdef int stream_await(SlowPath* slow, Lane* waiter, Lane* lane, uint64_t sequence) noexcept nogil:
-    """These need a fence that has been recorded. The host waits without the lock."""
-    if lane == waiter or sequence <= lane.finished:
-        return OK
-    cdef Context* context = &slow.pool.context
-    cdef void* event = mark_covering(lane, sequence).event
-    return driver_status(context.driver.stream_wait_event(context, waiter.stream, event), "cuStreamWaitEvent")
-
-
-cdef int stream_await_all(SlowPath* slow, Lane* waiter, Fence* fences) noexcept nogil:
-    cdef int status = OK
-    while status == OK and fences != NULL and fences.lane != NULL:
-        status = stream_await(slow, waiter, fences.lane, fences.sequence)
-        fences = fences.next
-    return status
-
-
-cdef int host_await(SlowPath* slow, Lane* lane, uint64_t sequence) noexcept nogil:
-    if sequence <= lane.finished:
-        return OK
-    cdef Context* context = &slow.pool.context
-    cdef Mark mark = mark_covering(lane, sequence)[0]
-    slow_path_unlock(slow)             # the event may be recorded again meanwhile, but only for later work
-    cdef int status = driver_status(context.driver.event_synchronize(context, mark.event), "cuEventSynchronize")
-    slow_path_relock(slow)
-    if status == OK:
-        lane_finish(lane, mark.sequence)
-    return status
-
-
-cdef int host_await_context(SlowPath* slow) noexcept nogil:
-    """For all of the context's work, without the lock. It breaks any capture that is under way. Gives the driver's
-    code."""
-    slow_path_unlock(slow)
-    cdef int code = slow.pool.context.driver.synchronize(&slow.pool.context)
-    slow_path_relock(slow)
-    return code

@@ -1,20 +1,12 @@
 # What ties captured memory to the life of the graphs that replay into it.
 
-cdef int graphs_in_process = 0
-
 
 cdef void on_graph_destroyed(void* ended) noexcept nogil:
     """Runs on the driver's thread, which may not wait for the pool's lock. So it only leaves a note."""
     cdef Capture* capture = <Capture*>ended
     cdef void** notes = <void**>&capture.pool.ended_captures
-    atomic_add(&graphs_in_process, -1)
     while not atomic_replace(notes, <void**>&capture.next_ended, capture):
         pass
-
-
-cdef bint any_graph_exists() noexcept nogil:
-    """Known to any pool; if none does, no known capture is under way."""
-    return atomic_load(&graphs_in_process) != 0
 
 
 cdef Space* space_with_key(PoolState* pool, uint64_t key) noexcept nogil:
@@ -39,20 +31,14 @@ cdef void capture_end(PoolState* pool, Capture* capture) noexcept nogil:
     free(capture)
 
 
-cdef void spaces_drain(PoolState* pool) noexcept nogil:
-    """Lets go of private spaces with no owner, once their work ends."""
-    cdef Space** link = &pool.draining_spaces
-    cdef Space* space
-    while link[0] != NULL:
-        space = link[0]
-        fences_prune(pool, &space.eager_work)
-        if space.owners == 0 and space.eager_work.lane != NULL:
-            link = &space.next_draining
-            continue
-        link[0] = space.next_draining
-        space.is_draining = False
-        if space.owners == 0:
-            space_let_go(pool, space)
+cdef void spaces_vacate_released(PoolState* pool) noexcept nogil:
+    """Some graphs are never destroyed, such as all of PyTorch's once one has been put in debug mode. Their owners
+    launch none after releasing their space, so its ranges wait only for the work that was queued by then."""
+    cdef Space* space = pool.space.next
+    while space != NULL:
+        if space.is_released:
+            space_vacate(pool, space)
+        space = space.next
 
 
 cdef int space_of_capture(SlowPath* slow, void* stream, uint64_t key, Space** found) noexcept nogil:
@@ -79,18 +65,16 @@ cdef int space_of_capture(SlowPath* slow, void* stream, uint64_t key, Space** fo
     capture.space = found[0]
     capture.space.holders += 1
     table_add(&pool.captures_by_id, &capture.by_id, capture_id)
-    atomic_add(&graphs_in_process, 1)
     status = driver_status(
         context.driver.capture_retain(context, stream, on_graph_destroyed, capture), "cuGraphRetainUserObject"
     )
     if status != OK:
-        atomic_add(&graphs_in_process, -1)
         capture_end(pool, capture)
     return status
 
 
 cdef void graphs_reap(PoolState* pool) noexcept nogil:
-    """Closes the spaces whose graphs are all gone."""
+    """Lets go of the spaces of graphs that are gone."""
     cdef Capture* ended = <Capture*>atomic_exchange(<void**>&pool.ended_captures, NULL)
     cdef Capture* capture
     while ended != NULL:

@@ -1,4 +1,4 @@
-# From a stream to its lane, and from the work queued there to a fence.
+# From a stream to its lane.
 
 cdef Lane* lane_lookup(PoolState* pool, void* stream) noexcept nogil
 
@@ -10,7 +10,7 @@ cdef inline bint is_legacy(void* stream) noexcept nogil:
 cdef inline bint asks_if_capturing(PoolState* pool, void* stream, CaptureStatus* answer) noexcept nogil:
     """The one driver call of a hit, and none for the legacy stream, which cannot capture. Needs no lock."""
     cdef Context* context = &pool.context
-    if is_legacy(stream):
+    if is_legacy(stream) or unlikely(<uintptr_t>stream == ANY_STREAM):
         return False
     return context.driver.stream_capture_status(context, stream, answer) != DRIVER_OK or answer[0] != NOT_CAPTURING
 
@@ -30,4 +30,4 @@ cdef inline Lane* lane_find(PoolState* pool, void* stream) noexcept nogil:
     if is_legacy(stream):
         return &pool.legacy
     cdef Lane* lane = first_lane_of(pool, stream)
-    return lane if likely(lane != NULL and lane.frees_inline) else lane_lookup(pool, stream)
+    return lane if likely(lane != NULL and lane.is_known_by_handle) else lane_lookup(pool, stream)

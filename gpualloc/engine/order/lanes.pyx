@@ -18,7 +18,8 @@ cdef Lane* lane_with_id(PoolState* pool, void* stream, uint64_t stream_id) noexc
 cdef Lane* lane_lookup(PoolState* pool, void* stream) noexcept nogil:
     cdef Context* context = &pool.context
     cdef uint64_t stream_id = 0
-    cdef Lane* lane = lane_attached_to(pool, stream)    # kept alive, so its handle cannot have passed to another stream
+    # One that is kept alive cannot have passed its handle to another stream.
+    cdef Lane* lane = &pool.anywhere if <uintptr_t>stream == ANY_STREAM else lane_attached_to(pool, stream)
     if lane == NULL and context.driver.stream_id(context, stream, &stream_id) == DRIVER_OK:
         lane = lane_with_id(pool, stream, stream_id)
     return lane if lane != NULL and lane.cache != NULL else NULL
@@ -32,14 +33,6 @@ cdef Lane* lane_open_with_id(PoolState* pool, void* stream, uint64_t stream_id) 
     return lane
 
 
-cdef Lane* lane_before_capture(PoolState* pool, void* stream) noexcept nogil:
-    """For the work that a capturing stream had queued earlier. It may not be asked for its id now."""
-    cdef Lane* lane = lane_attached_to(pool, stream)
-    if lane == NULL:
-        lane = lane_with_id(pool, stream, UNKNOWN_STREAM_ID)
-    return lane if lane != NULL else lane_open_with_id(pool, stream, UNKNOWN_STREAM_ID)
-
-
 cdef int stream_status(int code, const char* call) noexcept nogil:
     if code == DRIVER_INVALID_HANDLE or code == DRIVER_INVALID_CONTEXT:
         return INVALID_STREAM
@@ -50,8 +43,12 @@ cdef int lane_resolve(SlowPath* slow, void* stream, uint64_t space_key, Lane** f
     """The lane that work queued on `stream` now belongs to, opened if need be."""
     cdef Context* context = &slow.pool.context
     cdef CaptureStatus capture = NOT_CAPTURING
+    if <uintptr_t>stream == ANY_STREAM:
+        found[0] = &slow.pool.anywhere
+        return OK
     cdef int code = context.driver.stream_capture_status(context, stream, &capture)
     slow.can_wait = code == DRIVER_OK and capture == NOT_CAPTURING
+    slow.is_captured = capture != NOT_CAPTURING
     if is_legacy(stream):
         found[0] = &slow.pool.legacy
         return OK
@@ -79,8 +76,6 @@ cdef int resolve_stream(SlowPath* slow, void* stream, Lane** found) noexcept nog
         lane = lane_open_with_id(pool, stream, stream_id)
         if lane == NULL:
             return OUT_OF_HOST_MEMORY
-    elif lane_is_parked(lane):
-        lane_mark(slow, lane)
     found[0] = lane
     return OK
 
@@ -114,37 +109,4 @@ cdef Lane* lane_in_space(Space* space, Lane* ordinary) noexcept nogil:
         lane = lane_open(space, space.pool, ordinary.stream)
     if lane != NULL:
         lane.stream_id = ordinary.stream_id
-    return lane
-
-
-cdef inline bint stream_is_idle(Context* context, Lane* lane) noexcept nogil:
-    return lane.is_always_idle or context.driver.stream_query(context, lane.stream) == DRIVER_OK
-
-
-cdef Lane* lane_seal(SlowPath* slow, Lane* lane, uint64_t* sequence) noexcept nogil:
-    """Makes a fence after all the work now queued on a lane whose stream is alive. Returns the fence's lane."""
-    cdef Context* context = &slow.pool.context
-    cdef CaptureStatus capture
-    cdef uint64_t stream_id
-    cdef Space* space
-    lane_wake(lane)
-    if lane_defers_events(lane) or lane.is_graph or not slow.can_call:
-        sequence[0] = lane_stamp(lane)
-        return lane
-
-    cdef int code = context.driver.stream_capture_status(context, lane.stream, &capture)
-    cdef bint can_mark = code == DRIVER_OK and capture == NOT_CAPTURING
-    if can_mark and not lane.attached:
-        can_mark = context.driver.stream_id(context, lane.stream, &stream_id) == DRIVER_OK
-        if can_mark and stream_id != lane.stream_id:    # another thread's own stream, which the legacy one follows
-            return lane_seal(slow, &slow.pool.legacy, sequence)
-    sequence[0] = lane_stamp(lane)
-    if can_mark and not lane.space.reuses_in_order and stream_is_idle(context, lane):
-        lane.clock += 1             # an idle stream needs no event, so the host can have the memory again at once
-        lane_finish(lane, sequence[0])
-    elif can_mark:
-        lane_mark(slow, lane)      # if it fails, the lane is parked
-    elif code == DRIVER_OK and capture == CAPTURING and not lane.attached:
-        # Parked too. Noting the capture keeps the pool from waiting for the whole context, which would break it.
-        space_of_capture(slow, lane.stream, 0, &space)
     return lane

@@ -35,7 +35,7 @@ cdef void users_tidy(SlowPath* slow, StackState* stack) noexcept nogil:
         user = stack.users[position]
         if count >= slow.pool.cutoffs.last_users:
             lane_poll(slow, user.lane)
-        if user.end > stack.head and user.sequence > user.lane.finished:
+        if user.end > stack.head and not work_has_finished(user.lane, user.sequence):
             users_add(stack, max(user.start, stack.head), user.end, user.lane, user.sequence)
     cdef bint may_hit = stack.user_count == 1 and stack.users[0].lane.frees_inline and not stack_is_away(stack)
     stack.sole_lane = stack.users[0].lane if may_hit else NULL
@@ -57,22 +57,19 @@ cdef void stacks_leave_fast_path(PoolState* pool) noexcept nogil:
 
 
 cdef bint users_admit(SlowPath* slow, StackState* stack, Lane* lane, size_t end) noexcept nogil:
-    """Orders `lane` after the last users between the head and `end`. False if a capture, or the host, forbids it."""
-    cdef bint in_stream_order = slow.pool.space.reuses_in_order
+    """Orders `lane` after the last users between the head and `end`. False if it cannot wait for one of them alone."""
     cdef LastUser* user
     cdef size_t position
     for position in range(stack.user_count):
         user = &stack.users[position]
-        if user.start >= end or user.end <= stack.head or (user.lane == lane and in_stream_order):
+        if user.start >= end or user.end <= stack.head or (user.lane == lane and lane_reuses_in_order(lane)):
             continue
-        if user.sequence > user.lane.recorded:
-            lane_publish(slow, user.lane)
-        lane_poll(slow, user.lane)
-        if user.sequence <= user.lane.finished:
+        lane_follow(slow, user.lane, user.sequence)
+        if work_has_finished(user.lane, user.sequence):
             continue
-        if not (in_stream_order and slow.can_wait and user.sequence <= user.lane.recorded):
+        if not (lane_reuses_in_order(lane) and slow.can_wait and user.sequence <= user.lane.events.recorded):
             return False
-        if stream_await(slow, lane, user.lane, user.sequence) != OK:
+        if stream_await(slow, lane, &user.lane.events, user.sequence) != OK:
             return False
     return True
 
@@ -85,8 +82,8 @@ cdef bint users_pass_to_region(StackState* stack) noexcept nogil:
         return False
     for position in range(stack.user_count):
         user = &stack.users[position]
-        if user.sequence > user.lane.finished:
-            fences_add(stack.pool, &stack.region.fence, user.lane, user.sequence)
+        if not work_has_finished(user.lane, user.sequence):
+            fences_add(stack.pool, &stack.region.uses, user.lane, user.sequence)
     stack.user_count = 0
     stack.sole_lane = NULL
     return True
@@ -98,6 +95,8 @@ cdef size_t stack_give_back(StackState* stack) noexcept nogil:
     if not stack.owns_region or stack.region == NULL or stack.head != 0 or not users_pass_to_region(stack):
         return 0
     count_free(stack.pool, stack.region, NULL)
+    stack.region.lane = &stack.pool.anywhere
+    stack.region.freed_at = lane_stamp(stack.pool, stack.region.lane)
     heap_insert(stack.pool, stack.region)
     stack.region = NULL
     stack.base = 0

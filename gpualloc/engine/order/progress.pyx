@@ -1,5 +1,7 @@
 # Learning, or waiting for, what the lanes have finished.
 
+cdef double CAPTURE_PATIENCE = 1    # seconds that a request which would fail waits for another thread's capture to end
+
 
 cdef inline void lanes_tidy(SlowPath* slow) noexcept nogil:
     """Without this, a program that never misses would keep a lane awake for every stream that it has had."""
@@ -8,25 +10,28 @@ cdef inline void lanes_tidy(SlowPath* slow) noexcept nogil:
 
 
 cdef void lanes_poll(SlowPath* slow, Lane* spared) noexcept nogil:
-    """Learns what has finished. `spared` needs no event for its own sake, so it gets none."""
-    graphs_reap(slow.pool)
-    cdef Lane* lane = slow.pool.space.lanes
+    """Learns what has finished. `spared` needs no fence for its own sake. However many streams are busy, only so many
+    are asked one by one: the context's fence tells of the others."""
+    cdef PoolState* pool = slow.pool
+    cdef size_t looks = sweep_of(slow)
+    cdef uint64_t unfenced = 0
+    cdef bint is_followed
+    graphs_reap(pool)
+    cdef Lane* lane = pool.space.lanes
     while lane != NULL:
-        if lane != spared:
+        if not lane.is_graph:
+            timeline_finish(pool, &lane.events, pool.order.finished)
+        is_followed = looks > 0 and (lane.events.mark_count > 0 or lane_lacks_event(lane))
+        if is_followed:
+            looks -= 1
             lane_publish(slow, lane)
-        lane_poll(slow, lane)
+            lane_poll(slow, lane)
+        is_followed &= not pool.space.reuses_in_order and lane.stamped <= lane.events.recorded
+        if lane != spared and not is_followed and not lane_has_caught_up(lane):
+            unfenced = max(unfenced, lane.stamped)
         lane = lane.next
-    spaces_drain(slow.pool)
-
-
-cdef void lane_settle_retiring(Lane* lane) noexcept nogil:
-    """Passes on, to be unmapped, the old addresses of moved pages that the lane has finished with."""
-    cdef Block* block
-    while lane.oldest_retiring != NULL and fence_has_finished(&lane.oldest_retiring.fence):
-        block = lane.oldest_retiring
-        lane.oldest_retiring = block.next
-        block.next = block.heap.retired
-        block.heap.retired = block
+    order_fence(slow, unfenced)
+    order_poll(slow)
 
 
 cdef void settle_caches(PoolState* pool, Lane* lane) noexcept nogil:
@@ -35,8 +40,8 @@ cdef void settle_caches(PoolState* pool, Lane* lane) noexcept nogil:
     cdef int number
     heap_settle_bins(pool, lane)
     # A lane that has caught up may also hold fresh pages, which never had a fence to finish.
-    if lane.settled != lane.finished or lane_has_caught_up(lane):
-        lane.settled = lane.finished
+    if lane.settled != pool.order.progress or lane_has_caught_up(lane):
+        lane.settled = pool.order.progress
         for position in range(lane.other_count + 1):
             cache = cache_numbered(lane, position)
             for number in range(HEAP_COUNT if cache != NULL else 0):
@@ -57,7 +62,6 @@ cdef void lanes_gather(SlowPath* slow, Lane* spared) noexcept nogil:
     lanes_poll(slow, spared)
     cdef Lane* lane = pool.space.lanes
     while lane != NULL:
-        lane_settle_retiring(lane)
         if lane == spared:
             heap_empty_bins(pool, lane)
         elif lane.cache != NULL:
@@ -66,92 +70,42 @@ cdef void lanes_gather(SlowPath* slow, Lane* spared) noexcept nogil:
     heaps_settle_pending(pool)
     for number in range(HEAP_COUNT if spared != NULL and spared.is_graph else 0):   # it has a space of its own
         heap_settle_pending(pool, &spared.space.heaps[number])
-    lanes_put_to_sleep(pool, spared)
+    lanes_put_to_rest(pool, spared)
+
+
+cdef int lanes_await_streams(SlowPath* slow) noexcept nogil:
+    """Blocks until the events on single streams have passed, which is all that the host's memory needs as a rule."""
+    cdef int status = OK
+    lanes_poll(slow, NULL)
+    cdef Lane* lane = slow.pool.space.lanes if slow.can_call else NULL
+    while lane != NULL and status == OK:
+        lane.keepers += 1
+        status = timeline_await(slow, &lane.events, &slow.pool.context, lane.events.recorded)
+        lane.keepers -= 1
+        lane = lane.next
+    return status
+
+
+cdef uint64_t latest_stamp(PoolState* pool) noexcept nogil:
+    """Of those that have not finished."""
+    cdef uint64_t latest = 0
+    cdef Lane* lane = pool.space.lanes
+    while lane != NULL:
+        latest = latest if lane_has_caught_up(lane) else max(latest, lane.stamped)
+        lane = lane.next
+    return latest
 
 
 cdef int lanes_await(SlowPath* slow) noexcept nogil:
     """Blocks until every free so far has finished, except those that a capture or a graph holds up."""
-    cdef int status = OK
-    if not slow.can_call:
-        return OK
+    cdef PoolState* pool = slow.pool
+    cdef double deadline = seconds_now() + CAPTURE_PATIENCE
+    spaces_vacate_released(pool)
     lanes_poll(slow, NULL)
-    cdef Lane* lane = slow.pool.space.lanes
-    while lane != NULL and status == OK:
-        lane.pins += 1
-        if lane_is_parked(lane):
-            unpark(slow, lane)
-        if lane.mark_count > 0:
-            status = host_await(slow, lane, lane.recorded)
-        lane.pins -= 1
-        lane = lane.next
-    while status == OK and spend_patience(slow.pool):
+    cdef uint64_t latest = latest_stamp(pool)
+    while slow.is_thorough and pool.order.recorded < latest and watch_may_clear(&pool.context):
+        if seconds_now() > deadline:
+            break
         slow_path_nap(slow)
-        lanes_poll(slow, NULL)
-    return status or vacate_released(slow)
-
-
-cdef bint spend_patience(PoolState* pool) noexcept nogil:
-    """Owners destroy a private space's graphs as they release it, but the driver tells of that a little later."""
-    cdef bint is_worth_waiting = False
-    cdef Space* space = pool.space.next
-    while space != NULL:
-        if space.release_number != 0 and space.patience > 0:
-            space.patience -= 1
-            is_worth_waiting = True
-        space = space.next
-    return is_worth_waiting
-
-
-cdef int vacate_released(SlowPath* slow) noexcept nogil:
-    """Some graphs are never destroyed, such as all of PyTorch's once one has been put in debug mode.
-
-    Only the whole context can tell that their last launch is over, and waiting for it breaks a capture that the pool
-    does not know of. So this comes after the patience.
-    """
-    cdef uint64_t latest = slow.pool.releases
-    cdef Space* space = slow.pool.space.next
-    while space != NULL and space.release_number == 0:
-        space = space.next
-    if space == NULL or lanes_refuse_capture(slow) != OK:
-        return OK
-    cdef int status = driver_status(host_await_context(slow), "cuCtxSynchronize")
-    space = slow.pool.space.next if status == OK else NULL
-    while space != NULL:
-        if 0 < space.release_number <= latest:
-            space_vacate(slow.pool, space)
-        space = space.next
-    return status
-
-
-cdef bint lanes_are_capturing(SlowPath* slow) noexcept nogil:
-    """Of those whose streams are known to be alive."""
-    cdef Lane* lane = &slow.pool.legacy
-    while lane != NULL and (not lane.attached or stream_is_outside_capture(slow, lane.stream)):
-        lane = lane.next_made
-    return lane != NULL
-
-
-cdef int lanes_refuse_capture(SlowPath* slow) noexcept nogil:
-    """INVALID_STREAM if one is known to be under way. A stream that the pool does not hold can be asked only while a
-    live block of its graph vouches for it."""
-    cdef Context* context = &slow.pool.context
-    cdef Lane* lane = &slow.pool.legacy
-    cdef CaptureStatus capture = NOT_CAPTURING
-    cdef int code = DRIVER_OK
-    while lane != NULL and code == DRIVER_OK and capture == NOT_CAPTURING:
-        if lane.attached or (lane.space.backing == BORROWED and lane.blocks > 0):
-            code = context.driver.stream_capture_status(context, lane.stream, &capture)
-        lane = lane.next_made
-    if code == DRIVER_CAPTURE_IMPLICIT or capture != NOT_CAPTURING:
-        return INVALID_STREAM
-    return driver_status(code, "cuStreamIsCapturing")
-
-
-cdef void unpark(SlowPath* slow, Lane* lane) noexcept nogil:
-    """With no stream to record on, only the whole context can be waited for, and that would break a capture."""
-    cdef uint64_t sequence = lane.clock
-    if lanes_are_capturing(slow) or any_graph_exists():
-        return
-    lane.clock += 1
-    if host_await_context(slow) == DRIVER_OK:
-        lane_finish(lane, sequence)
+        order_fence(slow, latest)
+    return order_await(slow, latest)

@@ -73,7 +73,6 @@ cdef int budget_allows(SlowPath* slow, size_t nbytes, size_t released) noexcept 
 
 cdef void count_reserved(Counters* counters, size_t change) noexcept nogil:
     counters.reserved_bytes += change
-    counters.peak_reserved_bytes = max(counters.peak_reserved_bytes, counters.reserved_bytes)
 
 
 cdef void change_heap(Heap* heap, size_t change) noexcept nogil:

@@ -15,30 +15,6 @@ cdef int pool_sample(PoolState* pool, Sample* sample) noexcept nogil:
     return OK
 
 
-cdef bint set_aside(PoolState* pool) noexcept nogil:
-    """A lane's free range merges with every later free, and takes on its fence. On a busy stream it would never finish,
-    so the large ones go where nothing merges. False if there were none."""
-    cdef Heap* heap = first_heap(pool)
-    cdef bint has_any = False
-    cdef Lane* lane
-    cdef Cache* cache
-    cdef Block* block
-    while heap != NULL:
-        lane = pool.space.lanes
-        while lane != NULL:
-            cache = cache_of(lane, heap.space)
-            block = index_first(&cache.indexes[heap.number], class_of(SMALLEST_PAGE)) if cache != NULL else NULL
-            if block == NULL:
-                lane = lane.next
-                continue
-            index_remove(block)
-            index_insert(&heap.pending, block)
-            heap.pending_swept = pool.progress - 1
-            has_any = True
-        heap = next_heap(heap)
-    return has_any
-
-
 cdef bint pool_has_pending(PoolState* pool) noexcept nogil:
     cdef Heap* heap = first_heap(pool)
     while heap != NULL and heap.pending.bytes == 0:
@@ -57,7 +33,7 @@ cdef int release_share(SlowPath* slow, size_t needed) noexcept nogil:
     cdef size_t keep = <size_t>(<double>reserved * needed / demand)
     cdef int status = trim_finished(slow, keep)
     if status == OK and pool.counters.reserved_bytes > keep:
-        is_deferred = not pool.has_set_aside and set_aside(pool)
+        is_deferred = not pool.has_set_aside and lanes_set_aside(pool, NULL)
         if is_deferred or pool_has_pending(pool):
             pool.has_set_aside = True
             needed = <size_t>(<double>demand * pool.counters.reserved_bytes / reserved)     # the rest follows later
@@ -82,7 +58,7 @@ cdef int pool_release_unneeded(PoolState* pool, size_t needed, bint is_in_use) n
     return status
 
 
-cdef void idle_uncrowd(SlowPath* slow, Lane* lane, size_t freed, bint may_wait) noexcept nogil:
+cdef void idle_uncrowd(SlowPath* slow, size_t freed) noexcept nogil:
     """After a free under CROWDS_CARD. The program's next call may be to cuBLAS and not to the pool, so a free that can
     end the crowding waits for that. Lesser ones release only what has finished, and so do not stall a job that lives at
     the end of the card."""
@@ -95,15 +71,9 @@ cdef void idle_uncrowd(SlowPath* slow, Lane* lane, size_t freed, bint may_wait) 
     if budget_room(slow, 0, &room) != OK:       # this also learns whether the card is still that full
         return
     trim_finished(slow, pool.idle_ceiling)
-    if not may_wait or pool.counters.reserved_bytes <= pool.idle_ceiling:
+    if pool.counters.reserved_bytes <= pool.idle_ceiling or not is_quiet(slow, &pool.order.home):
         return
     cdef size_t worth = min(pool.counters.reserved_bytes - pool.idle_ceiling, WORTH_A_WAIT)
     if pool.counters.reserved_bytes >= live_on_card(pool) + worth and trim_foresee(pool).releasable >= worth:
-        if lane.mark_count > 0:     # it has just been polled. Only its own stream is likely to matter
-            lane.pins += 1
-            host_await(slow, lane, lane.recorded)
-            lane.pins -= 1
-            trim_finished(slow, pool.idle_ceiling)
-        if pool.counters.reserved_bytes > pool.idle_ceiling and trim_foresee(pool).releasable >= worth:
-            lanes_await(slow)
-            trim_finished(slow, pool.idle_ceiling)
+        lanes_await(slow)
+        trim_finished(slow, pool.idle_ceiling)

@@ -1,7 +1,8 @@
 # The one slow path of allocation: ever costlier ways to find memory, in order.
 
-cdef size_t LEAST_CACHE = 64 * MIB      # pending host memory and idle slabs are let grow to this, or to the demand
+cdef size_t LEAST_CACHE = 64 * MIB      # idle slabs are let grow to this, or to the demand
 cdef double PINNED_IN_A_SECOND = 3e9    # bytes, roughly
+cdef double IDLE_DEVICE_LAG = 40e-6     # seconds in which a device with no work passes an event
 
 
 cdef inline Heap* heap_for(Space* space, size_t size) noexcept nogil:
@@ -11,6 +12,8 @@ cdef inline Heap* heap_for(Space* space, size_t size) noexcept nogil:
 cdef int grow_within_slack(SlowPath* slow, Heap* heap, Lane* lane, size_t size, Requester requester,
                            Block** first) noexcept nogil:
     cdef size_t slack = slack_for(slow.pool, heap)
+    if slow.pool.chores.waiting_bytes > slow.pool.cutoffs.retiring_bytes:   # or moves would use up the addresses
+        slack = SIZE_MAX
     if slow.pool.space.backing == PAGED:
         return paging_grow(slow, heap, lane, size, requester, slack, first)
     return slabs_grow(slow, heap, size, first) if slab_size(slow, size) <= slack else OUT_OF_MEMORY
@@ -21,63 +24,13 @@ cdef int grow(SlowPath* slow, Heap* heap, Lane* lane, size_t size, Requester req
     if pool.space.backing == PAGED:
         return paging_assemble(slow, heap, lane, size, requester, first)
     cdef size_t keep = pool.paging.demand - min(size, pool.paging.demand) + max(pool.paging.demand, LEAST_CACHE)
-    if pool.space.backing == SLAB and pool.counters.reserved_bytes > keep:  # or slabs that fit nothing would pile up
+    # Slabs that fit nothing would pile up. Freeing one waits for the device, so it is done when that has no work.
+    if pool.space.backing == SLAB and pool.counters.reserved_bytes > keep and order_is_idle(slow):
         lanes_gather(slow, NULL)
         trim_heap(slow, heap, keep)
     return slabs_grow(slow, heap, size, first)
 
 
-cdef size_t count_pending(PoolState* pool, Space* space, Lane** busiest) noexcept nogil:
-    """Also finds the lane with most of it, among those that can be waited for."""
-    cdef size_t total = 0, most = 0, pending
-    cdef int number
-    cdef Lane* lane = pool.space.lanes
-    busiest[0] = NULL
-    while lane != NULL:
-        if lane.mark_count > 0:
-            pending = 0
-            for number in range(HEAP_COUNT if cache_of(lane, space) != NULL else 0):
-                pending += cache_of(lane, space).indexes[number].bytes
-            total += pending
-            if busiest[0] == NULL or pending > most:
-                busiest[0], most = lane, pending
-        lane = lane.next
-    for number in range(HEAP_COUNT):
-        total += space.heaps[number].pending.bytes
-    return total
-
-
-cdef int find_host_visible(SlowPath* slow, Heap* heap, Lane* lane, size_t size, Block** first) noexcept nogil:
-    """The host touches this memory outside any stream, so only what has finished will do.
-
-    Pinning or moving a page takes ten times as long as copying it. So a paged pool with no slack left first waits for
-    pending memory, but only as long as the pinning would take: the copy may be queued behind long kernels.
-    """
-    cdef PoolState* pool = slow.pool
-    cdef Requester requester = Requester(NULL, False)
-    cdef size_t pending
-    cdef double patience = size / PINNED_IN_A_SECOND if pool.space.backing == PAGED else 0
-    cdef Lane* busiest
-    cdef int status = OK
-    while status == OK:
-        lanes_gather(slow, NULL)
-        first[0] = find_run(slow, heap, size, requester)
-        if first[0] != NULL:
-            return OK
-        pending = count_pending(pool, heap.space, &busiest)
-        if busiest != NULL and pending > max(2 * pool.paging.demand, LEAST_CACHE):
-            status = host_await(slow, busiest, busiest.marks[busiest.oldest_mark].sequence)
-        elif busiest != NULL and patience > 0 and slack_for(pool, heap) < size:
-            patience -= slow_path_pause(slow)
-        else:
-            break
-    if status != OK:
-        return status
-    if pool.space.backing == PAGED:
-        status = grow_within_slack(slow, heap, lane, size, requester, first)
-        if status != OUT_OF_MEMORY:
-            return status
-    return grow(slow, heap, lane, size, requester, first)
 
 
 cdef Block* find_run(SlowPath* slow, Heap* heap, size_t size, Requester requester) noexcept nogil:
@@ -93,30 +46,68 @@ cdef Block* find_run(SlowPath* slow, Heap* heap, size_t size, Requester requeste
     return first
 
 
-cdef int find_in_stream_order(SlowPath* slow, Heap* heap, Lane* lane, size_t size, Block** first) noexcept nogil:
-    cdef Requester requester = Requester(lane, False)
-    cdef int status
-    lanes_gather(slow, lane)
-    away_sort(slow)
-    regions_unmap_retired(slow)
-    first[0] = find_run(slow, heap, size, requester)
-    if first[0] != NULL:
-        return OK
-    status = grow_within_slack(slow, heap, lane, size, requester, first)
+cdef Block* find_finished(SlowPath* slow, Heap* heap, Lane* lane, size_t size, Requester requester) noexcept nogil:
+    lanes_gather(slow, requester.lane)
+    away_sort(slow.pool)
+    return find_run(slow, heap, size, requester)
+
+
+cdef size_t bytes_of_others(PoolState* pool, Space* space, Lane* own) noexcept nogil:
+    """The free bytes that are neither ready nor in that lane's cache."""
+    cdef size_t total = 0
+    cdef int number
+    cdef Lane* lane = pool.space.lanes
+    cdef Cache* cache
+    while lane != NULL:
+        cache = cache_of(lane, space) if lane != own else NULL
+        for number in range(HEAP_COUNT if cache != NULL else 0):
+            total += cache.indexes[number].bytes
+        lane = lane.next
+    for number in range(HEAP_COUNT):
+        total += space.heaps[number].pending.bytes
+    return total
+
+
+cdef int find_with_room(SlowPath* slow, Heap* heap, Lane* lane, size_t size, Block** first) noexcept nogil:
+    """Makes no stream wait. The work that it would wait for may itself be waiting for this stream."""
+    cdef Lane* own = lane if lane_reuses_in_order(lane) else NULL
+    cdef Requester requester = Requester(own, FOR_NOTHING)
+    cdef PoolState* pool = slow.pool
+    cdef double patience = IDLE_DEVICE_LAG if pool.space.reuses_in_order else size / PINNED_IN_A_SECOND
+    first[0] = find_finished(slow, heap, lane, size, requester)
+    cdef int status = OK if first[0] != NULL else grow_within_slack(slow, heap, lane, size, requester, first)
     if status != OUT_OF_MEMORY:
         return status
-    requester.waits = slow.can_wait
-    first[0] = find_run(slow, heap, size, requester)
-    return OK if first[0] != NULL else grow(slow, heap, lane, size, requester, first)
+    # Others' memory that is about to finish is polled for, but for no longer than getting more would take.
+    while patience > 0 and bytes_of_others(pool, heap.space, own) >= size:
+        patience -= slow_path_pause(slow)
+        first[0] = find_finished(slow, heap, lane, size, requester)
+        if first[0] != NULL:
+            return OK
+    if patience <= 0 and pool.space.reuses_in_order:
+        sharing_note_rivals(slow, lane)
+    return grow(slow, heap, lane, size, requester, first)
+
+
+cdef int find_behind_waits(SlowPath* slow, Heap* heap, Lane* lane, size_t size, Block** first) noexcept nogil:
+    """For want of room. Single streams come first, since the context may have a kernel that never ends. A peer's
+    streams are left to the host to wait for."""
+    cdef Requester requester = Requester(lane, FOR_STREAMS)
+    cdef int status = OUT_OF_MEMORY, most = FOR_CONTEXT if slow.pool.order.home.next == NULL else FOR_STREAMS
+    while status == OUT_OF_MEMORY and requester.waits <= most:
+        first[0] = find_run(slow, heap, size, requester)
+        status = OK if first[0] != NULL else grow(slow, heap, lane, size, requester, first)
+        requester.waits += 1
+    return status
 
 
 cdef int obtain(SlowPath* slow, Heap* heap, Lane* lane, size_t size, Block** found) noexcept nogil:
-    cdef int status
     demand_note(slow.pool, size)
-    if slow.pool.space.reuses_in_order:
-        status = find_in_stream_order(slow, heap, lane, size, found)
-    else:
-        status = find_host_visible(slow, heap, lane, size, found)
+    order_poll(slow)
+    chores_do(slow)                 # what fails stays queued
+    cdef int status = find_with_room(slow, heap, lane, size, found)
+    if status == OUT_OF_MEMORY and slow.can_wait and lane_reuses_in_order(lane):
+        status = find_behind_waits(slow, heap, lane, size, found)
     return status or run_take(slow, lane, found[0], size)
 
 
@@ -139,8 +130,8 @@ cdef int obtain_at_any_cost(SlowPath* slow, Heap* heap, Lane* lane, size_t size,
     cdef int status = obtain(slow, heap, lane, size, found)
     if status == OUT_OF_MEMORY:
         status = obtain_after_trim(slow, heap, lane, size, found)
-    while status == OUT_OF_MEMORY and slow.pool.releasing > 0:
-        slow_path_nap(slow)
+    while status == OUT_OF_MEMORY and slow.pool.chores.flights > 0:     # what they have set apart may come free
+        flights_await(slow)
         status = obtain(slow, heap, lane, size, found)
     return status
 
@@ -149,7 +140,7 @@ cdef int obtain_after_waiting(SlowPath* slow, Heap* heap, Lane* lane, size_t siz
     debug_drain(slow, 0)
     cdef int status = lanes_await(slow)
     lanes_gather(slow, NULL)
-    return status or away_sort(slow) or obtain_at_any_cost(slow, heap, lane, size, found)
+    return status or obtain_at_any_cost(slow, heap, lane, size, found)
 
 
 cdef int obtain_with_remedies(SlowPath* slow, Heap* heap, Lane* lane, size_t size, Block** found) noexcept nogil:
@@ -158,6 +149,8 @@ cdef int obtain_with_remedies(SlowPath* slow, Heap* heap, Lane* lane, size_t siz
     cdef int number
     slow.is_thorough = True
     cdef int status = obtain(slow, heap, lane, size, found)
+    if status == OUT_OF_MEMORY and not pool.space.reuses_in_order:
+        status = lanes_await_streams(slow) or obtain(slow, heap, lane, size, found)
     if status == OUT_OF_MEMORY:
         status = obtain_after_waiting(slow, heap, lane, size, found)
     while status == OUT_OF_MEMORY and stacks_give_back(pool):

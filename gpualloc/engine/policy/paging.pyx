@@ -58,8 +58,8 @@ cdef int plan_moves(SlowPath* slow, Heap* heap, size_t size, Requester requester
     cdef int number, status = plan_placement(slow, heap, size, requester, plan)
     if status != OK or plan.run != NULL:
         return status
-    if not slow.can_wait:           # moving a busy page takes an event on the lane, even if the page is the lane's own
-        requester = Requester(NULL, False)
+    if requester.lane != NULL and requester.lane.is_graph:      # its ranges stay where its replays expect them
+        requester = Requester(NULL, FOR_NOTHING)
     if not plan_sources(slow, heap, requester, sizes, plan):
         return OUT_OF_HOST_MEMORY
     for number in reversed(range(HEAP_COUNT)):

@@ -45,6 +45,18 @@ cdef void pool_spare_end_of_card(PoolState* pool, bint is_spared) noexcept nogil
     slow_path_end(&slow)
 
 
+cdef void pool_align(PoolState* pool, size_t step) noexcept nogil:
+    if is_forked(pool) or pool.space.backing == EXACT:
+        return
+    cdef int* ticket = lock_acquire(&pool.lock)
+    cdef Block* block = first_block(pool) if pool.space.rounding < step - 1 else NULL
+    while block != NULL and block.address % step == 0:
+        block = following_block(pool, block)
+    set_flag(pool, MISALIGNED, block != NULL or has_flag(pool, MISALIGNED))
+    pool.space.rounding |= step - 1
+    lock_release(ticket)
+
+
 cdef void pool_cap_idle(PoolState* pool, size_t idle_limit) noexcept nogil:
     cdef int* ticket = lock_acquire(&pool.lock)
     pool.idle_limit = idle_limit
@@ -60,39 +72,33 @@ cdef void pool_start_debugging(PoolState* pool) noexcept nogil:
     lock_release(ticket)
 
 
-cdef int add_peer(SlowPath* slow, int ordinal) noexcept nogil:
+cdef int add_peer(SlowPath* slow, const Context* context) noexcept nogil:
     cdef PoolState* pool = slow.pool
-    cdef size_t position
-    for position in range(pool.peer_count):
-        if pool.peers[position] == ordinal:
-            return OK
-    cdef int* peers = <int*>realloc(pool.peers, (pool.peer_count + 1) * sizeof(int))
-    if peers == NULL:
-        return OUT_OF_HOST_MEMORY
-    pool.peers = peers
-    cdef int status = OK
-    cdef Heap* heap = first_heap(pool)
+    cdef Reach* peer = <Reach*>calloc(1, sizeof(Reach))
+    cdef int status = OK if peer != NULL else OUT_OF_HOST_MEMORY
+    cdef Heap* heap = first_heap(pool) if pool.space.backing == PAGED else NULL
     while heap != NULL:
-        status = status or regions_grant_peer(slow, heap, ordinal)
+        status = status or regions_grant_peer(slow, heap, context.ordinal)
         heap = next_heap(heap)
-    if status == OK:
-        peers[pool.peer_count] = ordinal
-        pool.peer_count += 1
-    return status
+    if status != OK:
+        free(peer)
+        return status
+    peer.context = context[0]
+    order_add_peer(pool, peer)
+    return OK
 
 
-cdef int pool_grant_peer(PoolState* pool, int ordinal) noexcept nogil:
-    """Peer access that a context enables covers whole allocations, but not mapped pages."""
+cdef int pool_grant_peer(PoolState* pool, const Context* peer) noexcept nogil:
+    """Peer access that a context enables covers whole allocations, but not mapped pages. Either way, the pool's fences
+    cover the peer's streams from now on."""
     cdef SlowPath slow
-    if ordinal < 0:
-        return INVALID_ARGUMENT
     cdef int status = slow_path_begin(&slow, pool)
     if status == FORKED:
         return status
-    while pool.is_in_transit:       # that reads the peers without the lock
+    while pool.is_in_transit or pool.chores.flights > 0:    # those read the peers without the lock
         slow_path_nap(&slow)
-    if status == OK and pool.space.backing == PAGED and ordinal != pool.context.ordinal:
-        status = add_peer(&slow, ordinal)
+    if status == OK and not order_has_peer(pool, peer):
+        status = add_peer(&slow, peer)
     slow_path_end(&slow)
     return status
 
@@ -100,7 +106,7 @@ cdef int pool_grant_peer(PoolState* pool, int ordinal) noexcept nogil:
 cdef Cutoffs usual_cutoffs() noexcept nogil:
     return Cutoffs(
         bin_depth=16, generations=MOST_GENERATIONS, quick_look=4, sweep=64, uses=8, last_users=32, unused_lanes=6,
-        quiet_lanes=128, marks=MARK_COUNT, transit_bytes=16 * MIB,
+        quiet_lanes=128, retiring_bytes=<size_t>1 << 40, marks=MARK_COUNT, transit_bytes=16 * MIB,
     )
 
 
@@ -110,7 +116,7 @@ cdef int pool_shrink_cutoffs(PoolState* pool) noexcept nogil:
     cdef int* ticket = lock_acquire(&pool.lock)
     pool.cutoffs = Cutoffs(
         bin_depth=2, generations=5, quick_look=1, sweep=2, uses=1, last_users=2, unused_lanes=0, quiet_lanes=0, marks=2,
-        transit_bytes=4 * MIB,
+        retiring_bytes=256 * MIB, transit_bytes=4 * MIB,
     )
     lock_release(ticket)
     return OK

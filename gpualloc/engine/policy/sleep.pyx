@@ -30,15 +30,17 @@ cdef size_t list_pages(PoolState* pool, Choice choice, Page* pages) noexcept nog
     return count
 
 
-cdef int remap_card_page(PoolState* pool, Page page) noexcept nogil:
+cdef int remap_card_page(SlowPath* slow, Page page) noexcept nogil:
     """For a page of the card that the driver once refused to map again."""
-    away_uncount(pool, page)
-    cdef int status = pages_install(pool, &page, 1)
-    away_enter(pool, page)
+    flight_begin(slow)
+    cdef int status = pages_install(slow.pool, &page, 1)
+    flight_end(slow)
+    journey_replace(slow.pool, page)
     return status
 
 
-cdef int journey_plan(PoolState* pool, Journey* journey) noexcept nogil:
+cdef int journey_plan(SlowPath* slow, Journey* journey) noexcept nogil:
+    cdef PoolState* pool = slow.pool
     cdef size_t position, total = list_pages(pool, journey.choice, NULL)
     cdef Page page
     cdef int status = OK
@@ -55,7 +57,7 @@ cdef int journey_plan(PoolState* pool, Journey* journey) noexcept nogil:
             journey.count += 1
             journey.nbytes += page.size
         elif journey.goal == ON_CARD and page_is_away(page):
-            status = status or remap_card_page(pool, page)
+            status = status or remap_card_page(slow, page)
     return status
 
 
@@ -94,8 +96,8 @@ cdef void forget_guards(PoolState* pool, Choice choice) noexcept nogil:
 
 
 cdef int await_device(SlowPath* slow) noexcept nogil:
-    cdef int code = host_await_context(slow)
-    return INVALID_STREAM if code == DRIVER_CAPTURE_UNSUPPORTED else driver_status(code, "cuCtxSynchronize")
+    cdef uint64_t now = lane_stamp(slow.pool, &slow.pool.anywhere)
+    return order_await(slow, now) or (OK if now <= slow.pool.order.finished else INVALID_STREAM)
 
 
 cdef int make_room(SlowPath* slow, size_t nbytes) noexcept nogil:
@@ -125,6 +127,7 @@ cdef int journey_travel(SlowPath* slow, Journey* journey) noexcept nogil:
         slow_path_relock(slow)
     for position in range(journey.count):
         journey_replace(slow.pool, journey.pages[position])
+    for position in range(journey.count):
         supply_take_back(slow, journey.others[position])
     return status
 
@@ -136,14 +139,17 @@ cdef int shed_idle(SlowPath* slow, Journey* journey) noexcept nogil:
     if journey.goal != ON_CARD and journey.choice.count == 0:
         stacks_give_back(pool)
     cdef int status = lanes_await(slow)
-    while pool.is_in_transit or pool.inspectors > 0 or pool.quarantined_bytes > 0:
-        slow_path_nap(slow)
-        debug_drain(slow, 0)
-    lanes_gather(slow, NULL)        # from here to `seal_off` the lock is held, so the bins stay empty
-    status = status or away_sort(slow)
+    debug_drain(slow, 0)
+    lanes_gather(slow, NULL)
+    away_sort(pool)
     while heap != NULL and status == OK:
         status = trim_heap(slow, heap, 0) if is_chosen(journey.choice, heap) else OK
         heap = next_heap(heap)
+    while pool.is_in_transit or pool.chores.flights > 0 or pool.inspectors > 0 or pool.quarantined_bytes > 0:
+        slow_path_nap(slow)
+        debug_drain(slow, 0)
+    lanes_gather(slow, NULL)        # from here to `seal_off` the lock is held, so the bins stay empty
+    away_sort(pool)
     return status
 
 
@@ -156,20 +162,23 @@ cdef int refuse_exported(PoolState* pool, Journey* journey) noexcept nogil:
 
 cdef int journey_send(SlowPath* slow, Journey* journey) noexcept nogil:
     cdef PoolState* pool = slow.pool
-    cdef int status = lanes_refuse_capture(slow) or shed_idle(slow, journey) or refuse_exported(pool, journey)
+    if not is_quiet(slow, &pool.order.home):
+        return INVALID_STREAM
+    cdef int status = shed_idle(slow, journey) or refuse_exported(pool, journey)
     if status != OK:
         return status
-    status = journey_plan(pool, journey)
+    pool.is_in_transit = True
+    status = journey_plan(slow, journey)
     if status == OK and journey.count > 0:
-        pool.is_in_transit = True
         if journey.goal != ON_CARD:
             seal_off(pool, journey)
         if journey.goal == DROPPED:
             forget_guards(pool, journey.choice)
         status = journey_travel(slow, journey)
-        pool.is_in_transit = False
+    pool.is_in_transit = False
     journey_relist(pool, journey.choice, False)
-    away_sort(slow)
+    away_sort(pool)
+    chores_do(slow)
     free(journey.pages)
     return status
 

@@ -5,9 +5,9 @@ cdef bint can_serve(PoolState* pool, Block* block, Lane* lane) noexcept nogil:
     """A free range that `lane` may use at once, with a page of the card or a spilled one behind all of it."""
     cdef uintptr_t address = block.address
     cdef Page page
-    if block.state != STRANDED and block.state != FREE or block.index == NULL or block.fence.next != NULL:
+    if block.state != STRANDED and block.state != FREE or block.index == NULL or block.uses != NULL:
         return False
-    if not fence_has_finished(&block.fence) and block.fence.lane != lane:
+    if free_is_obstacle(block, lane if lane_reuses_in_order(lane) else NULL):
         return False
     while address < block.address + block.size:
         page = page_at(pool, block.heap, address)
@@ -58,20 +58,15 @@ cdef int map_in_hole(SlowPath* slow, Page* pages, size_t count, size_t whole, Bl
     cdef Heap* heap = pages[0].heap
     cdef size_t position
     cdef int status = OK if index_find(&heap.holes, whole, SIZE_MAX) != NULL else regions_add(slow, heap, whole)
-    if status != OK or not heap_reserve_splits(pool, 2, 0):
+    if status != OK or not heap_reserve_splits(pool, 1, 0):
         return status or OUT_OF_HOST_MEMORY
     cdef Block* hole = index_find(&heap.holes, whole, SIZE_MAX)
-    cdef uintptr_t address = hole.address
-    for position in range(count):
-        pages[position].address = address
-        address += pages[position].size
-    status = pages_install(pool, pages, count)
-    if status != OK:
-        return status
-    for position in range(count):
-        away_enter(pool, pages[position])
     found[0] = run_carve(pool, hole, hole.address, whole)
-    return OK
+    found[0].state = CLAIMED
+    status = pages_fill(slow, found[0], pages, count)
+    for position in range(count if status == OK else 0):
+        away_enter(pool, pages[position])
+    return status
 
 
 cdef int spill_assemble(SlowPath* slow, Heap* heap, size_t size, size_t on_card, Block** found) noexcept nogil:
@@ -89,7 +84,7 @@ cdef int spill_assemble(SlowPath* slow, Heap* heap, size_t size, size_t on_card,
     for position in range(count if status != OK else 0):
         supply_take_back(slow, pages[position])
     free(pages)
-    if status == OK and size < whole:
+    if status == OK and size < whole and heap_reserve_splits(pool, 1, 0):
         heap_insert(pool, heap_split(pool, found[0], size))
     return status
 
@@ -100,7 +95,7 @@ cdef int spill_obtain(SlowPath* slow, Heap* heap, Lane* lane, size_t size, Block
     cdef size_t room = 0
     cdef int number
     lanes_gather(slow, NULL)
-    away_sort(slow)
+    away_sort(pool)
     found[0] = take_stranded(pool, &heap.stranded, heap.space, lane, size)
     for number in range(HEAP_COUNT if lane.is_graph else 0):    # a graph keeps what it frees, so any heap's will do
         if found[0] == NULL:

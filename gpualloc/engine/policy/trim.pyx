@@ -14,7 +14,8 @@ cdef int trim_finished(SlowPath* slow, size_t keep) noexcept nogil:
     cdef Space* space
     cdef int number
     lanes_gather(slow, NULL)
-    cdef int status = away_sort(slow)
+    away_sort(slow.pool)
+    cdef int status = OK
     for number in reversed(range(HEAP_COUNT)):
         space = &slow.pool.space
         while space != NULL:
@@ -25,7 +26,7 @@ cdef int trim_finished(SlowPath* slow, size_t keep) noexcept nogil:
 
 cdef Idle trim_foresee(PoolState* pool) noexcept nogil:
     """Keeps the lock, and changes nothing."""
-    cdef Idle idle = Idle(0, 0)
+    cdef Idle idle = Idle(pool.chores.releasing_bytes, 0)
     cdef Space* routed = space_routed_to(pool, NULL)
     cdef Heap* heap = first_heap(pool)
     cdef Cursor cursor
@@ -33,7 +34,7 @@ cdef Idle trim_foresee(PoolState* pool) noexcept nogil:
     while heap != NULL:
         block = cursor_start(&cursor, heap, 0)
         while block != NULL:
-            if range_suits(block, Requester(NULL, True)):
+            if range_suits(block, Requester(NULL, FOR_CONTEXT)):
                 idle.longest = max(idle.longest, block.size if heap.space == routed else 0)
                 if heap.space.backing == PAGED:
                     idle.releasable += whole_page_bytes(pool, block)
@@ -44,12 +45,19 @@ cdef Idle trim_foresee(PoolState* pool) noexcept nogil:
     return idle
 
 
+cdef inline bint has_leftovers(PoolState* pool) noexcept nogil:
+    """Anything that a trim may give back, though it does not count as reserved."""
+    return pool.away_bytes > 0 or pool.chores.oldest_waiting != NULL
+
+
 cdef int trim_to(SlowPath* slow, size_t keep) noexcept nogil:
     """Waits for pending frees if that is not enough."""
     cdef PoolState* pool = slow.pool
     debug_drain(slow, 0)           # what it finds is printed, and kept for `check`
     cdef int status = trim_finished(slow, keep)
-    if status == OK and (pool.counters.reserved_bytes > keep or (keep == 0 and pool.away_bytes > 0)):
+    if status == OK and (pool.counters.reserved_bytes > keep or (keep == 0 and has_leftovers(pool))):
+        status = lanes_await(slow) or trim_finished(slow, keep)
+    if status == OK and pool.chores.releasing_bytes > 0:    # the host's pages wait for a fence of their own
         status = lanes_await(slow) or trim_finished(slow, keep)
     demand_reset(pool, live_on_card(pool))
     return status
@@ -83,7 +91,7 @@ cdef int trim_with(PoolState* pool, size_t keep, bint takes_stacks, size_t* rele
     if status == OK or status == CONTEXT_LOST:
         status = trim_to(&slow, keep)
     if not takes_stacks:            # else another pool wants the card, and these are not on it
-        supply_trim(&slow, 0)
+        status = status or supply_trim(&slow, 0)
     released[0] = before - min(before, pool.counters.reserved_bytes)
     slow_path_end(&slow)
     return status

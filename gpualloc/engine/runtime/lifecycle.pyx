@@ -21,13 +21,10 @@ cdef PoolState* pool_create(const Context* context, MemoryKind kind, Backing bac
         return NULL
     pool.kind = kind
     space_init(&pool.space, pool, backing)
-    pool.legacy.pool = pool
-    pool.legacy.space = &pool.space
-    pool.legacy.clock = pool.legacy.attached = 1
-    if not lane_equip(&pool.legacy):
+    pool.context = context[0]
+    if not lanes_init(pool):
         free(pool)
         return NULL
-    pool.context = context[0]
     pool.find_site = find_site
     pool.flags = 0 if backing == PAGED else WATCH_CONTEXT
     pool.available = pool.capacity = capacity_of(context, kind)
@@ -52,7 +49,7 @@ cdef bint is_spent(PoolState* pool) noexcept nogil:
     cdef size_t released
     pool_trim(pool, 0, &released)
     cdef int* ticket = lock_acquire(&pool.lock)
-    cdef bint is_empty = first_block(pool) == NULL and pool.space.next == NULL
+    cdef bint is_empty = first_block(pool) == NULL and pool.space.next == NULL and pool.chores.strays == NULL
     lock_release(ticket)
     return is_empty
 
@@ -62,8 +59,11 @@ cdef void pool_destroy(PoolState* pool) noexcept nogil:
     cdef SlowPath slow
     slow_path_begin(&slow, pool)
     lanes_destroy(&slow)
+    order_destroy(&slow)
     if pool.inspection_stream != NULL and slow.can_call:
+        slow_path_unlock(&slow)     # the other pools hear of it
         context.driver.stream_destroy(context, pool.inspection_stream)
+        slow_path_relock(&slow)
     slow_path_end(&slow)
     context.driver.release(context)
     store_destroy(&pool.blocks)
@@ -73,7 +73,6 @@ cdef void pool_destroy(PoolState* pool) noexcept nogil:
     table_destroy(&pool.spaces_by_key)
     table_destroy(&pool.host.by_size)
     spaces_destroy(pool)
-    free(pool.peers)
     free(pool)
 
 

@@ -70,14 +70,14 @@ cdef bint registry_pin(PoolState* pool) noexcept nogil:
     registry_lock()
     cdef bint exists = link_to(pool)[0] != NULL
     if exists:
-        pool.pins += 1
+        pool.visitors += 1
     registry_unlock()
     return exists
 
 
 cdef void registry_unpin(PoolState* pool) noexcept nogil:
     registry_lock()
-    pool.pins -= 1
+    pool.visitors -= 1
     registry_unlock()
 
 
@@ -86,9 +86,9 @@ cdef PoolState* registry_next(PoolState* pool) noexcept nogil:
     cdef PoolState* following = pools
     if pool != NULL:
         following = pool.next
-        pool.pins -= 1
+        pool.visitors -= 1
     if following != NULL:
-        following.pins += 1
+        following.visitors += 1
     registry_unlock()
     return following
 
@@ -96,10 +96,10 @@ cdef PoolState* registry_next(PoolState* pool) noexcept nogil:
 cdef bint registry_remove(PoolState* pool) noexcept nogil:
     """True only if the caller's pin was the last."""
     registry_lock()
-    cdef bint is_last = pool.pins == 1
+    cdef bint is_last = pool.visitors == 1
     if is_last:
         link_to(pool)[0] = pool.next
     else:
-        pool.pins -= 1
+        pool.visitors -= 1
     registry_unlock()
     return is_last

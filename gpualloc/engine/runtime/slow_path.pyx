@@ -29,19 +29,14 @@ cdef int slow_path_begin(SlowPath* slow, PoolState* pool) noexcept nogil:
         return FORKED
     cdef Context* context = &pool.context
     cdef int status = CONTEXT_LOST
+    memset(slow, 0, sizeof(SlowPath))
     if not has_flag(pool, LOST_CONTEXT) and context.driver.is_alive(context):
         status = driver_status(context.driver.enter(context, &slow.scope), "cuCtxPushCurrent")
-    slow.pool = pool
-    slow.can_call = status == OK
-    slow.can_wait = False
-    slow.is_thorough = False
-    slow.device_is_short = False
-    slow.host_is_short = False
-    slow.asks_driver = False
-    slow.lacks_addresses = False
+    slow.pool, slow.can_call, slow.may_fence = pool, status == OK, True
     slow_path_relock(slow)
     if status == CONTEXT_LOST and not has_flag(pool, LOST_CONTEXT):
-        forget_context(pool)
+        set_flag(pool, LOST_CONTEXT, True)
+        order_forget(pool)
     return status
 
 
@@ -73,14 +68,3 @@ cdef int invariant_broken(PoolState* pool, const char* what) noexcept nogil:
     snprintf(pool.fault, FAULT_BYTES, "broken invariant: %s", what)
     last_failure().pool = pool
     return CORRUPTED
-
-
-cdef void forget_context(PoolState* pool) noexcept nogil:
-    """Its work has ended and its events are gone, so every fence, now and to come, has finished."""
-    cdef Lane* lane = &pool.legacy
-    set_flag(pool, LOST_CONTEXT, True)
-    pool.progress += 1
-    while lane != NULL:
-        lane.finished = lane.recorded = UINT64_MAX
-        lane.mark_count = 0
-        lane = lane.next_made

@@ -3,7 +3,6 @@
 from gpualloc._core import Pool, default_pool, new_pool
 from gpualloc._pools.defaults import locked
 from gpualloc.devices import mem_info, resolve_device
-from gpualloc.integrations import _peers
 from gpualloc.integrations.torch import _environment
 
 pools_used: list[Pool] = []  # former defaults too, since tensors may still lie in them
@@ -24,7 +23,7 @@ def pool_of(device: int) -> Pool:
         if pool not in pools_used:
             for owner, peer in _granted:
                 if owner == device:
-                    _peers.grant(pool, resolve_device(peer))
+                    pool.grant_access(resolve_device(peer))
             pools_used.append(pool)
         return pool
 
@@ -33,7 +32,7 @@ def grant_peer(device: int, peer: int) -> None:
     with locked():
         for pool in {pool_of(device), *pools_used}:
             if pool.device.ordinal == device and pool._is_usable():
-                _peers.grant(pool, resolve_device(peer))
+                pool.grant_access(resolve_device(peer))
         _granted.add((device, peer))
 
 
@@ -48,7 +47,7 @@ def open_pinned(device: int) -> Pool | None:
 def trim() -> None:
     for pool in pools_used:
         if pool._is_usable():
-            _peers.empty_cache(pool)
+            pool.trim()
 
 
 def fraction_of(device: int) -> float:

@@ -214,12 +214,13 @@ public:
     // Private pools: those of graphs, and MemPools. The methods without `override` are not in every release.
 
     void beginAllocateToPool(DeviceIndex device, PoolId id, Filters::Filter filter) override {
+        Stream current = describe(c10::cuda::getCurrentCUDAStream(device));
         if (is_native(device, id)) {
             native_pools->begin(device, id, filter);
         } else {
-            check(ga_torch_enter_space(device, space_of(id), describe(c10::cuda::getCurrentCUDAStream(device))));
+            check(ga_torch_enter_space(device, space_of(id), current));
         }
-        filters.add(device, id, std::move(filter));
+        filters.add(device, id, std::move(filter), current);
     }
 
     void endAllocateToPool(DeviceIndex device, PoolId id) override {

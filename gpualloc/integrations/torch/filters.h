@@ -9,6 +9,8 @@
 #include <utility>
 #include <vector>
 
+#include "hooks.h"
+
 struct CUstream_st;
 
 namespace gpualloc {
@@ -24,23 +26,30 @@ class Filters {
 public:
     using Filter = std::function<bool(CUstream_st*)>;
 
-    void add(int device, PoolId id, Filter matches) {
+    // A capture's filter comes before the capture, and so matches nothing yet. Any other matches the current stream.
+    void add(int device, PoolId id, Filter matches, Stream current) {
+        bool is_for_capture = !matches(static_cast<CUstream_st*>(current.handle));
+        if (is_for_capture) ga_torch_note_capture(device, current, true);
         std::lock_guard<std::mutex> guard(mutex_);
-        entries_.push_back({device, space_of(id), std::this_thread::get_id(), std::move(matches)});
+        auto thread = std::this_thread::get_id();
+        entries_.push_back({device, space_of(id), thread, std::move(matches), is_for_capture, current});
         any_ = true;
     }
 
     // This thread's newest for that pool, or else anyone's. False if there is none.
     bool remove(int device, PoolId id) {
-        std::lock_guard<std::mutex> guard(mutex_);
+        std::unique_lock<std::mutex> guard(mutex_);
         auto found = entries_.end();
         for (auto entry = entries_.begin(); entry != entries_.end(); ++entry) {
             if (entry->device != device || entry->space != space_of(id)) continue;
             if (found == entries_.end() || entry->thread == std::this_thread::get_id()) found = entry;
         }
         if (found == entries_.end()) return false;
+        Entry removed = std::move(*found);
         entries_.erase(found);
         any_ = !entries_.empty();
+        guard.unlock();
+        if (removed.is_for_capture) ga_torch_note_capture(device, removed.stream, false);
         return true;
     }
 
@@ -62,6 +71,8 @@ private:
         uint64_t space;
         std::thread::id thread;
         Filter matches;
+        bool is_for_capture;
+        Stream stream;
     };
 
     std::atomic<bool> any_{false};

@@ -113,6 +113,7 @@ void ga_torch_release_space(int device, uint64_t space);
 size_t ga_torch_count_holds(int device, uint64_t space);
 Outcome ga_torch_enter_space(int device, uint64_t space, Stream stream);  // holds it too
 void ga_torch_leave_space(int device, uint64_t space);
+void ga_torch_note_capture(int device, Stream stream, bool begins);  // before it begins, or after it has ended
 void ga_torch_set_lending(int device, uint64_t space, bool lends);
 void ga_torch_list_live(int device, uint64_t space, void* self, void (*add)(void* self, const Placement* block));
 // Frees the space's live blocks, and makes these live instead.

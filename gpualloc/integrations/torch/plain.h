@@ -29,7 +29,9 @@ static void trim() { check(ga_torch_trim()); }
 
 static void set_fraction(double fraction, int device) { check(ga_torch_set_fraction(device, fraction)); }
 
-static void begin_capture(int device, PoolId id, Filters::Filter filter) { filters.add(device, id, std::move(filter)); }
+static void begin_capture(int device, PoolId id, Filters::Filter filter) {
+    filters.add(device, id, std::move(filter), {nullptr, false});  // it is not told the stream
+}
 
 static void end_capture(int device, PoolId id) { filters.remove(device, id); }
 

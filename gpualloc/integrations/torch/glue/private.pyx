@@ -41,11 +41,20 @@ cdef public Outcome ga_torch_enter_space(int device, uint64_t space, Stream stre
         return outcome
     lock_ledger(ledger_of(device))
     unlock_and_attach(ledger_of(device), source, stream)    # it cannot be once its capture has begun
-    cdef int status = private_enter(<PoolState*>source.handle, space, stream.handle)
-    if status == OK:
-        return DONE
-    private_release(<PoolState*>source.handle, space)
-    return fail_with_status(status)
+    private_enter(<PoolState*>source.handle, space, stream.handle)
+    return DONE
+
+
+cdef public void ga_torch_note_capture(int device, Stream stream, cbool begins) noexcept nogil:
+    """For when the driver was loaded before the interposer could be."""
+    cdef Source* source
+    if not is_device(device) or choose_source(ledger_of(device), 0, &source) != DONE:
+        return
+    cdef PoolState* pool = <PoolState*>source.handle
+    if begins and not pool.context.is_watched:
+        watch_capture_begins(pool.context.id, stream.handle, stream.immortal)
+    elif not pool.context.is_watched:
+        watch_capture_ended(pool.context.id, stream.handle)
 
 
 cdef public void ga_torch_leave_space(int device, uint64_t space) noexcept nogil:

@@ -1,0 +1,1 @@
+any_stream: int  # an object that stands for one

@@ -1,0 +1,66 @@
+"""Loads interposer.c in the driver's place, so that the pools hear of every library's captures and streams."""
+
+import ctypes
+import functools
+import os
+import re
+from importlib.machinery import EXTENSION_SUFFIXES
+from pathlib import Path
+
+from gpualloc.devices.watch import hook_addresses
+
+_DRIVER = "libcuda.so.1"
+_BUILT = Path(__file__).with_name("_interposer" + EXTENSION_SUFFIXES[0])
+
+
+@functools.cache
+def load() -> ctypes.CDLL | None:
+    """None if there is no driver, or if something has loaded it already. It does not initialise CUDA."""
+    if _is_driver_loaded():
+        return None
+    try:
+        driver = _find_driver()
+        library = None if driver is None else ctypes.CDLL(_copy_that_needs(driver))
+    except OSError:  # as where memory files may not be executed
+        return None
+    if library is not None:
+        library.gpualloc_set_hooks(*map(ctypes.c_void_p, hook_addresses()))
+    return library
+
+
+def address_of(function: str) -> int:
+    """0 if the interposer cannot be loaded."""
+    library = load()
+    return (library and ctypes.cast(library[function], ctypes.c_void_p).value) or 0
+
+
+def _is_driver_loaded() -> bool:
+    try:
+        ctypes.CDLL(_DRIVER, os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    return True
+
+
+def _find_driver() -> bytes | None:
+    """Loading it here would make it the library of that name for good. So the dynamic loader is asked, as by ldd."""
+    import subprocess
+
+    environment = os.environ | {"LD_TRACE_LOADED_OBJECTS": "1", "LD_PRELOAD": _DRIVER}
+    listing = subprocess.run(["/proc/self/exe", "--version"], env=environment, capture_output=True).stdout
+    found = re.search(rb"libcuda\.so\.1 => (.+) \(0x", listing)
+    return found[1] if found else None
+
+
+def _copy_that_needs(driver: bytes) -> str:
+    """What the interposer does not define is found in its one dependency, whose name is a blank to be filled in.
+
+    The copy lies in memory. Its file stays open, or the loader would take the next one with that number for it.
+    """
+    image = _BUILT.read_bytes()
+    blank = re.search(rb"gpualloc-driver-+", image)
+    if blank is None or len(driver) > len(blank[0]):
+        raise OSError("the driver's path does not fit")
+    descriptor = os.memfd_create("gpualloc-interposer")
+    os.write(descriptor, image.replace(blank[0], driver.ljust(len(blank[0]), b"\0")))
+    return f"/proc/{os.readlink('/proc/self')}/fd/{descriptor}"  # a debugger would take /proc/self for its own

@@ -1,0 +1,280 @@
+"""Memory leaves its stream only after all streams' earlier work, and nobody is made to wait while there is room."""
+
+import ctypes
+import threading
+
+import pytest
+from kernels import kernels_for
+from support import BACKINGS, KIB, MIB, host_waits, overlap, read_slowly, span_of
+
+from gpualloc import DriverError, Pool, SimulatedDevice, Stack, default_pool, set_default_pool
+from gpualloc._bridge.streams import any_stream
+
+
+@pytest.fixture(params=["watched", "unwatched", "old driver", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request, make_sim):
+    """Unwatched is a process whose driver was loaded before the interposer; the old driver has no context's event."""
+    if request.param == "cuda":
+        return request.getfixturevalue("gpu")
+    return make_sim(_watched=request.param != "unwatched", _context_events=request.param != "old driver")
+
+
+@pytest.fixture(params=[True, False], ids=["watched", "unwatched"])
+def sim(request, make_sim):
+    return make_sim(_watched=request.param)
+
+
+def hand_over(pool, kernels, maker, nbytes):
+    """Frees a block that a stream of which the pool knows nothing is still to read."""
+    with pool.allocate(nbytes, maker) as buffer:
+        kernels.synchronize(maker)
+        read_slowly(kernels, pool.device.stream(), buffer)
+        return span_of(buffer)
+
+
+def stall(device):
+    """A kernel that does not end until the signal that this returns is set."""
+    signal = device.signal()
+    device.stream().wait_signal(signal)
+    return signal
+
+
+@pytest.mark.parametrize("backing", BACKINGS)
+@pytest.mark.parametrize("limit", [None, 8 * MIB])
+@pytest.mark.parametrize("nbytes", [4 * KIB, 8 * MIB])
+def test_an_undeclared_reader_sees_its_bytes_when_another_stream_allocates(device, kernels, backing, limit, nbytes):
+    pool, third = Pool(device, backing=backing, limit=limit), device.stream()
+    hand_over(pool, kernels, device.stream(), nbytes)
+    kernels.fill(third, pool.allocate(nbytes, third), 2)
+    third.synchronize()
+    assert kernels.mismatches() == 0
+
+
+@pytest.mark.parametrize(("kind", "backing"), [("device", name) for name in BACKINGS] + [("pinned", "paged")])
+def test_an_undeclared_reader_sees_its_bytes_through_a_trim(device, kernels, kind, backing):
+    pool = Pool(device, kind=kind, backing=backing)
+    hand_over(pool, kernels, device.stream(), 8 * MIB)
+    assert pool.trim() >= 8 * MIB
+    assert kernels.mismatches() == 0
+
+
+def test_an_undeclared_reader_keeps_the_old_address_of_a_page_that_moves(device, kernels):
+    pool, maker, reader = Pool(device, limit=16 * MIB), device.stream(), device.stream()
+    first, _wall, second = (pool.allocate(nbytes, maker) for nbytes in (6 * MIB, 4 * MIB, 6 * MIB))
+    read_slowly(kernels, reader, first)
+    del first, second
+    joined = pool.allocate(12 * MIB, maker)
+    maker.synchronize()
+    assert pool.stats().pages_moved > 0
+    pool.largest_allocatable()
+    maker.wait_stream(reader)
+    kernels.fill(maker, joined, 2)
+    assert kernels.mismatches() == 0
+
+
+def test_a_stacks_region_is_fenced_when_it_goes_back(device, kernels):
+    pool, other = Pool(device, limit=2 * MIB), device.stream()
+    stack = Stack(2 * MIB, pool)
+    with stack.allocate(2 * MIB) as buffer:
+        read_slowly(kernels, device.stream(), buffer)
+    kernels.fill(other, pool.allocate(2 * MIB, other), 2)
+    other.synchronize()
+    assert kernels.mismatches() == 0
+
+
+def test_the_simulated_device_reports_a_deadlock(sim):
+    receiver, sender, signal = sim.stream(), sim.stream(), sim.signal()
+    receiver.wait_signal(signal)
+    with pytest.raises(DriverError, match="deadlock"):
+        receiver.synchronize()
+    sender.set_signal(signal)
+    receiver.synchronize()
+    assert receiver.query()
+
+
+def test_the_simulated_device_reports_streams_that_wait_for_each_other():
+    device = SimulatedDevice()
+    receiver, sender, signal = device.stream(), device.stream(), device.signal()
+    receiver.wait_signal(signal)
+    sender.wait_stream(receiver)
+    sender.set_signal(signal)
+    with pytest.raises(DriverError, match="deadlock"):
+        device.synchronize()
+
+
+def test_another_thread_may_set_a_signal_that_the_host_waits_for(sim):
+    signal = stall(sim)
+    setter = threading.Timer(0.02, sim.stream().set_signal, [signal])
+    setter.start()
+    sim.synchronize()
+    setter.join()
+
+
+@pytest.mark.parametrize(("kind", "backing"), [(k, b) for k in ("device", "pinned") for b in BACKINGS])
+@pytest.mark.parametrize("recorded", [False, True])
+def test_streams_that_signal_each_other_do_not_deadlock(sim, kind, backing, recorded):
+    pool, receiver, sender, signal = Pool(sim, kind=kind, backing=backing), sim.stream(), sim.stream(), sim.signal()
+    receiver.wait_signal(signal)
+    waits = host_waits(sim)
+    for step in range(1, 30):
+        with pool.allocate(step * 4 * MIB, sender if recorded else receiver) as buffer:
+            buffer.record_stream(receiver)
+        pool.allocate(step * 4 * MIB, sender)
+    assert host_waits(sim) == waits
+    sender.set_signal(signal)
+    receiver.synchronize()
+
+
+@pytest.mark.parametrize("kind", ["device", "pinned"])
+@pytest.mark.parametrize("is_busy", [False, True])
+def test_a_kernel_that_never_ends_does_not_keep_recorded_memory_from_coming_back(sim, kind, is_busy):
+    pool, own, reader, signal = Pool(sim, kind=kind, limit=8 * MIB), sim.stream(), sim.stream(), stall(sim)
+    for _ in range(20):
+        with pool.allocate(4 * MIB, own) as buffer:
+            buffer.record_stream(reader)
+            reader.launch(len, buffer)
+        if not is_busy:
+            reader.synchronize()
+    own.synchronize()
+    own.set_signal(signal)
+
+
+def test_pages_stop_moving_before_a_kernel_that_never_ends_has_used_up_the_addresses(sim):
+    pool, signal = Pool(sim, slack=0), stall(sim)
+    pool._shrink_cutoffs()
+    for _ in range(200):
+        blocks = [pool.allocate(8 * MIB) for _ in range(8)]
+        del blocks[::2]
+        pool.allocate(32 * MIB)
+        del blocks
+    assert 0 < pool.stats().pages_moved * 2 * MIB < 400 * MIB
+    sim.default_stream.set_signal(signal)
+
+
+@pytest.mark.parametrize("kind", ["device", "pinned"])
+@pytest.mark.parametrize("role", ["own", "recorded"])
+@pytest.mark.parametrize("allocator", ["pool", "stack"])
+def test_a_stream_may_be_destroyed_before_its_buffers_are_freed(device, kernels, kind, role, allocator):
+    pool, doomed, other = Pool(device, kind=kind, limit=4 * MIB), kernels.create_stream(), device.stream()
+    source = pool if allocator == "pool" else Stack(2 * MIB, pool)
+    buffer = source.allocate(2 * MIB, doomed if role == "own" else other)
+    buffer.record_stream(doomed)
+    read_slowly(kernels, doomed, buffer)
+    kernels.destroy_stream(doomed)
+    buffer.free()
+    for taken in [source.allocate(2 * MIB, other) for _ in range(2)]:
+        kernels.fill(other, taken, 2)
+    other.synchronize()
+    assert kernels.mismatches() == 0
+
+
+@pytest.mark.parametrize("limit", [None, 8 * MIB])
+@pytest.mark.parametrize(("first", "second"), [(any_stream, any_stream), (None, any_stream), (any_stream, None)])
+def test_memory_for_any_stream_is_in_no_streams_order(device, kernels, limit, first, second):
+    pool, writer = Pool(device, limit=limit), device.stream()
+    with pool.allocate(8 * MIB, first) as buffer:
+        read_slowly(kernels, device.stream(), buffer)
+    with pool.allocate(8 * MIB, second) as buffer:
+        stream = writer if second is any_stream else 0
+        kernels.fill(stream, buffer, 2)
+        kernels.synchronize(stream)
+    assert kernels.mismatches() == 0
+
+
+def test_what_was_freed_before_a_capture_can_serve_it(make_sim):
+    sim = make_sim()
+    pool, stream, kernels = Pool(sim, limit=8 * MIB), sim.stream(), kernels_for(sim)
+    freed = hand_over(pool, kernels, stream, 8 * MIB)
+    with stream.capture():
+        assert overlap(pool.allocate(8 * MIB, stream), freed)
+    assert kernels.mismatches() == 0
+
+
+@pytest.mark.parametrize("kind", ["device", "pinned"])
+def test_no_call_breaks_a_capture_on_a_stream_that_the_pool_has_never_seen(make_sim, kind):
+    sim = make_sim()
+    pool, streams = Pool(sim, kind=kind), [sim.stream() for _ in range(3)]
+    with streams.pop().capture() as graph:
+        for step in range(1, 20):
+            pool.allocate(step * MIB, streams[step % 2]).record_stream(streams[0])
+            pool.stats(), pool.largest_allocatable(), pool.trim()
+    graph.launch()
+    pool.trim()
+    assert pool.stats().reserved_bytes == 0
+
+
+def test_a_request_that_would_fail_waits_for_another_threads_capture(make_sim):
+    sim = make_sim()
+    pool, has_begun, may_end = Pool(sim, limit=8 * MIB), threading.Event(), threading.Event()
+
+    def capture():
+        with sim.stream().capture():
+            has_begun.set()
+            may_end.wait()
+
+    thread = threading.Thread(target=capture)
+    thread.start()
+    has_begun.wait()
+    pool.allocate(8 * MIB, sim.stream()).free()
+    threading.Timer(0.05, may_end.set).start()
+    assert pool.allocate(8 * MIB).nbytes == 8 * MIB
+    thread.join()
+
+
+def test_busy_streams_share_their_idle_memory(make_sim):
+    """Each stream has a large request in turn, and small ones all the time. The device is two steps behind."""
+    sim = make_sim()
+    pool, streams, lags = Pool(sim), [sim.stream() for _ in range(8)], [sim.stream() for _ in range(2)]
+    for step in range(800):
+        lags[step % 2].synchronize()
+        lags[step % 2]._delay()
+        for stream in streams:
+            pool.allocate(256 * MIB if streams[step // 20 % 8] is stream else 2 * MIB, stream)
+    assert pool.stats().peak_reserved_bytes < 4 * 256 * MIB  # each for itself would take eight times
+
+
+@pytest.mark.parametrize(("kind", "step"), [("device", 512), ("pinned", 4096)])
+@pytest.mark.parametrize("is_used", [False, True])
+def test_a_default_pool_aligns_as_the_libraries_own_allocators_do(sim, kind, step, is_used):
+    earlier = []
+    if is_used:
+        pool = Pool(sim, kind=kind)
+        earlier = [pool.allocate(nbytes) for nbytes in (1, 700, 2 * MIB + 1, 3 * MIB)]
+        set_default_pool(pool)
+        del earlier[1:3]
+    pool = default_pool(sim, kind=kind)
+    buffers = [pool.allocate(nbytes) for nbytes in (1, 255, 257, 700, 5000, MIB + 1, 2 * MIB + 1) * 3]
+    assert [buffer.ptr % step for buffer in buffers] == [0] * len(buffers)
+    for buffer in buffers + earlier:
+        ctypes.memset(buffer.ptr, 1, buffer.nbytes)
+    pool.check()
+
+
+@pytest.mark.parametrize(("kind", "backing"), [("device", "paged"), ("device", "slab"), ("pinned", "paged")])
+def test_a_hit_does_not_wait_for_another_threads_driver_call(sim, kind, backing):
+    is_elastic = (kind, backing) == ("device", "paged")
+    pool = Pool(sim, kind=kind, backing=backing, limit=34 * MIB, spill=64 * MIB if is_elastic else None)
+    pool.on_out_of_memory = lambda *_: False
+    _keeper, outcomes = pool.allocate(256), []
+
+    def hit_from_another_thread():
+        thread = threading.Thread(target=lambda: pool.allocate(256).free())
+        thread.start()
+        thread.join(5)
+        outcomes.append(not thread.is_alive())
+
+    sim._call_before_mapping(hit_from_another_thread)
+    blocks = [pool.allocate(8 * MIB) for _ in range(4)]
+    del blocks[::2]
+    blocks.append(pool.allocate(16 * MIB))
+    if is_elastic:
+        with pytest.warns(RuntimeWarning, match="spilled"):
+            pool.allocate(16 * MIB)
+        del blocks[0]
+        with pool.tag("parked"):
+            blocks.append(pool.allocate(4 * MIB))
+        pool.sleep("parked"), pool.wake("parked")
+    del blocks
+    pool.trim()
+    sim._call_before_mapping(None)
+    assert len(outcomes) >= 8 and all(outcomes)
