@@ -5,7 +5,9 @@
 # the live bytes, and at most one part in so many of the limit or the card, where idle bytes may cost a failure.
 cdef double PAGE_PRICES_IN_LIVE = 400
 cdef double PAGE_PRICES_IN_BOUND = 2048
-cdef double LEAST_PAGE_IN_PRICES = 4        # short blocks come in crowds, which fill a page together
+# Short blocks, and a large model's activations, come in crowds that fill a page together. The large heap's blocks do
+# not: they are about a page long and die one by one, as conversations' caches do.
+cdef double CROWDS_PAGE_IN_PRICES = 5
 
 # The largest pages, and the fewest that the limit or the card is divided into. docs/guarantees.md promises these.
 cdef size_t LARGE_PAGE = 64 * MIB
@@ -41,8 +43,8 @@ cdef size_t page_size_for(PoolState* pool, int heap_number, size_t size) noexcep
     """A block on pages of p bytes costs `size / p` pages' price, and leaves about p bytes idle at its ends. The sum is
     least where p is the square root of `price * size`."""
     cdef double price = min((live_on_card(pool) + size) / PAGE_PRICES_IN_LIVE, bound_of(pool) / PAGE_PRICES_IN_BOUND)
-    cdef size_t page = <size_t>max(sqrt(price * size), LEAST_PAGE_IN_PRICES * price)
-    return min(in_granules(pool, page + pool.context.granularity // 2), largest_page_of(pool, heap_number))
+    cdef double page = max(sqrt(price * size), CROWDS_PAGE_IN_PRICES * price if heap_number != LARGE_HEAP else 0)
+    return min(in_granules(pool, <size_t>page + pool.context.granularity // 2), largest_page_of(pool, heap_number))
 
 
 cdef Heap* heap_to_grow(PoolState* pool, Heap* heap, size_t size) noexcept nogil:

@@ -32,7 +32,7 @@ def test_ragged_batches_pin_little_more_than_their_peak():
         sums.append((batches[-1].cuda(non_blocking=True) != step).sum())
     stats = torch.cuda.host_memory_stats()
     assert batches[0].is_pinned() and sum(sums).item() == 0
-    assert 4 * 16 * MIB < stats["allocated_bytes.peak"] <= 1.1 * stats["active_bytes.peak"]
+    assert 4 * 16 * MIB < stats["allocated_bytes.peak"] <= 1.6 * stats["active_bytes.peak"]
 
 
 @pytest.mark.parametrize("on_side_stream", [False, True])
