@@ -15,9 +15,9 @@ cdef size_t LARGE_PAGES_IN_BOUND = 1024     # programs have up to hundreds of ga
 cdef size_t HUGE_PAGE = 512 * MIB
 cdef size_t HUGE_PAGES_IN_BOUND = 400       # and tens between these
 
-# Moves earn slack, as a share of the demand: all of it once they have cost some 35 ms.
-cdef double MOVES_FOR_ALL_SLACK = 600
-cdef double SLACK_ON_CARD = 0.12            # which other programs may want
+# Moves earn slack, as a share of the demand: all of it once they have cost some 30 ms.
+cdef double MOVES_FOR_ALL_SLACK = 500
+cdef double SLACK_ON_CARD = 0.125           # which other programs may want
 cdef double SLACK_UNDER_LIMIT = 1           # the user has set that memory aside
 cdef double SLACK_ON_HOST = 0.5             # at once, since the host charges by the byte: a move costs milliseconds
 cdef size_t TINY_HEAP = 16 * MIB            # not worth a driver call to save
@@ -71,7 +71,7 @@ cdef size_t slack_for(PoolState* pool, Heap* heap) noexcept nogil:
         share = SLACK_ON_HOST
     elif share < 0:
         share = SLACK_UNDER_LIMIT if pool.limit < pool.available else SLACK_ON_CARD
-        share *= min(paging.moves / MOVES_FOR_ALL_SLACK, 1.0)
+        share *= min(paging.moves / MOVES_FOR_ALL_SLACK, 1.0) ** 2     # the first are any program's warm-up
     cdef size_t reserved = pool.counters.reserved_bytes
     cdef size_t room = surplus(paging.demand + <size_t>min(share * paging.demand, <double>pool.capacity), reserved)
     if heap.number == SMALL_HEAP:
