@@ -2,8 +2,8 @@ from libc.stdio cimport fputs, stderr
 from libc.stdlib cimport abort, free, malloc
 from libc.time cimport time, time_t
 
-from gpualloc._driver cimport DRIVER_OK, NOT_CAPTURING, PER_THREAD_STREAM, CaptureStatus
-from gpualloc.devices.base cimport pthread_atfork
+from gpualloc._driver cimport DRIVER_OK, NOT_CAPTURING, PER_THREAD_STREAM, CaptureStatus, Scope
+from gpualloc.devices.base cimport BaseDevice, pthread_atfork
 
 cdef extern from "<pthread.h>" nogil:
     ctypedef struct pthread_mutex_t:
@@ -114,6 +114,32 @@ cdef bint watch_may_clear(const Context* context) noexcept nogil:
         capture = capture.next
     watch_leave()
     return has_any and not has_own
+
+
+def announce_capture(BaseDevice device not None, size_t stream, bint stream_lasts):
+    """For a library's hook. False, and nothing to withdraw, where the pools will hear of it anyway."""
+    if device.context.is_watched:
+        return False
+    with nogil:
+        watch_capture_begins(device.context.id, <void*>stream, stream_lasts)
+    return True
+
+
+def withdraw_capture(BaseDevice device not None, size_t stream):
+    with nogil:
+        watch_capture_ended(device.context.id, <void*>stream)
+
+
+def is_capturing(BaseDevice device not None, size_t stream):
+    """True also of a capture that has been broken, until it is ended."""
+    cdef const Context* context = &device.context
+    cdef CaptureStatus status
+    cdef Scope scope
+    if not device.try_enter(&scope):
+        return False
+    cdef int code = context.driver.stream_capture_status(context, <void*>stream, &status)
+    context.driver.leave(context, &scope)
+    return code == DRIVER_OK and status != NOT_CAPTURING
 
 
 def hook_addresses():

@@ -1,13 +1,16 @@
 """CuPy's device and pinned memory, from the default pools."""
 
+import functools
 import os
+import sys
+from collections.abc import Callable
 from typing import Any
 
 import cupy
 
 from gpualloc import Buffer, OutOfMemoryError, Pool, default_pool, mem_info
 from gpualloc._base.sizes import LARGEST_SIZE
-from gpualloc.integrations import _peers
+from gpualloc.integrations import _captures, _peers
 from gpualloc.integrations._cupy_allocator import Account, Allocator
 
 __all__ = ["install"]
@@ -23,6 +26,11 @@ def install() -> None:
         cupy._default_pinned_memory_pool = _PinnedPool(cupy.get_default_pinned_memory_pool())
     cupy.cuda.memory.OutOfMemoryError.__reduce__ = _reduce_with_message
     cupy.cuda.runtime.deviceEnablePeerAccess = _enable_peer_access
+    # CuPy's streams call its runtime in C, so each of the two needs its hooks.
+    _BaseStream.begin_capture, _BaseStream.end_capture = _begin_capture, _end_capture
+    cupy.cuda.Stream.__del__ = _finalize_stream
+    cupy.cuda.runtime.streamBeginCapture, cupy.cuda.runtime.streamEndCapture = _begin_by_handle, _end_by_handle
+    cupy.cuda.runtime.streamDestroy = _destroy_by_handle
     cupy.cuda.set_allocator(_allocator.malloc)
     cupy.cuda.set_pinned_memory_allocator(_allocate_pinned)
     if _has_context():
@@ -83,6 +91,56 @@ def _reduce_with_message(error: BaseException) -> tuple[Any, ...]:
 _reduce_error = cupy.cuda.memory.OutOfMemoryError.__reduce__
 _own_enable_peer_access = cupy.cuda.runtime.deviceEnablePeerAccess
 _allocator = Allocator(cupy.cuda, _cap_from_environment)
+
+
+_BaseStream = cupy.cuda.stream._BaseStream
+_own_begin_capture, _own_end_capture = _BaseStream.begin_capture, _BaseStream.end_capture
+_own_finalize_stream = cupy.cuda.Stream.__del__
+_own_begin_by_handle, _own_end_by_handle = cupy.cuda.runtime.streamBeginCapture, cupy.cuda.runtime.streamEndCapture
+_own_destroy_by_handle = cupy.cuda.runtime.streamDestroy
+
+
+def _ordinal_of(stream: Any) -> int:
+    return int(stream.device_id if stream.device_id >= 0 else cupy.cuda.runtime.getDevice())
+
+
+def _owns_its_handle(stream: Any) -> bool:
+    is_borrowed = not isinstance(stream, cupy.cuda.Stream) or getattr(stream, "_foreign_stream_ref", None) is not None
+    return not is_borrowed and getattr(stream, "ptr", 0) > cupy.cuda.runtime.streamPerThread
+
+
+@functools.wraps(_own_begin_capture)
+def _begin_capture(self: Any, *args: Any, **kwargs: Any) -> Any:
+    with _captures.beginning(_ordinal_of(self), self.ptr, self, _owns_its_handle(self)):
+        return _own_begin_capture(self, *args, **kwargs)
+
+
+@functools.wraps(_own_end_capture)
+def _end_capture(self: Any, *args: Any, **kwargs: Any) -> Any:
+    with _captures.ending(_ordinal_of(self), self.ptr):
+        return _own_end_capture(self, *args, **kwargs)
+
+
+def _finalize_stream(self: Any, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+    if not is_finalizing():  # by then this module's names may be gone, and CuPy destroys nothing either
+        if _owns_its_handle(self):
+            _captures.destroying(self.ptr)
+        _own_finalize_stream(self)
+
+
+def _begin_by_handle(stream: int, *args: Any, **kwargs: Any) -> Any:
+    with _captures.beginning(cupy.cuda.runtime.getDevice(), int(stream)):
+        return _own_begin_by_handle(stream, *args, **kwargs)
+
+
+def _end_by_handle(stream: int) -> Any:
+    with _captures.ending(cupy.cuda.runtime.getDevice(), int(stream)):
+        return _own_end_by_handle(stream)
+
+
+def _destroy_by_handle(stream: int) -> None:
+    _captures.destroying(int(stream))
+    _own_destroy_by_handle(stream)
 
 
 class _PinnedMemory:

@@ -2,6 +2,9 @@
 
 import gc
 import pickle
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import pairwise
 from types import SimpleNamespace
 
@@ -133,8 +136,14 @@ def test_cupy(pool, cupy):
     harness.check_follows_the_default_pool(pool, cupy.cuda.alloc)
 
 
-def test_cupy_arrays_are_aligned_for_textures_among_other_libraries_blocks(pool, cupy):
+@pytest.mark.parametrize("debug", [False, True])
+@pytest.mark.parametrize("backing", ["paged", "slab", "exact"])
+def test_cupy_arrays_are_aligned_for_textures_among_other_libraries_blocks(pool, cupy, backing, debug):
+    pool = gpualloc.Pool(pool.device, backing=backing, debug=debug)
+    _earlier = [pool.allocate(size) for size in [256, 1024, 256, 512] * 4][::2]  # between them, misaligned holes
+    gpualloc.set_default_pool(pool)
     blocks = [(pool.allocate(256), cupy.cuda.alloc(size)) for size in [1, 256, 512, 700] * 4]
+    assert [pointer.mem.size for _, pointer in blocks] == [512, 512, 512, 1024] * 4
     assert {pointer.ptr % 512 for _, pointer in blocks} == {0}
     ranges = sorted(span for other, ours in blocks for span in [(other.ptr, 256), (ours.ptr, ours.mem.size)])
     assert all(start + size <= following for (start, size), (following, _) in pairwise(ranges))
@@ -292,6 +301,174 @@ def test_cupy_pinned_memory(pool, cupy):
         assert caught.value.status == 2
         cupy.get_default_pinned_memory_pool().free_all_blocks()
         assert pinned.stats().reserved_bytes == 0
+
+
+class Captures:
+    """CuPy's calls to begin and end a capture, on the simulated device. Before each, `interfere` gets its turn."""
+
+    def __init__(self, cupy, pool):
+        self.cupy, self.pool, self.device = cupy, pool, pool.device
+        self.graphs, self.streams, self.destroyed = {}, [], []
+
+    def begin(self, handle, mode=None):
+        self.interfere()
+        self.graphs[handle] = self.device._wrap_stream(handle).capture().__enter__()
+        self.interfere()
+
+    def end(self, handle):
+        self.interfere()
+        self.graphs[handle].__exit__(None, None, None)
+        return self.graphs.pop(handle)
+
+    def destroy(self, handle):
+        self.graphs.pop(handle, None)
+        self.destroyed.append(handle)
+
+    def interfere(self):
+        """Whether the pool has fenced the context, which it must to give back what was just freed."""
+        self.pool.allocate(MIB)
+        self.pool.trim()
+        return self.pool.stats().reserved_bytes == 0
+
+    def stream(self, kind):
+        self.streams.append(self.device.stream())
+        cuda, handle = self.cupy.cuda, self.streams[-1].handle
+        if kind == "per thread":
+            return cuda.Stream.ptds
+        if kind == "from_external":
+            stream = cuda.Stream.__new__(cuda.Stream)
+            vars(stream).update(ptr=handle, device_id=0, _foreign_stream_ref=self.streams[-1])
+        elif kind == "handle":
+            stream = SimpleNamespace(ptr=handle, begin_capture=partial(cuda.runtime.streamBeginCapture, handle))
+            stream.end_capture = partial(cuda.runtime.streamEndCapture, stream=handle)
+        else:
+            stream = getattr(cuda, kind).__new__(getattr(cuda, kind))
+            vars(stream).update(ptr=handle, device_id=0 if kind == "Stream" else -1)
+        return stream
+
+
+@pytest.fixture(params=[False, True], ids=["installed late", "interposed"])
+def captures(request, devices, cupy, monkeypatch):
+    devices[0] = devices[None] = device = gpualloc.SimulatedDevice("1GiB", _watched=request.param)
+    with harness.fresh_default_pool(device) as pool:
+        captures = Captures(cupy, pool)
+        for name, call in {
+            "begin_capture": lambda stream, mode=None: captures.begin(stream.ptr),
+            "end_capture": lambda stream: captures.end(stream.ptr),
+            "finalize_stream": lambda stream: hasattr(stream, "_foreign_stream_ref") or captures.destroy(stream.ptr),
+            "begin_by_handle": captures.begin,
+            "end_by_handle": captures.end,
+            "destroy_by_handle": captures.destroy,
+        }.items():
+            monkeypatch.setattr(f"gpualloc.integrations.cupy._own_{name}", call)
+        yield captures
+
+
+KINDS_OF_STREAM = ["Stream", "ExternalStream", "from_external", "per thread", "handle"]
+late = pytest.mark.parametrize("captures", [False], indirect=True)
+
+
+@pytest.mark.parametrize("kind", KINDS_OF_STREAM)
+def test_cupy_captures_on_a_stream_that_the_pool_has_never_seen(captures, kind):
+    stream = captures.stream(kind)
+    for _ in range(2):
+        stream.begin_capture(mode=1)
+        assert not captures.interfere()
+        stream.end_capture().launch()
+        assert captures.interfere()
+
+
+@late
+def test_cupy_captures_are_announced_before_they_begin(captures, monkeypatch):
+    fenced = []
+    monkeypatch.setattr("gpualloc.integrations.cupy._own_begin_capture", lambda _: fenced.append(captures.interfere()))
+    captures.stream("Stream").begin_capture()
+    assert fenced == [False]
+
+
+@pytest.mark.parametrize("kind", KINDS_OF_STREAM)
+def test_cupy_captures_that_are_refused_or_broken(captures, kind):
+    stream = captures.stream(kind)
+    with pytest.raises(gpualloc.DriverError):
+        captures.cupy.cuda.Stream.null.begin_capture()
+    assert captures.interfere()
+    stream.begin_capture()
+    with pytest.raises(gpualloc.DriverError, match="ILLEGAL_STATE"):
+        stream.begin_capture()
+    with pytest.raises(KeyError):  # it is not the stream that began it
+        captures.stream("Stream").end_capture()
+    assert not captures.interfere()
+    with pytest.raises(gpualloc.DriverError):
+        captures.device.synchronize()
+    with pytest.raises(gpualloc.DriverError, match="INVALIDATED"):
+        stream.end_capture()
+    assert captures.interfere()
+
+
+def test_cupy_capture_that_goes_on_after_a_failure_to_end_it(captures, monkeypatch):
+    stream = captures.stream("Stream")
+    stream.begin_capture()
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr("gpualloc.integrations.cupy._own_end_capture", lambda _: 1 / 0)
+        stream.end_capture()
+    assert not captures.interfere()
+    captures.cupy.cuda.runtime.streamEndCapture(stream.ptr).launch()
+    assert captures.interfere()
+
+
+def test_cupy_captures_that_overlap(captures):
+    first, second = captures.stream("Stream"), captures.stream("handle")
+    first.begin_capture()
+    second.begin_capture()
+    first.end_capture()
+    assert not captures.interfere()
+    second.end_capture()
+    assert captures.interfere()
+
+
+@pytest.mark.parametrize("kind", ["Stream", "ExternalStream", "from_external", "handle"])
+def test_cupy_stream_that_is_dropped_while_it_captures(captures, kind):
+    stream = captures.stream(kind)
+    stream.begin_capture()
+    handle, another_name = stream.ptr, captures.stream("from_external")
+    another_name.ptr = handle
+    del another_name
+    assert not captures.interfere()
+    del stream
+    if kind == "handle":
+        captures.cupy.cuda.runtime.streamDestroy(handle)
+    elif kind != "Stream":
+        captures.destroy(handle)  # by its owner, unseen
+    assert captures.destroyed == [handle]
+    assert captures.interfere()
+
+
+@late
+def test_cupy_thread_that_ends_while_its_own_stream_captures(captures):
+    stream = captures.stream("per thread")
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(stream.begin_capture).result()
+        with pytest.raises(KeyError), pytest.MonkeyPatch.context() as patch:
+            patch.setattr(captures, "graphs", {})
+            stream.end_capture()  # this thread's is another stream
+        assert not captures.interfere()
+        thread.submit(captures.destroy, stream.ptr).result()
+    assert captures.interfere()
+
+
+@late
+def test_cupy_capture_that_another_library_ends(captures):
+    stream = captures.stream("Stream")
+    for _ in range(2):
+        stream.begin_capture()
+        captures.end(stream.ptr)
+    deadline = time.monotonic() + 10
+    while not captures.interfere():
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+    stream.begin_capture()
+    assert not captures.interfere()
+    stream.end_capture()
 
 
 def test_numba(pool):
