@@ -15,7 +15,7 @@ from gpualloc._pools.defaults import locked, on_replacement
 from gpualloc.integrations import _caps, _peers
 
 cdef enum:
-    ALIGNMENT = 512                 # what CuPy's pool gives, and what a texture over an array needs
+    UNIT = 512                      # CuPy's pool rounds sizes to this, and its figures and limit count them so
 
 
 # CuPy's two constructors cost more than the allocation, and its wheels have no .pxd for these types. So their fields
@@ -64,7 +64,7 @@ cdef bint has_known_layout(memory_type, pointer_type) except -1:
 
 
 cdef inline size_t padding(size_t value) noexcept:
-    return -value & (ALIGNMENT - 1)
+    return -value & (UNIT - 1)
 
 
 @cython.final
@@ -152,7 +152,7 @@ cdef class Allocator:
         return account
 
     cdef object wrap(self, Charge owner, int ordinal):
-        cdef intptr_t ptr = <intptr_t>owner.buffer.block.ptr + padding(<size_t>owner.buffer.block.ptr)
+        cdef intptr_t ptr = <intptr_t>owner.buffer.block.ptr
         cdef size_t size = owner.nbytes
         if not self.fills_fields:
             return self.pointer_type(self.memory_type(ptr, size, owner, ordinal), 0)
@@ -169,7 +169,7 @@ cdef class Allocator:
 
     def malloc(self, size):
         cdef size_t nbytes = size
-        if padding(nbytes):         # whole units keep the next block aligned too
+        if padding(nbytes):
             size = <object>nbytes + padding(nbytes)
             nbytes = size
         ordinal = self.current_device()
@@ -189,9 +189,6 @@ cdef class Allocator:
         cdef size_t reserved = reserved_by(<PoolState*>pool.handle)
         try:
             owner.buffer = allocate_buffer(pool, <PyObject*>pool._state, size, stream)
-            if padding(<size_t>owner.buffer.block.ptr):     # it lies behind another library's block
-                owner.buffer.free()
-                owner.buffer = pool.allocate(size + ALIGNMENT, stream)
         except OutOfMemoryError as error:
             raise self.refusal(str(error), size, error.stats.reserved_bytes, error.limit or 0) from error
         if reserved_by(<PoolState*>pool.handle) > reserved:
