@@ -16,7 +16,7 @@ from gpualloc.traces._replay.recommended import (
     recommended_limit,
 )
 from gpualloc.traces._replay.smallest import card_for_search, smallest_limit
-from gpualloc.traces._report.wording import describe_failed_request, describe_misfit, notes_on, summary
+from gpualloc.traces._report.wording import describe_failed_request, describe_misfit, summary
 
 _DOES_NOT_FIT = 1
 
@@ -25,7 +25,7 @@ def main(args: argparse.Namespace) -> int:
     trace = load_trace(args)
     device, reason = _choose_device(args, trace)
     simulated, card_bytes = isinstance(device, SimulatedDevice), mem_info(device).total
-    notes, request = notes_on(trace), trace.failed_request
+    notes, request = list(trace.notes), trace.failed_request
     if request:
         counted = "the smallest limit counts it" if args.smallest else "it is left out here, and --smallest counts it"
         notes.append(f"{describe_failed_request(trace, request)}; {counted}")

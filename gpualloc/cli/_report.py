@@ -9,7 +9,7 @@ from gpualloc import Pool
 from gpualloc.cli._inputs import load_trace, simulated_device
 from gpualloc.cli._terminal import print_line, print_remark, print_table, progress_bar
 from gpualloc.traces._report.findings import Findings
-from gpualloc.traces._report.wording import as_rows, notes_on
+from gpualloc.traces._report.wording import as_rows
 
 _USUAL_PAGE = "report.html"
 
@@ -26,11 +26,11 @@ def main(args: argparse.Namespace) -> int:
         raise ValueError(f"the page would overwrite the trace: give -o another name than {name!r}")
     findings = Findings(trace)
     if args.json:
-        print(json.dumps(findings.as_data() | {"notes": notes_on(trace)}, indent=2))
+        print(json.dumps(findings.as_data() | {"notes": trace.notes}, indent=2))
     else:
         for sentence in findings.sentences:
             (print_line if output else print_remark)(sentence)
-        for note in notes_on(trace):
+        for note in trace.notes:
             print_remark(f"note: {as_rows(note)}")
     if name == "-":
         print(_draw(args, findings).encode("ascii", "xmlcharrefreplace").decode(), end="")  # right in any locale

@@ -123,14 +123,14 @@ def test_the_smallest_limit_can_be_given_back_whatever_card_it_takes(command, no
     assert command(f"replay trace.csv --limit {smallest}", rows)[0] == 0
 
 
-def test_very_many_streams_share_a_few(command, sim):
+def test_each_of_very_many_streams_gets_its_own(command, sim):
     rows = "".join(f"1,0,allocate,0x10,4096,{n:x}0\n1,0,free,0x10,4096,{n + 1:x}0\n" for n in range(1, 1000))
     result = json.loads(command("replay trace.csv --simulate 1GiB --json", HEADER + rows)[1])
     assert (result["operations"], result["peak_live_bytes"]) == (1998, 4096)
-    assert result["notes"] == ["the trace's 1,001 streams share 128 in the replay"]
+    assert result["notes"] == []
     pool, streams = Pool(sim), []
     traces.replay(traces.load("trace.csv"), pool, progress=lambda done: streams.append(sim._counts()["streams"]))
-    assert 100 < streams[0] <= 128
+    assert streams[0] == 1000
     pool.check()
 
 

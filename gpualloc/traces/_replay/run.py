@@ -1,6 +1,5 @@
 """Replays a trace through a pool."""
 
-import itertools
 import time
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, closing
@@ -13,9 +12,6 @@ from gpualloc.traces._trace import Events, Trace
 
 _USUAL_CARD = 80 << 30
 LARGEST_CARD = 16 * _USUAL_CARD
-
-# Every miss looks at every stream. A replay launches no kernels, so streams that share one hold nothing up.
-MOST_STREAMS = 128
 
 
 class Replay(NamedTuple):
@@ -54,9 +50,8 @@ def replay_parts(
     moved_before = pool.stats().pages_moved
     operations, seconds, failed_line, failed_bytes = 0, 0.0, None, None
     with ExitStack() as stack:
-        streams = [stack.enter_context(closing(pool.device.stream())) for _ in trace.streams[1:MOST_STREAMS]]
-        shared = itertools.cycle(stream.__cuda_stream__()[1] for stream in streams)
-        handles = [0, *itertools.islice(shared, len(trace.streams) - 1)]
+        streams = [stack.enter_context(closing(pool.device.stream())) for _ in trace.streams[1:]]
+        handles = [0, *(stream.handle for stream in streams)]
         player = stack.enter_context(closing(Player(pool, trace.slots + 1, handles)))  # a spare for a failed request
         for events in parts:
             start = time.perf_counter()

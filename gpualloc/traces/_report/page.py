@@ -26,7 +26,7 @@ from gpualloc.traces._report.findings import NO_SITE, Findings, Total, totals_by
 from gpualloc.traces._report.flame import draw_flame
 from gpualloc.traces._report.markup import Markup, tag
 from gpualloc.traces._report.roles import ROLES, role_of
-from gpualloc.traces._report.wording import as_rows, as_sentence, describe_misfit, notes_on, summary
+from gpualloc.traces._report.wording import as_rows, as_sentence, describe_misfit, summary
 from gpualloc.traces._trace import Events
 
 _ROWS_SHOWN = 12
@@ -117,7 +117,7 @@ def render_page(findings: Findings, pool: Pool, progress: Progress | None = None
             class_="pair",
         ),
     ]
-    if notes := notes_on(trace):
+    if notes := trace.notes:
         parts += [tag("h2", "Notes on the file"), tag("ul", *(tag("li", as_rows(note)) for note in notes))]
     return _HEAD + "\n".join(parts) + "\n</html>\n"
 

@@ -1,7 +1,7 @@
 """What the command line and the report both say about a replay."""
 
 from gpualloc._base.sizes import format_size
-from gpualloc.traces._replay.run import MOST_STREAMS, Replay
+from gpualloc.traces._replay.run import Replay
 from gpualloc.traces._trace import FailedRequest, Trace
 
 
@@ -13,12 +13,6 @@ def summary(result: Replay) -> list[tuple[str, str]]:
         ("Peak reserved", format_size(reserved) + (f" ({reserved / live:.3f} times live)" if live else "")),
         ("Pages moved", f"{result.pages_moved:,}"),
     ]
-
-
-def notes_on(trace: Trace) -> list[str]:
-    if len(trace.streams) <= MOST_STREAMS:
-        return list(trace.notes)
-    return [*trace.notes, f"the trace's {len(trace.streams):,} streams share {MOST_STREAMS} in the replay"]
 
 
 def describe_misfit(trace: Trace, result: Replay, limit: int | None, card_bytes: int) -> str:
