@@ -37,6 +37,11 @@ from gpualloc.devices.base cimport check_driver
 cdef extern from "<pthread.h>" nogil:
     int pthread_atfork(void (*prepare)() noexcept nogil, void (*parent)() noexcept nogil,
                        void (*child)() noexcept nogil)
+    ctypedef struct pthread_mutex_t:
+        pass
+    int pthread_mutex_init(pthread_mutex_t*, void*)
+    int pthread_mutex_lock(pthread_mutex_t*)
+    int pthread_mutex_unlock(pthread_mutex_t*)
 
 # Three calls changed their arguments in CUDA 13. Each macro takes cydriver's function first.
 cdef extern from * nogil:
@@ -87,6 +92,20 @@ cdef DirectCalls direct
 cdef Driver table
 cdef bint fork_is_watched = False
 cdef bint forked = False            # checked by `enter`, and by each call that may be made without it
+
+# The driver (580) fails cuMemMap with error 999 now and then, when two threads move pages at once. So they take turns.
+# None of these calls waits for a kernel. Making a host page needs no turn, and would keep one for very long.
+cdef pthread_mutex_t paging_turn
+pthread_mutex_init(&paging_turn, NULL)
+
+
+cdef inline int begin_turn() noexcept nogil:
+    return DRIVER_NOT_INITIALIZED if forked else pthread_mutex_lock(&paging_turn)
+
+
+cdef inline int end_turn(int code) noexcept nogil:
+    pthread_mutex_unlock(&paging_turn)
+    return code
 
 
 cdef void note_fork() noexcept nogil:
@@ -239,16 +258,14 @@ cdef int pointer_kind(const Context* context, uintptr_t address, MemoryKind* kin
 
 cdef int address_reserve(const Context* context, size_t nbytes, uintptr_t* address) noexcept nogil:
     cdef cu.CUdeviceptr pointer = 0
-    cdef int code = cu.cuMemAddressReserve(&pointer, nbytes, context.granularity, 0, 0)
+    cdef int code = begin_turn() or end_turn(cu.cuMemAddressReserve(&pointer, nbytes, context.granularity, 0, 0))
     if code == DRIVER_OK:
         address[0] = pointer
     return code
 
 
 cdef int address_free(const Context* context, uintptr_t address, size_t nbytes) noexcept nogil:
-    if forked:
-        return DRIVER_NOT_INITIALIZED
-    return cu.cuMemAddressFree(address, nbytes)
+    return begin_turn() or end_turn(cu.cuMemAddressFree(address, nbytes))
 
 
 cdef unsigned page_features(int ordinal) noexcept nogil:
@@ -273,7 +290,7 @@ cdef int page_create(const Context* context, size_t nbytes, uint64_t* page) noex
     cdef cu.CUmemAllocationProp properties
     cdef cu.CUmemGenericAllocationHandle handle = 0
     page_properties(context, &properties)
-    cdef int code = cu.cuMemCreate(&handle, nbytes, &properties, 0)
+    cdef int code = begin_turn() or end_turn(cu.cuMemCreate(&handle, nbytes, &properties, 0))
     if code == DRIVER_OK:
         page[0] = handle
     return code
@@ -320,19 +337,15 @@ cdef size_t pinnable_bytes(const Context* context) noexcept nogil:
 
 
 cdef int page_release(const Context* context, uint64_t page) noexcept nogil:
-    if forked:
-        return DRIVER_NOT_INITIALIZED
-    return cu.cuMemRelease(page)
+    return begin_turn() or end_turn(cu.cuMemRelease(page))
 
 
 cdef int page_map(const Context* context, uintptr_t address, size_t nbytes, uint64_t page) noexcept nogil:
-    return cu.cuMemMap(address, nbytes, 0, page, 0)
+    return begin_turn() or end_turn(cu.cuMemMap(address, nbytes, 0, page, 0))
 
 
 cdef int page_unmap(const Context* context, uintptr_t address, size_t nbytes) noexcept nogil:
-    if forked:
-        return DRIVER_NOT_INITIALIZED
-    return cu.cuMemUnmap(address, nbytes)
+    return begin_turn() or end_turn(cu.cuMemUnmap(address, nbytes))
 
 
 cdef int set_access(const Context* context, uintptr_t address, size_t nbytes, int ordinal) noexcept nogil:
@@ -345,7 +358,7 @@ cdef int set_access(const Context* context, uintptr_t address, size_t nbytes, in
         host_page_properties(context, &host)
         grant.location = host.location
     grant.flags = cu.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
-    return cu.cuMemSetAccess(address, nbytes, &grant, 1)
+    return begin_turn() or end_turn(cu.cuMemSetAccess(address, nbytes, &grant, 1))
 
 
 cdef int check_askable(const Context* context, void* stream) noexcept nogil:
