@@ -13,7 +13,7 @@ from gpualloc._driver cimport DEVICE_MEMORY, PINNED_MEMORY
 from gpualloc._objects.buffer cimport Buffer, Internals, allocate_buffer, empty_array
 from gpualloc.devices.base cimport BaseDevice
 from gpualloc.devices.current cimport resolve_device
-from gpualloc.engine.api cimport FORKED, IN_FORKED_CHILD, LOST_CONTEXT, PAGED, BlockHandle, PoolState, StackState
+from gpualloc.engine.api cimport FORKED, IN_FORKED_CHILD, LOST_CONTEXT, BlockHandle, PoolState, StackState
 from gpualloc.engine.api cimport has_flag, is_forked, pool_allocate, pool_attach_stream, pool_cap_idle, pool_check
 from gpualloc.engine.api cimport pool_align, pool_detach_stream, pool_free, pool_grant_peer, pool_largest_allocatable
 from gpualloc.engine.api cimport pool_record_stream, pool_reset_peaks, pool_set_slack, pool_shrink_cutoffs
@@ -143,29 +143,30 @@ cdef class Pool:
 
     @property
     def backing(self):
-        return types.BACKINGS[<int>internals_of(self).engine.space.backing]
+        cdef PoolState* engine = internals_of(self).engine
+        return "paged" if engine.backing.has_pages else "exact" if engine.space.is_exact else "slab"
 
     @property
     def limit(self):
         """The most bytes that the pool may reserve, or None. Lowering it trims."""
-        cdef size_t limit = internals_of(self).engine.limit
+        cdef size_t limit = internals_of(self).engine.budget.limit
         return None if limit == SIZE_MAX else limit
 
     @limit.setter
     def limit(self, value):
         cdef PoolInternals internals = internals_of(self)
-        internals.set_budget(&internals.engine.limit, "limit", value, SIZE_MAX)
+        internals.set_budget(&internals.engine.budget.limit, "limit", value, SIZE_MAX)
 
     @property
     def headroom(self):
         """The bytes that the pool leaves free on the card, or None. Raising it trims."""
-        return internals_of(self).engine.headroom or None
+        return internals_of(self).engine.budget.headroom or None
 
     @headroom.setter
     def headroom(self, value):
         cdef PoolInternals internals = internals_of(self)
-        internals.set_budget(&internals.engine.headroom, "headroom", value, 0)
-        cdef bint is_spared = value is None or internals.engine.headroom > 0
+        internals.set_budget(&internals.engine.budget.headroom, "headroom", value, 0)
+        cdef bint is_spared = value is None or internals.engine.budget.headroom > 0
         with nogil:
             pool_spare_end_of_card(internals.engine, is_spared)
 
@@ -185,7 +186,7 @@ cdef class Pool:
     @property
     def spill(self):
         """The bytes of host memory that may back addresses when the card or the limit has no more, or None."""
-        return internals_of(self).engine.spill or None
+        return internals_of(self).engine.away.spill or None
 
     @spill.setter
     def spill(self, value):
@@ -290,7 +291,7 @@ cdef class Pool:
         if peer.context.driver != engine.context.driver:
             raise ValueError(f"memory of {self.device!r} cannot be reached from {peer!r}")
         if engine.kind == DEVICE_MEMORY:    # whole allocations are opened between the contexts, and pages by the pool
-            peer._reach(self.device, engine.space.backing != PAGED)
+            peer._reach(self.device, not engine.backing.has_pages)
         with nogil:
             check_status(pool_grant_peer(engine, &peer.context))
 

@@ -13,6 +13,7 @@ PACKAGE = Path(__file__).parents[1] / "gpualloc"
 # Each may import itself and those before it.
 LAYERS = ["_base", "_driver", "devices", "engine", "_bridge", "_memory", "_pools", "_objects", "_core"]
 LAYERS += ["integrations", "traces", "cli", "__main__"]
+ENGINE_LAYERS = ["runtime", "ledger", "order", "heap", "streams", "backing", "policy", "observe", ""]
 DOOR = "gpualloc.engine.api"
 # A function may import a module of ours only to put off loading one of these.
 OPTIONAL_OR_HEAVY = {"cuda", "cupy", "distributed", "matplotlib", "numba", "pycuda", "rich", "rmm", "torch"}
@@ -109,6 +110,23 @@ def sources():
 
 def test_the_package_keeps_to_its_layers(sources):
     assert faults_in(sources) == []
+
+
+def wrong_ways_in_the_engine(files):
+    """Its files are included, and so import nothing: what counts is where each function that they name is defined."""
+    homes, uses = {}, set()
+    for path, code in files.items():
+        if path.startswith("engine/"):
+            level, code = ENGINE_LAYERS.index("".join(Path(path).parts[1:-1])), TEXT_OR_COMMENT.sub("", code)
+            homes |= dict.fromkeys(re.findall(r"^cdef [^=(\n]*\b(\w+)\(", code, re.MULTILINE), level)
+            uses |= {(path, level, name) for name in re.findall(r"(?<![.\w])(\w+)\(", code)}
+    return [f"{path} calls {name}" for path, level, name in uses if homes.get(name, 0) > level]
+
+
+def test_the_engines_folders_depend_one_way(sources):
+    assert wrong_ways_in_the_engine(sources) == []
+    upwards = {"engine/heap/new.pyx": "cdef void f():\n    pool_trim(pool, 0, NULL)"}
+    assert wrong_ways_in_the_engine(sources | upwards) == ["engine/heap/new.pyx calls pool_trim"]
 
 
 def test_no_import_of_the_package_goes_unread(sources):

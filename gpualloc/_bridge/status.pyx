@@ -9,7 +9,7 @@ from gpualloc.devices.gpu cimport is_real
 from gpualloc.engine.api cimport CONTEXT_LOST, CORRUPTED, DEBUGGING, DRIVER_ERROR, FAULT_BYTES, FORKED, INVALID_ARGUMENT
 from gpualloc.engine.api cimport INVALID_STREAM, OUT_OF_HOST_MEMORY, OUT_OF_MEMORY, WANT_SITES, BlockRecord, Failure
 from gpualloc.engine.api cimport PoolState, Site, Usage, has_flag, last_failure, pool_records, pool_shortage
-from gpualloc.engine.api cimport Space, pool_next_tag, pool_take_fault, pool_usage, registry_pin, registry_unpin
+from gpualloc.engine.api cimport Space, pool_next_tag, pool_take_fault, pool_usage, registry_visit, registry_leave
 
 from gpualloc._base.errors import CorruptionError, DriverError, OutOfMemoryError
 from gpualloc._base.stats import BlockInfo, Stats
@@ -69,7 +69,7 @@ cdef int raise_status(int status) except -1 with gil:
 cdef object error_about_pool(int status, Failure failure):
     cdef char fault[FAULT_BYTES]
     cdef bint has_fault
-    if not registry_pin(failure.pool):
+    if not registry_visit(failure.pool):
         return MemoryError("gpualloc is out of memory") if status == OUT_OF_MEMORY else CorruptionError()
     try:
         if status == OUT_OF_MEMORY:
@@ -78,7 +78,7 @@ cdef object error_about_pool(int status, Failure failure):
             has_fault = pool_take_fault(failure.pool, fault)
         return CorruptionError(fault.decode(errors="replace") if has_fault else "already reported")
     finally:
-        registry_unpin(failure.pool)
+        registry_leave(failure.pool)
 
 
 cdef object shortage_error(PoolState* pool, Failure failure):
@@ -127,7 +127,7 @@ cdef list bytes_by_tag(PoolState* pool):
             pool_usage(pool, <Space*>tag, &usage)
         stats = stats_of(&usage)
         if stats.live_bytes or stats.reserved_bytes:
-            tags.append(((<Space*>tag).name.decode(), stats.live_bytes, stats.reserved_bytes, stats.host_bytes))
+            tags.append(((<Space*>tag).tag.name.decode(), stats.live_bytes, stats.reserved_bytes, stats.host_bytes))
     return tags
 
 

@@ -28,7 +28,7 @@ cdef StreamRef LEGACY = StreamRef.__new__(StreamRef)
 cdef StreamRef ANYWHERE = StreamRef.__new__(StreamRef)
 ANYWHERE.handle = <void*><uintptr_t>ANY_STREAM
 
-# For a library that does not say which streams it uses: memory that has finished, and goes to nobody until it has again.
+# For a library that does not say which streams it uses: memory that has finished, and is kept until it has again.
 any_stream = ANYWHERE
 
 

@@ -11,7 +11,7 @@ from gpualloc._objects.cpython cimport adopt, small_int
 from gpualloc._objects.retry cimport Request, attempt, retry
 from gpualloc._bridge.status cimport check_status
 from gpualloc._bridge.streams cimport resolve_stream
-from gpualloc.engine.api cimport EXACT, OK, PAGED, handle_clear, likely, pool_free
+from gpualloc.engine.api cimport OK, handle_clear, likely, pool_free
 from gpualloc.engine.api cimport pool_record_stream, pool_try_allocate, pool_try_free, stack_free, stack_try_allocate
 from gpualloc.engine.api cimport stack_try_free
 
@@ -303,7 +303,7 @@ cdef class Buffer:
             raise ValueError("this buffer is another process's: pass on the handle that opened it")
         if allocation.internals.stack != NULL:
             raise ValueError("a Stack's buffer cannot be exported: allocate it from the pool")
-        if engine.kind != DEVICE_MEMORY or engine.space.backing != PAGED:
+        if engine.kind != DEVICE_MEMORY or not engine.backing.has_pages:
             raise ValueError("only device memory with the paged backing can be exported; the exact has ipc_handle()")
         if self.block.nbytes == 0:
             raise ValueError("a buffer of no bytes cannot be exported")
@@ -321,7 +321,7 @@ cdef class Buffer:
         cdef BaseDevice device = allocation.internals.device
         cdef char[IPC_HANDLE_BYTES] handle
         cdef Scope scope
-        if allocation.internals.stack != NULL or allocation.internals.engine.space.backing != EXACT:
+        if allocation.internals.stack != NULL or not allocation.internals.engine.space.is_exact:
             raise ValueError("an IPC handle needs an allocation of its own: use a Nursery, or Pool(backing='exact')")
         if allocation.internals.engine.kind != DEVICE_MEMORY:
             raise ValueError(f"only device memory has an IPC handle, and this is {self.pool.kind} memory")

@@ -1,6 +1,6 @@
 # Tags, sleeping, waking and spilling, as Python sees them.
 
-from gpualloc.engine.api cimport INVALID_ARGUMENT, INVALID_STREAM, OK, OUT_OF_MEMORY, PAGED
+from gpualloc.engine.api cimport INVALID_ARGUMENT, INVALID_STREAM, OK, OUT_OF_MEMORY
 from gpualloc.engine.api cimport last_failure, pool_find_tag, pool_set_spill, pool_sleep, pool_wake
 from gpualloc.engine.api cimport Choice, Route, Space, route_close, route_of_this_thread, route_open
 
@@ -26,7 +26,7 @@ cdef Space* space_named(PoolState* pool, name, bint makes) except? NULL:
 cdef Space* find_tag(PoolState* pool, name) except NULL:
     cdef Space* space = space_named(pool, name, False)
     if space == NULL:
-        known = sorted([repr((<Space*><uintptr_t>tag).name.decode()) for tag in tags_of(pool)])
+        known = sorted([repr((<Space*><uintptr_t>tag).tag.name.decode()) for tag in tags_of(pool)])
         raise ValueError(f"the pool has no tag {name!r}: it has {', '.join(known) or 'none'}")
     return space
 
@@ -85,7 +85,7 @@ cdef object open_tag(Internals internals, name):
 
 
 cdef int require_pages(PoolState* pool, str action) except -1:
-    if pool.kind != DEVICE_MEMORY or pool.space.backing != PAGED:
+    if pool.kind != DEVICE_MEMORY or not pool.backing.has_pages:
         raise ValueError(f"only a pool of device memory with the paged backing can {action}")
     return 0
 
@@ -106,9 +106,9 @@ cdef str describe_exported(PoolState* pool):
     parts = []
     for address in [<uintptr_t>&pool.space, *tags_of(pool)]:
         space = <Space*><uintptr_t>address
-        if space.exported_bytes > 0:
-            where = "with no tag" if space.name == NULL else f"of tag {space.name.decode()!r}"
-            parts.append(f"{format_size(space.exported_bytes)} {where}")
+        if space.tag.exported_bytes > 0:
+            where = "with no tag" if space.tag.name == NULL else f"of tag {space.tag.name.decode()!r}"
+            parts.append(f"{format_size(space.tag.exported_bytes)} {where}")
     return ", ".join(parts)
 
 

@@ -4,7 +4,7 @@ from cpython.ref cimport Py_INCREF
 
 from gpualloc._driver cimport DEVICE_MEMORY, PINNED_MEMORY, MemoryKind
 from gpualloc._bridge.streams cimport StreamCache
-from gpualloc.engine.api cimport ALIGNMENT, OUT_OF_HOST_MEMORY, SLAB, Backing, pool_create, pool_release
+from gpualloc.engine.api cimport ALIGNMENT, OUT_OF_HOST_MEMORY, PAGED, SLAB, BackingKind, pool_create, pool_release
 from gpualloc.engine.api cimport pool_set_budget, pool_trim, pools_reap, stack_create, stack_destroy
 
 
@@ -22,7 +22,7 @@ cdef PoolInternals open_pool(device, kind, backing):
             "the paged backing needs device or pinned memory, and a device with virtual memory management for it"
         )
     with nogil:
-        internals.engine = pool_create(&internals.device.context, memory_kind, <Backing>chosen, find_site)
+        internals.engine = pool_create(&internals.device.context, memory_kind, <BackingKind>chosen, find_site)
     if internals.engine == NULL:
         check_status(OUT_OF_HOST_MEMORY)
     internals.streams = StreamCache()

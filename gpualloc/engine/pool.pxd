@@ -70,7 +70,7 @@ cdef inline Block* take_from_heap(PoolState* pool, Space* space, Cache* cache, s
 cdef inline Block* take_cached(PoolState* pool, Space* space, Lane* lane, Cache* cache, size_t size) noexcept nogil:
     """`cache` is the lane's for that space."""
     cdef Block* block = bins_pop(&cache.bins, size) if size < space.bin_limit else NULL
-    if unlikely(block == NULL) and likely(space.backing != EXACT):
+    if unlikely(block == NULL) and likely(not space.is_exact):
         block = take_from_heap(pool, space, cache, size)
     return block if likely(block != NULL) else take_otherwise(pool, space, lane, size)
 
@@ -79,7 +79,7 @@ cdef inline void put_cached(PoolState* pool, Lane* lane, Block* block) noexcept 
     """For a block of the default space, on the card, of `lane`, which has a cache, with no uses."""
     if block.size < pool.space.bin_limit and bins_push(&lane.cache.bins, block, pool.cutoffs.bin_depth):
         return
-    if unlikely(pool.space.backing == EXACT):
+    if unlikely(pool.space.is_exact):
         heap_list_by_size(block)
     heap_release(pool, lane, block)
 

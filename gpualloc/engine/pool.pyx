@@ -1,5 +1,5 @@
 cdef bint could_ever_fit(PoolState* pool, size_t size) noexcept nogil:
-    return is_sane_size(size) and size <= min(pool.limit, pool.capacity) + pool.spill
+    return is_sane_size(size) and size <= most_possible(pool) + pool.away.spill
 
 
 cdef Block* take_otherwise(PoolState* pool, Space* space, Lane* lane, size_t size) noexcept nogil:
@@ -7,7 +7,7 @@ cdef Block* take_otherwise(PoolState* pool, Space* space, Lane* lane, size_t siz
     cdef Lane* own = lane if lane_reuses_in_order(lane) else NULL
     cdef Cache* cache = cache_of(lane, space)
     cdef Block* block
-    if space.backing == EXACT:
+    if space.is_exact:
         block = exact_find(space, size, Requester(own, False), pool.cutoffs.quick_look)
         if block != NULL:
             index_remove(block)
@@ -26,7 +26,7 @@ cdef Block* tightest_in(PoolState* pool, Cache* cache, size_t size) noexcept nog
     cdef int number
     for number in range(size >= SMALL_LIMIT, HEAP_COUNT if size >= SMALL_LIMIT else 1):
         block = tighter(block, index_find(&cache.indexes[number], size, pool.cutoffs.sweep))
-    return block if block == NULL or pool.space.backing != EXACT or block.size == size else NULL
+    return block if block == NULL or not pool.space.is_exact or block.size == size else NULL
 
 
 cdef bint space_has_pending(Space* space) noexcept nogil:
@@ -75,7 +75,7 @@ cdef inline void put_cached_widely(PoolState* pool, Lane* lane, Block* block) no
     cdef Cache* cache = cache_of(lane, space) if not block_is_away(block) else NULL
     if cache == lane.cache:
         put_cached(pool, lane, block)
-    elif cache == NULL or space.backing == EXACT:
+    elif cache == NULL or space.is_exact:
         heap_insert(pool, block)
     elif block.size >= space.bin_limit or not bins_push(&cache.bins, block, pool.cutoffs.bin_depth):
         block.state = FREE
@@ -136,7 +136,7 @@ cdef int spill_or_fail(SlowPath* slow, Space* space, Lane* lane, size_t nbytes, 
     cdef bint could_fit = could_ever_fit(pool, nbytes)
     cdef bint can_reclaim = could_fit and is_quiet(slow, &pool.order.home)
     cdef bint is_allowed = failure.spill == SPILL_ALLOWED and failure.pool == pool and failure.nbytes == nbytes
-    cdef bint spills = pool.spill > 0 and could_fit and (is_allowed or not can_reclaim)
+    cdef bint spills = pool.away.spill > 0 and could_fit and (is_allowed or not can_reclaim)
     cdef int status = OUT_OF_MEMORY
     failure.spill = SPILL_OFF
     if spills:
@@ -145,7 +145,7 @@ cdef int spill_or_fail(SlowPath* slow, Space* space, Lane* lane, size_t nbytes, 
         lane.keepers -= 1
     if status == OUT_OF_MEMORY:
         note_shortage(slow, nbytes, can_reclaim)
-        if pool.spill > 0:
+        if pool.away.spill > 0:
             failure.spill = SPILL_FAILED if spills else SPILL_GOES_ON if pool.host.spilled_bytes else SPILL_POSSIBLE
     return status
 
@@ -154,8 +154,8 @@ cdef int resolve_request(SlowPath* slow, void* stream, uint64_t space_key, Lane*
     cdef int status = lane_resolve(slow, stream, space_key, lane)
     if status != OK or space_key == 0 or lane[0].is_graph:
         return status
-    cdef Space* space = <Space*>table_find(&slow.pool.spaces_by_key, space_key)
-    if space != NULL and space.owners > 0:
+    cdef Space* space = <Space*>table_find(&slow.pool.graphs.spaces_by_key, space_key)
+    if space != NULL and space.ownership.owners > 0:
         lane[0] = lane_in_space(space, lane[0])
         slow.can_wait = False       # a graph may get the range next, and no wait on this stream holds up its replays
     return OK if lane[0] != NULL else OUT_OF_HOST_MEMORY
@@ -194,9 +194,9 @@ cdef int pool_allocate_in_space(PoolState* pool, size_t nbytes, void* stream, ui
         status = pool_obtain(&slow, space, lane, size, &block)
     if status == OUT_OF_MEMORY:
         status = spill_or_fail(&slow, space, lane, nbytes, size, &block)
-        if status == OK and not pool.has_spilled:
-            news, allowed = pool.host.spilled_bytes, pool.spill
-            pool.has_spilled = news > 0
+        if status == OK and not pool.away.has_spilled:
+            news, allowed = pool.host.spilled_bytes, pool.away.spill
+            pool.away.has_spilled = news > 0
     if status == OK:
         block = cut_to_alignment(pool, block, lane) if is_padded else block
         block_hand_out(block, lane, nbytes, out)
@@ -206,7 +206,7 @@ cdef int pool_allocate_in_space(PoolState* pool, size_t nbytes, void* stream, ui
             debug_guard(&slow, block)
     elif status == OUT_OF_MEMORY:
         record_row(pool, ACTION_FAILURE, 0, nbytes, lane.stream, site)
-    cdef SpillWarning warn = pool.warn_of_spill
+    cdef SpillWarning warn = pool.away.warn_of_spill
     pool_leave(&slow)
     if news > 0:
         warn(news, allowed)
@@ -234,10 +234,10 @@ cdef int free_block(SlowPath* slow, Block* block) noexcept nogil:
     cdef size_t idle = surplus(pool.counters.reserved_bytes, pool.counters.live_bytes)
     if sharing_is_due(pool):
         sharing_continue(slow, lane)
-    if idle > pool.idle_limit and slow.can_call and is_quiet(slow, &pool.order.home):
-        trim_to(slow, pool.counters.live_bytes + pool.idle_limit // 2)     # to half, so that it is seldom needed
+    if idle > pool.idling.limit and slow.can_call and is_quiet(slow, &pool.order.home):
+        trim_to(slow, pool.counters.live_bytes + pool.idling.limit // 2)     # to half, so that it is seldom needed
     elif has_flag(pool, OVER_LIMIT) and slow.can_call:
-        trim_finished(slow, pool.limit)
+        trim_finished(slow, pool.budget.limit)
     elif has_flag(pool, CROWDS_CARD) and slow.can_call:
         idle_uncrowd(slow, size)
     return OK

@@ -1,6 +1,6 @@
 cdef Space* private_find(PoolState* pool, uint64_t key) noexcept nogil:
-    cdef Space* space = <Space*>table_find(&pool.spaces_by_key, key)
-    return space if space != NULL and space.owners > 0 else NULL
+    cdef Space* space = <Space*>table_find(&pool.graphs.spaces_by_key, key)
+    return space if space != NULL and space.ownership.owners > 0 else NULL
 
 
 cdef Space* find_and_lock(PoolState* pool, uint64_t key, int** ticket) noexcept nogil:
@@ -20,9 +20,9 @@ cdef int private_hold(PoolState* pool, uint64_t key) noexcept nogil:
     cdef int* ticket = lock_acquire(&pool.lock)
     cdef Space* space = space_with_key(pool, key)
     if space != NULL:
-        space.holders += space.owners == 0
-        space.owners += 1
-        space.is_released = False
+        space.loan.holders += space.ownership.owners == 0
+        space.ownership.owners += 1
+        space.ownership.is_released = False
     lock_release(ticket)
     return OK if space != NULL else OUT_OF_HOST_MEMORY
 
@@ -32,10 +32,10 @@ cdef void private_release(PoolState* pool, uint64_t key) noexcept nogil:
     cdef Space* space = find_and_lock(pool, key, &ticket)
     if space == NULL:
         return
-    space.owners -= 1
-    if space.owners == 0:
-        space.entries, space.lends, space.is_released = 0, False, True
-        space.last_use = lane_stamp(pool, &pool.anywhere)
+    space.ownership.owners -= 1
+    if space.ownership.owners == 0:
+        space.ownership.entries, space.ownership.lends, space.ownership.is_released = 0, False, True
+        space.loan.last_use = lane_stamp(pool, &pool.anywhere)
         space_let_go(pool, space)
     lock_release(ticket)
 
@@ -45,7 +45,7 @@ cdef size_t private_owners(PoolState* pool, uint64_t key) noexcept nogil:
     cdef Space* space = find_and_lock(pool, key, &ticket)
     if space == NULL:
         return 0
-    cdef size_t owners = space.owners
+    cdef size_t owners = space.ownership.owners
     lock_release(ticket)
     return owners
 
@@ -84,9 +84,9 @@ cdef void private_enter(PoolState* pool, uint64_t key, void* stream) noexcept no
     cdef int* ticket
     cdef Space* space = find_and_lock(pool, key, &ticket)
     if space != NULL:
-        if space.entries == 0 and not is_capturing:
+        if space.ownership.entries == 0 and not is_capturing:
             begin_afresh(pool, space)
-        space.entries += 1
+        space.ownership.entries += 1
         lock_release(ticket)
 
 
@@ -94,7 +94,7 @@ cdef void private_leave(PoolState* pool, uint64_t key) noexcept nogil:
     cdef int* ticket
     cdef Space* space = find_and_lock(pool, key, &ticket)
     if space != NULL:
-        space.entries -= space.entries > 0
+        space.ownership.entries -= space.ownership.entries > 0
         lock_release(ticket)
 
 
@@ -153,13 +153,13 @@ cdef void hand_out_counted(PoolState* pool, Block* block, Lane* lane, size_t nby
 
 
 cdef int claim_range(SlowPath* slow, Space* space, Lane* lane, uintptr_t address, size_t nbytes, BlockHandle* below,
-               BlockHandle* out) noexcept nogil:
+                     BlockHandle* out) noexcept nogil:
     cdef PoolState* pool = slow.pool
     cdef Block* block = block_containing(pool, address, below)
     cdef size_t size = rounded(pool, nbytes)
     if space == NULL or block == NULL or not is_sane_size(nbytes) or address % ALIGNMENT != 0:
         return INVALID_ARGUMENT
-    if pool.space.backing == EXACT:
+    if pool.space.is_exact:
         if block.address != address or block.size < nbytes:
             return INVALID_ARGUMENT
         size = block.size           # debug mode has made it longer
@@ -181,7 +181,7 @@ cdef int private_claim(PoolState* pool, uint64_t key, uintptr_t address, size_t 
     handle_clear(out)
     if status == FORKED:
         return status
-    while pool.is_in_transit:
+    while pool.away.is_in_transit:
         slow_path_nap(&slow)
     status = status or lane_resolve(&slow, stream, key, &lane)
     status = status or claim_range(&slow, private_find(pool, key), lane, address, nbytes, below, out)
@@ -193,7 +193,7 @@ cdef void private_set_lending(PoolState* pool, uint64_t key, bint lends) noexcep
     cdef int* ticket
     cdef Space* space = find_and_lock(pool, key, &ticket)
     if space != NULL:
-        space.lends = lends
+        space.ownership.lends = lends
         lock_release(ticket)
 
 
@@ -207,14 +207,14 @@ cdef uint64_t private_borrow(PoolState* pool, size_t nbytes, void* stream, Block
     if status == FORKED:
         return 0
     cdef bint may_borrow = status == OK and is_sane_size(nbytes) and not may_be_capturing(pool, stream)
-    cdef Space* space = pool.space.next if may_borrow and lane_resolve(&slow, stream, 0, &ordinary) == OK else NULL
+    cdef Space* space = pool.space.loan.next if may_borrow and lane_resolve(&slow, stream, 0, &ordinary) == OK else NULL
     if space != NULL:
         ordinary.keepers += 1          # or looking at a space's pending ranges could retire it
     while space != NULL and block == NULL:
-        lane = lane_in_space(space, ordinary) if space.lends and space.lender != NULL else NULL
-        block = take_borrowed(&slow, space.lender, lane, rounded(pool, nbytes)) if lane != NULL else NULL
+        lane = lane_in_space(space, ordinary) if space.ownership.lends and space.loan.lender != NULL else NULL
+        block = take_borrowed(&slow, space.loan.lender, lane, rounded(pool, nbytes)) if lane != NULL else NULL
         key = space.by_key.key if block != NULL else 0
-        space = space.next
+        space = space.loan.next
     if ordinary != NULL:
         ordinary.keepers -= 1
     if block != NULL:

@@ -5,7 +5,7 @@ cdef enum:
     MIB = 1048576
     ALIGNMENT_BITS = 8
     ALIGNMENT = 256
-    SMALL_LIMIT = 1048576           # smaller blocks have bins, and a heap of their own so they pin no large page
+    SMALL_LIMIT = 1048576           # smaller blocks have bins, and a heap of their own so they keep no large page
     NARROW_GAP = 8388608            # a shorter free range is mostly parts of pages that its live neighbours keep
     BIN_COUNT = 4096                # SMALL_LIMIT / ALIGNMENT
     BIN_WORDS = 64
@@ -24,11 +24,10 @@ cdef enum:                          # they keep short blocks off large pages: se
     HUGE_HEAP                       # those whose pages are too large for that; only the paged backing has it
     HEAP_COUNT
 
-cdef enum Backing:                  # where a space's memory comes from
+cdef enum BackingKind:              # as users choose it. The last two share a table
     PAGED
     SLAB
     EXACT
-    BORROWED                        # ranges of another space, which that gets back when this one closes
 
 cdef enum PoolFlag:                 # reasons to leave the fast path; bits of PoolState.flags
     WATCH_CONTEXT = 1               # whole allocations die with their context, so each hit asks whether it lives
@@ -42,7 +41,7 @@ cdef enum PoolFlag:                 # reasons to leave the fast path; bits of Po
     HAS_ROUTES = 256                # a request has to find out its space
     HAS_SPACES = 512                # a freed block may be of another space than the default
     PAGES_AWAY = 1024               # or lie on pages that are not on the card
-    STREAMS_COMPETE = 2048          # or be due to pass to another stream: see order/sharing.pyx
+    STREAMS_COMPETE = 2048          # or be due to pass to another stream: see streams/sharing.pyx
     WIDE_HITS = 3840                # those four, which cost a hit only a function call
     CROWDS_CARD = 4096              # it has part of the card's end, which idle memory may not keep
     MISALIGNED = 8192               # some ranges are from before its rounding was raised
@@ -52,7 +51,7 @@ cdef enum BlockState:
     LIVE
     BINNED
     FREE                            # in an index
-    STRANDED                        # free, but on a page that is away from the card: see backing/away.pxd
+    STRANDED                        # free, but on a page that is away from the card: see backing/away.pyx
     QUARANTINED                     # poisoned by debug mode
     BURIED                          # a freed stack entry beneath a live one
     CLAIMED                         # set apart by a thread that is calling the driver without the lock
@@ -168,7 +167,6 @@ cdef struct Mark:                   # an event, and the last stamp that it cover
     void* event
     uint64_t sequence
 
-
 cdef struct Timeline:               # the events that follow the work of one stream, or of one whole context
     uint64_t recorded               # stamps up to this one have an event, or have finished
     uint64_t finished
@@ -176,12 +174,10 @@ cdef struct Timeline:               # the events that follow the work of one str
     int mark_count
     Mark marks[MARK_COUNT]          # a ring
 
-
 cdef struct Reach:                  # a context whose streams may touch the pool's memory
     Reach* next                     # only ever added to
     Context context
     Timeline events
-
 
 cdef struct Order:                  # the pool's one clock: see order/clock.pxd
     uint64_t clock
@@ -195,7 +191,7 @@ cdef struct Order:                  # the pool's one clock: see order/clock.pxd
 cdef struct Lane:                   # one stream, or one stream's part in a graph
     # Lanes are reused but never freed, and the clock never goes back, so a finished fence may outlive its stream.
     Link by_stream                  # comes first, so it can be cast to its lane
-    Cache* cache                    # for the default space; NULL until it needs one, and while it sleeps
+    Cache* cache                    # for the default space; NULL until it needs one, and while it rests
     uint64_t stamped                # the latest free or use
     size_t blocks                   # live blocks that were allocated on it
     bint frees_inline               # a free can be a hit: it has a cache, and takes back what it frees
@@ -230,31 +226,40 @@ cdef struct Counters:
     size_t pages_moved
     size_t host_bytes
 
+cdef struct Loan:                   # a space that borrows: a graph's, or a private one
+    Space* lender                   # whose ranges. NULL until its first request
+    size_t holders                  # graphs that keep it open, and one more for the owners of a private space
+    uint64_t last_use               # eager work that was queued by then may touch its ranges
+    Space* next                     # the default space heads this list
+    Space* previous
+
+cdef struct Ownership:              # of a private space: see private.pxd
+    size_t owners
+    size_t entries                  # owners that are sending requests to it now
+    bint lends
+    bint is_released                # it has had its last owner
+
+cdef struct Tag:                    # a space with memory of its own
+    char* name
+    size_t exported_bytes           # that other processes have open, counted for each. It cannot sleep meanwhile
+    Counters counters               # its share of the pool's; not kept for the default space
+    Space* next                     # which heads this list
+
 cdef struct Space:                  # memory that shares a fate: the pool's ordinary memory, a tag's, or some graphs'
     Link by_key                     # comes first, so it can be cast to its space. Graphs with one key share a space
-    Backing backing
+    PoolState* pool
+    size_t number                   # of a tag's; 0 for any other
+    bint borrows                    # its ranges are another space's, which gets them back when this one closes
+    bint is_exact                   # each block is a whole allocation, and fits only its own size
     bint reuses_in_order            # device memory: a lane may take back what it freed before that has finished
     size_t rounding                 # sizes are rounded up to a multiple of this + 1
     size_t bin_limit                # smaller blocks use the bins
     Lane* lanes                     # those that are awake, the latest first. A stream's are in the default space
     size_t lane_count
-    size_t holders                  # graphs that keep it open, and one more for the owners of a private space
-    uint64_t last_use               # of one that borrows: eager work that was queued by then may touch its ranges
-    # These four are for a private space: see private.pxd.
-    size_t owners
-    size_t entries                  # owners that are sending requests to it now
-    bint lends
-    bint is_released                # it has had its last owner
-    Table free_by_size              # for the exact backing, whose blocks fit only their own size
-    PoolState* pool
-    size_t number                   # of one with memory of its own; 0 for the default
-    char* name                      # a tag's
-    size_t exported_bytes           # that other processes have open, counted for each. It cannot sleep meanwhile
-    Counters counters               # its share of the pool's; not kept for the default
-    Space* next_backed              # the default heads this list of those with memory of their own
-    Space* lender                   # of one that borrows: whose ranges. NULL until its first request
-    Space* next                     # and this list of those that borrow
-    Space* previous
+    Loan loan
+    Ownership ownership
+    Tag tag
+    Table free_by_size              # for an exact one
     Heap heaps[HEAP_COUNT]
 
 cdef struct Route:                  # sends the requests that it matches to a space: see routes.pxd
@@ -288,7 +293,6 @@ cdef struct Stray:                  # what the driver has refused to take back. 
     Heap* heap                      # that still counts the page as reserved
     size_t page_bytes
 
-
 cdef struct Chores:                 # what is to go back to the driver: see backing/chores.pyx
     Block* oldest_waiting           # a queue of ranges, by the stamps that must finish before they are unmapped
     Block* newest_waiting
@@ -297,7 +301,6 @@ cdef struct Chores:                 # what is to go back to the driver: see back
     size_t releasing_bytes          # of all these, what still counts as reserved
     Stray* strays
     size_t flights                  # threads that are calling the driver without the lock
-
 
 cdef struct Capture:                # one captured graph's hold on its space
     Link by_id                      # comes first, so it can be cast to its capture
@@ -312,14 +315,63 @@ cdef struct Store:                  # nodes of one size, in chunks that never mo
     size_t worn_out                 # nodes that are never used again
     void* chunks
 
-cdef struct Paging:                 # all that policy/costs.pyx remembers, for all the spaces together
+cdef struct Paging:                 # all that backing/costs.pyx remembers, for all the spaces together
     size_t least_large              # the shortest block of the large heap
     size_t least_huge               # and of the huge one; SIZE_MAX while that is closed
     size_t demand                   # the most bytes wanted at once; unlike the peaks, only giving memory back resets it
     size_t moves                    # of pages, since then
     double slack                    # the user's, as a share of the demand; negative if moves are to earn it
 
-cdef struct PoolState:
+cdef struct Budget:                 # see backing/budget.pyx
+    size_t capacity                 # the most that this kind of memory could ever hold
+    size_t available                # the most that the pool could hold when the device was last asked
+    size_t limit
+    size_t headroom
+
+cdef struct Idling:                 # when idle memory goes back with no trim: see policy/idle.pyx
+    size_t limit                    # a free that leaves more than this idle gives memory back
+    bint spares_end_of_card
+    size_t ceiling                  # what could be reserved short of the card's end, when the device was last asked
+    size_t freed_while_crowding
+    bint has_set_aside              # idle ranges wait for their fences, to be released
+
+cdef struct Away:                   # pages that are not on the card: see backing/away.pyx
+    size_t bytes                    # of all the heaps
+    size_t departures               # counts up whenever a page leaves the card, or one that has left is replaced
+    bint is_in_transit              # a thread is moving pages to or from the host, without the lock
+    size_t spill                    # how many bytes may be made on the host when the card is full
+    SpillWarning warn_of_spill
+    bint has_spilled
+
+cdef struct Peaks:                  # of the live bytes. They lack what the counters have seen since `fold_peak`
+    size_t since_reset
+    size_t since_sample
+
+cdef struct Lanes:
+    Table by_stream
+    Lane* spare
+    size_t awake_after_tidy         # how many stayed awake the last time that any could be put to rest
+    uint64_t tidies                 # counts the passes over blocks' uses
+
+cdef struct Graphs:
+    Table captures_by_id
+    Table spaces_by_key
+    Capture* ended                  # atomic: the driver's thread adds to it
+
+cdef struct Debug:                  # see heap/debug.pyx
+    Block* oldest_quarantined
+    Block* newest_quarantined
+    size_t quarantined_bytes
+    void* stream
+    size_t inspectors               # threads that are reading or filling blocks without the lock
+    char fault[FAULT_BYTES]         # what `check` or debug mode found, until it is raised
+
+cdef struct Listing:                # the pool's entry in the registry, under that one's lock
+    PoolState* next
+    size_t holders
+    size_t visitors
+
+cdef struct PoolState:              # what a hit reads comes first
     int flags                       # atomic: read before the lock is taken
     Recorder* recorder
     Counters counters               # of all its spaces together
@@ -330,54 +382,23 @@ cdef struct PoolState:
     Order order
     Lane legacy
     Lane anywhere                   # that of ANY_STREAM
-    Table lanes_by_stream
+    Lanes lanes
     Route* routes                   # the newest first
-
     Context context
     MemoryKind kind
-    size_t capacity                 # the most that this kind of memory could ever hold
-    size_t available                # the most that the pool could hold when the device was last asked
-    size_t limit
-    size_t headroom
-    size_t idle_limit               # a free that leaves more than this idle gives memory back
+    const Backing* backing
+    Budget budget
+    Idling idling
     Chores chores
-
-    size_t spill
-    SpillWarning warn_of_spill
-    bint has_spilled
     HostSupply host
-    size_t away_bytes               # of all its heaps
-    size_t departures               # counts up whenever a page leaves the card, or one that has left is replaced
-    bint is_in_transit              # a thread is moving pages to or from the host, without the lock
-
-    bint spares_end_of_card
-    size_t idle_ceiling             # what it could reserve short of the card's end, when the device was last asked
-    size_t freed_while_crowding
-    size_t peak_since_reset         # these two lack what `counters` has seen since they were last folded in
-    size_t peak_since_sample
-    bint has_set_aside              # idle ranges wait for their fences, to be released
-
+    Away away
+    Peaks peaks
     Store fences
-    uint64_t tidies                 # counts the passes over blocks' uses
-    Lane* spare_lanes
-    size_t lanes_after_tidy         # how many stayed awake the last time that any could be put to sleep
-    Table captures_by_id
-    Table spaces_by_key
-    Capture* ended_captures         # atomic: the driver's thread adds to it
+    Graphs graphs
     StackState* stacks
-
     const char* (*find_site)() noexcept nogil   # may take the GIL
-    Block* oldest_quarantined
-    Block* newest_quarantined
-    size_t quarantined_bytes
-    void* inspection_stream
-    size_t inspectors               # threads that are reading or filling blocks without the lock
-    char fault[FAULT_BYTES]         # what `check` or debug mode found, until it is raised
-
-    PoolState* next                 # these three belong to the registry's lock
-    size_t holders
-    size_t visitors
-
+    Debug debug
+    Listing listing
     Space space                     # the default one. Inline, for a hit's sake
 
 cdef struct LastUser:               # part of a stack's region, and the work that may still touch it
@@ -416,5 +437,26 @@ cdef struct SlowPath:               # one stay on a slow path: the lock is held,
     bint is_thorough                # searches ignore their cutoffs, since the request would otherwise fail
     bint device_is_short            # it was the device, not the limit, that refused to grow
     bint host_is_short              # it had no more to pin
-    bint asks_driver                # rather than believe what it reports as free
+    size_t hidden_room              # bytes that the driver is thought to have, whatever it reports as free
     bint lacks_addresses            # the process had no range of addresses as long as the request
+
+cdef enum Waits:                    # what a request's stream may be made to wait for
+    FOR_NOTHING
+    FOR_STREAMS                     # the events of single streams
+    FOR_CONTEXT                     # and those over the whole context
+
+cdef struct Requester:              # who asks, and so which unfinished fences are no obstacle
+    Lane* lane                      # its own; NULL if it can take only what has finished
+    int waits
+
+cdef struct Backing:                # how memory is got from the driver and given back. Each call may release the lock
+    bint has_pages                  # which can be moved, put to sleep and shared, and which outlive their context
+    # These two set `first` to the start of a run that holds the request. One adds at most `most` new bytes, and does
+    # nothing else; the other may also move or release what is idle.
+    int (*grow)(SlowPath*, Heap*, Lane*, size_t size, Requester, size_t most, Block** first) noexcept nogil
+    int (*assemble)(SlowPath*, Heap*, Lane*, size_t size, Requester, Block** first) noexcept nogil
+    size_t (*probe)(SlowPath*, size_t nbytes) noexcept nogil        # gives the slow path's `hidden_room`
+    int (*trim)(SlowPath*, Heap*, size_t keep) noexcept nogil       # only what is listed as ready
+    int (*give_back)(SlowPath*, Block*) noexcept nogil              # a chore that is due
+    size_t (*releasable_bytes)(PoolState*, Block*) noexcept nogil   # of a free range
+    size_t (*growth_step)(PoolState*) noexcept nogil

@@ -189,13 +189,15 @@ def test_attaching_is_counted(sim):
     pool, stream = Pool(sim), sim.stream()
     handle = c_api.pool_handle(pool)
 
-    def events_of_a_free():
-        block, before = allocate(pool, KIB, stream.handle), sim._counts()["event_record"]
-        free(pool, block)
-        return sim._counts()["event_record"] - before
+    def asks_which_stream():
+        before = sim._counts()["stream_id"]
+        free(pool, allocate(pool, KIB, stream.handle))
+        return sim._counts()["stream_id"] - before
+
+    asks_which_stream()
 
     steps = [c_api.pool_attach_stream] * 2 + [c_api.pool_detach_stream] * 3
-    results = [(step(handle, stream.handle), events_of_a_free()) for step in steps]
+    results = [(step(handle, stream.handle), asks_which_stream()) for step in steps]
     assert results == [(OK, 0), (OK, 0), (OK, 0), (OK, 1), (INVALID_ARGUMENT, 1)]
 
 

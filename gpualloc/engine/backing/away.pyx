@@ -7,15 +7,15 @@
 
 cdef void count_page(PoolState* pool, Page page, int sign) noexcept nogil:
     cdef size_t change = sign * page.size
-    pool.departures += page.place != ON_CARD
+    pool.away.departures += page.place != ON_CARD
     if page.place == ON_CARD:
         page.heap.loose_bytes -= change
     elif page.place != DROPPED:
         pool.counters.host_bytes += change
-        page.heap.space.counters.host_bytes += change
+        page.heap.space.tag.counters.host_bytes += change
     if page_is_away(page):
         page.heap.away_bytes += change
-        pool.away_bytes += change
+        pool.away.bytes += change
 
 
 cdef void away_enter(PoolState* pool, Page page) noexcept nogil:
@@ -23,7 +23,7 @@ cdef void away_enter(PoolState* pool, Page page) noexcept nogil:
     count_page(pool, page, 1)
     count_peak_reserved(page.heap)
     page_note(pool, page)
-    set_flag(pool, PAGES_AWAY, pool.away_bytes > 0)
+    set_flag(pool, PAGES_AWAY, pool.away.bytes > 0)
 
 
 cdef void away_uncount(PoolState* pool, Page page) noexcept nogil:
@@ -73,7 +73,7 @@ cdef bint sort_range(PoolState* pool, Block* block) noexcept nogil:
 
 cdef void away_sort(PoolState* pool) noexcept nogil:
     """It leaves chores."""
-    cdef Heap* heap = first_heap(pool) if pool.flags & PAGES_AWAY and not pool.is_in_transit else NULL
+    cdef Heap* heap = first_heap(pool) if pool.flags & PAGES_AWAY and not pool.away.is_in_transit else NULL
     cdef Block* block
     while heap != NULL:
         while heap.unsorted != NULL:
@@ -84,4 +84,4 @@ cdef void away_sort(PoolState* pool) noexcept nogil:
                 heap_insert(pool, block)
                 return
         heap = next_heap(heap)
-    set_flag(pool, PAGES_AWAY, pool.away_bytes > 0 or pool.is_in_transit)
+    set_flag(pool, PAGES_AWAY, pool.away.bytes > 0 or pool.away.is_in_transit)

@@ -33,7 +33,7 @@ cdef void chores_add(PoolState* pool, Block* block, BlockState state, bint is_in
     The host's memory always does: its frees have waited only for the streams that were named."""
     cdef Chores* chores = &pool.chores
     block.state, block.lane = state, NULL
-    if not is_in_use and (pool.space.reuses_in_order or block.heap.space.backing != PAGED):
+    if not is_in_use and (pool.space.reuses_in_order or not pool.backing.has_pages):
         block.next, chores.due = chores.due, block
         return
     block.freed_at, block.next = lane_stamp(pool, &pool.anywhere), NULL
@@ -124,7 +124,7 @@ cdef int chores_do(SlowPath* slow) noexcept nogil:
         status = stray_give_back(slow, stray)
     while chores.due != NULL and status == OK:
         block, chores.due = chores.due, chores.due.next
-        status = unmap_range(slow, block) if block.heap.space.backing == PAGED else free_slab(slow, block)
+        status = slow.pool.backing.give_back(slow, block)
     return status
 
 

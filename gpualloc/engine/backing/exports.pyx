@@ -15,7 +15,7 @@ cdef int export_begin(PoolState* pool, BlockHandle* handle, Space** space) noexc
     cdef bint is_live = is_held_by(handle, pool)
     if is_live and not block_is_away(block_of(handle)):
         space[0] = block_of(handle).heap.space
-        space[0].exported_bytes += handle.nbytes
+        space[0].tag.exported_bytes += handle.nbytes
     lock_release(ticket)
     return OK if is_live else INVALID_ARGUMENT
 
@@ -41,7 +41,7 @@ cdef void export_end(Space* space, size_t nbytes) noexcept nogil:
     if is_forked(space.pool) or is_exiting():
         return
     cdef int* ticket = lock_acquire(&space.pool.lock)
-    space.exported_bytes -= nbytes
+    space.tag.exported_bytes -= nbytes
     lock_release(ticket)
 
 

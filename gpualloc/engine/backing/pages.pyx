@@ -107,7 +107,7 @@ cdef uint64_t retire_sources(PoolState* pool, Heap* taker, Block* claimed) noexc
         budget_pass(block.heap, taker, block.size)
         chores_add(pool, block, RETIRING, block.lane != NULL)
         pool.counters.pages_moved += 1
-        taker.space.counters.pages_moved += 1
+        taker.space.tag.counters.pages_moved += 1
     return latest
 
 
@@ -169,6 +169,7 @@ cdef int pages_carry_out(SlowPath* slow, Lane* lane, Plan* plan, size_t fresh, s
     cdef Index* index = &cache_of(lane, plan.heap.space).indexes[plan.heap.number] if is_lanes else &plan.heap.ready
     block.state, block.lane, block.freed_at = FREE, lane if is_lanes else NULL, retire_sources(pool, plan.heap, sources)
     count_peak_reserved(plan.heap)
+    order_fence(slow, block.freed_at)   # for the old addresses
     first[0] = block_at(heap_merge_into(pool, index, block), start - plan.below)
     return OK
 
@@ -212,3 +213,7 @@ cdef int pages_release(SlowPath* slow, Heap* heap, size_t keep, Sizes sizes, siz
         status = release_from(slow, block, keep, sizes)
         block = following
     return status or chores_do_all(slow)
+
+
+cdef int pages_trim(SlowPath* slow, Heap* heap, size_t keep) noexcept nogil:
+    return pages_release(slow, heap, keep, Sizes(0, SIZE_MAX), SIZE_MAX) or regions_drop_unused(slow, heap)

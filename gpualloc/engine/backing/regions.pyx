@@ -5,14 +5,10 @@ cdef size_t MOST_BYTES_FORESEEN = <size_t>1 << 40       # a heap that outgrows t
 cdef size_t FIRST_BYTES_OF_TAG = <size_t>1 << 31
 
 
-cdef inline size_t round_up(size_t size, size_t power_of_two) noexcept nogil:
-    return (size + power_of_two - 1) & ~(power_of_two - 1)
-
-
 cdef int regions_add(SlowPath* slow, Heap* heap, size_t size) noexcept nogil:
     """Lists a hole of at least `size`."""
     cdef PoolState* pool = slow.pool
-    cdef size_t wanted = max(size, min(pool.limit, pool.capacity, MOST_BYTES_FORESEEN) * ADDRESSES_PER_BYTE)
+    cdef size_t wanted = max(size, min(most_possible(pool), MOST_BYTES_FORESEEN) * ADDRESSES_PER_BYTE)
     if heap.space.number != 0:      # or two hundred tags would take all the addresses that a process has
         wanted = min(wanted, max(heap.reserved + size, FIRST_BYTES_OF_TAG) * ADDRESSES_PER_BYTE)
     cdef int status = reserve_region(pool, heap, round_up(wanted, pool.context.granularity))
@@ -52,20 +48,17 @@ cdef void regions_list_hole(PoolState* pool, Block* block) noexcept nogil:
 
 
 cdef int regions_drop_unused(SlowPath* slow, Heap* heap) noexcept nogil:
-    cdef Context* context = &slow.pool.context
+    """Releases the lock meanwhile."""
     cdef Region* region = heap.regions
     cdef Region* following
-    cdef int status
     while region != NULL:
         following = region.next
         if region.edge.after == region.edge.before and region.edge.after.state == HOLE:
-            status = driver_status(context.driver.address_free(context, region.base, region.size), "cuMemAddressFree")
-            if status != OK:
-                return status
+            stray_add(slow.pool, Stray(NULL, region.base, 0, region.size, 0, False, NULL, 0))
             index_remove(region.edge.after)
             heap_remove_region(slow.pool, region)
         region = following
-    return OK
+    return chores_do(slow)
 
 
 cdef size_t regions_list_pages(PoolState* pool, Heap* heap, Page* pages) noexcept nogil:

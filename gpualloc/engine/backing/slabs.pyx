@@ -1,7 +1,7 @@
 # The slab and exact backings' memory: whole driver allocations, each a region of its own.
 
-cdef enum:
-    SLAB_STEP = 2097152             # the driver maps in such steps anyway
+cdef size_t SLAB_STEP = 2 * MIB         # the driver maps in such steps anyway
+cdef size_t LEAST_CACHE = 64 * MIB      # idle slabs are let grow to this, or to the demand
 
 
 cdef inline bint is_whole_slab(Block* block) noexcept nogil:
@@ -9,7 +9,7 @@ cdef inline bint is_whole_slab(Block* block) noexcept nogil:
 
 
 cdef size_t slab_size(SlowPath* slow, size_t size) noexcept nogil:
-    return size if slow.pool.space.backing == EXACT else round_up(size, SLAB_STEP)
+    return size if slow.pool.space.is_exact else round_up(size, SLAB_STEP)
 
 
 cdef const char* allocating_call(PoolState* pool) noexcept nogil:
@@ -18,11 +18,11 @@ cdef const char* allocating_call(PoolState* pool) noexcept nogil:
     return <const char*>"cuMemHostAlloc" if pool.kind == PINNED_MEMORY else <const char*>"cuMemAllocManaged"
 
 
-cdef int slabs_grow(SlowPath* slow, Heap* heap, size_t size, Block** first) noexcept nogil:
+cdef int slabs_add(SlowPath* slow, Heap* heap, size_t size, Block** first) noexcept nogil:
     """Lists it as ready."""
     cdef PoolState* pool = slow.pool
     cdef Context* context = &pool.context
-    if pool.counters.reserved_bytes + slab_size(slow, size) <= pool.limit:
+    if pool.counters.reserved_bytes + slab_size(slow, size) <= pool.budget.limit:
         size = slab_size(slow, size)
     cdef int status = budget_allows(slow, size, 0)
     if status != OK:
@@ -80,3 +80,38 @@ cdef int slabs_release(SlowPath* slow, Heap* heap, size_t keep) noexcept nogil:
             chores_add(pool, block, RELEASING, False)
         block = following
     return chores_do(slow)
+
+
+cdef int slabs_grow(SlowPath* slow, Heap* heap, Lane* lane, size_t size, Requester requester, size_t most,
+                    Block** first) noexcept nogil:
+    return slabs_add(slow, heap, size, first) if slab_size(slow, size) <= most else OUT_OF_MEMORY
+
+
+cdef int slabs_assemble(SlowPath* slow, Heap* heap, Lane* lane, size_t size, Requester requester,
+                        Block** first) noexcept nogil:
+    """Slabs that fit nothing would pile up. Freeing one waits for the device, so it is done when that has no work."""
+    cdef PoolState* pool = slow.pool
+    cdef size_t keep = surplus(pool.paging.demand, size) + max(pool.paging.demand, LEAST_CACHE)
+    if not pool.space.is_exact and pool.counters.reserved_bytes > keep and order_is_idle(slow):
+        lanes_gather(slow, NULL)
+        slabs_release(slow, heap, keep)
+    return slabs_add(slow, heap, size, first)
+
+
+cdef size_t whole_slab_bytes(PoolState* pool, Block* block) noexcept nogil:
+    return block.size if is_whole_slab(block) else 0
+
+
+cdef size_t slabs_growth_step(PoolState* pool) noexcept nogil:
+    return SLAB_STEP if pool.kind != PINNED_MEMORY else pool.space.rounding + 1
+
+
+cdef size_t slabs_probe(SlowPath* slow, size_t nbytes) noexcept nogil:
+    """The allocation itself will find out, with one call."""
+    return SIZE_MAX
+
+
+cdef Backing SLABS
+SLABS.grow, SLABS.assemble, SLABS.probe = slabs_grow, slabs_assemble, slabs_probe
+SLABS.trim, SLABS.give_back = slabs_release, free_slab
+SLABS.releasable_bytes, SLABS.growth_step = whole_slab_bytes, slabs_growth_step

@@ -164,3 +164,20 @@ cdef int supply_take_back(SlowPath* slow, Page page) noexcept nogil:
     count_use(&slow.pool.host, page, -1)
     keep_unused(&slow.pool.host, page)
     return OK
+
+
+cdef size_t supply_probe(SlowPath* slow, size_t nbytes) noexcept nogil:
+    """The driver reports too little as free on an integrated GPU, and while its own pool has idle memory. One page of
+    the whole size finds that out at once, where a request's many pages would be made one by one until it refused."""
+    cdef Context* context = &slow.pool.context
+    cdef Stray probe = Stray(NULL, 0, 0, 0, 0, False, NULL, 0)
+    if slow.pool.kind != DEVICE_MEMORY:
+        return 0                    # the request is for more than the host has at all
+    nbytes = round_up(nbytes, context.granularity)
+    cdef size_t size = round_up(nbytes + context.unusable_bytes, context.granularity)
+    flight_begin(slow)
+    cdef int code = context.driver.page_create(context, size, &probe.page)
+    flight_end(slow)
+    if code == DRIVER_OK:
+        stray_give_back(slow, probe)
+    return nbytes if code == DRIVER_OK else 0

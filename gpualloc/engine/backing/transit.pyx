@@ -95,7 +95,8 @@ cdef int transit_start(Transit* transit, Group* group) noexcept nogil:
     """Pages that it leaves in the group are being copied, and `finish` must follow."""
     cdef PoolState* pool = transit.pool
     cdef bint copies = has_copy(group.pages, group.others)
-    cdef int status = transit_swap(pool, group) if transit.is_leaving or not copies else transit_install(pool, group.pages, group.count)
+    cdef bint swaps = transit.is_leaving or not copies
+    cdef int status = transit_swap(pool, group) if swaps else transit_install(pool, group.pages, group.count)
     if status == OK and copies:
         status = transit_copy(transit, group)
         if status == OK:

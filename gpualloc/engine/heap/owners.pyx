@@ -1,4 +1,4 @@
-# Finding the heaps and caches of the spaces that have memory of their own.
+# Finding the heaps, caches and blocks of the spaces that have memory of their own.
 
 
 cdef inline Heap* first_heap(PoolState* pool) noexcept nogil:
@@ -8,7 +8,7 @@ cdef inline Heap* first_heap(PoolState* pool) noexcept nogil:
 cdef inline Heap* next_heap(Heap* heap) noexcept nogil:
     if heap.number + 1 < HEAP_COUNT:
         return heap + 1
-    return &heap.space.next_backed.heaps[0] if heap.space.next_backed != NULL else NULL
+    return &heap.space.tag.next.heaps[0] if heap.space.tag.next != NULL else NULL
 
 
 cdef inline Cache* cache_numbered(Lane* lane, size_t number) noexcept nogil:
@@ -20,3 +20,21 @@ cdef inline Cache* cache_numbered(Lane* lane, size_t number) noexcept nogil:
 
 cdef inline Cache* cache_of(Lane* lane, Space* space) noexcept nogil:
     return cache_numbered(lane, space.number)
+
+
+cdef Block* first_from(Heap* heap, Region* region) noexcept nogil:
+    while region == NULL and next_heap(heap) != NULL:
+        heap = next_heap(heap)
+        region = heap.regions
+    return region.edge.after if region != NULL else NULL
+
+
+cdef Block* first_block(PoolState* pool) noexcept nogil:
+    """These walk every block, under the caller's lock."""
+    return first_from(first_heap(pool), first_heap(pool).regions)
+
+
+cdef Block* following_block(PoolState* pool, Block* block) noexcept nogil:
+    if block.after.state != EDGE:
+        return block.after
+    return first_from(block.heap, (<Region*>block.after).next)

@@ -63,7 +63,7 @@ cdef inline void list_in_cache(PoolState* pool, Cache* cache, Block* block) noex
 
 
 cdef void strand(Block* block) noexcept nogil:
-    """See backing/away.pxd. Among the pending ranges, its state keeps every request off it."""
+    """See backing/away.pyx. Among the pending ranges, its state keeps every request off it."""
     block.state = STRANDED
     if block.lane != NULL or block.uses != NULL:
         index_insert(&heap_holding(block).pending, block)
@@ -79,7 +79,7 @@ cdef void heap_insert(PoolState* pool, Block* block) noexcept nogil:
         strand(block)
         return
     block.state = FREE
-    if block.heap.space.backing == EXACT:
+    if block.heap.space.is_exact:
         heap_list_by_size(block)
     if block.uses == NULL and block.lane == NULL:
         heap_merge_into(pool, &block.heap.ready, block)

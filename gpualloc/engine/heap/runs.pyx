@@ -98,7 +98,7 @@ cdef bint may_have_runs(Heap* heap, size_t size, Requester requester) noexcept n
 cdef Block* run_find(SlowPath* slow, Heap* heap, size_t size, Requester requester) noexcept nogil:
     """The first range of a run that holds `size`. A single range is preferred, since it has fewer fences."""
     cdef size_t sweep = sweep_of(slow), looks = 0, best_size = 0, below, found_size
-    if heap.space.backing == EXACT:
+    if heap.space.is_exact:
         return exact_find(heap.space, size, requester, SIZE_MAX)
     cdef Block* best = find_single(heap, size, requester, sweep)
     if best != NULL or not may_have_runs(heap, size, requester):

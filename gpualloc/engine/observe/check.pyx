@@ -91,7 +91,7 @@ cdef void check_pages(Audit* audit, PoolState* pool, Heap* heap, uintptr_t start
 
 cdef void check_region(Audit* audit, PoolState* pool, Heap* heap, Region* region) noexcept nogil:
     cdef uintptr_t address = region.base, backed_from = region.base
-    cdef bint is_paged = heap.space.backing == PAGED
+    cdef bint is_paged = pool.backing.has_pages
     cdef Block* block = region.edge.after
     while block.state != EDGE and expect(audit, block.address == address, "blocks do not tile their region"):
         check_block(audit, pool, heap, block)
@@ -194,8 +194,9 @@ cdef void check_memory(Audit* audit, PoolState* pool, Space* space) noexcept nog
     for number in range(HEAP_COUNT):
         check_heap(audit, pool, &space.heaps[number])
     if space.number != 0:
-        expect(audit, own.live_bytes == space.counters.live_bytes and own.allocations == live_blocks_of(&space.counters)
-               and own.reserved_bytes == space.counters.reserved_bytes and own.host_bytes == space.counters.host_bytes,
+        kept = space.tag.counters
+        expect(audit, own.live_bytes == kept.live_bytes and own.allocations == live_blocks_of(&kept)
+               and own.reserved_bytes == kept.reserved_bytes and own.host_bytes == kept.host_bytes,
                "a space miscounts its bytes")
     audit.total.live_bytes += own.live_bytes
     audit.total.allocations += own.allocations
@@ -213,7 +214,7 @@ cdef void check_space(Audit* audit, PoolState* pool, Space* space) noexcept nogi
         lane = lane.next
     audit.awake -= lane_count
     expect(audit, lane_count == space.lane_count, "a space miscounts its lanes")
-    expect(audit, space == &pool.space or space.holders > 0, "a space is open that nothing holds")
+    expect(audit, space == &pool.space or space.loan.holders > 0, "a space is open that nothing holds")
 
 
 cdef void check_stack(Audit* audit, StackState* stack) noexcept nogil:
@@ -240,11 +241,11 @@ cdef const char* find_broken(PoolState* pool) noexcept nogil:
     memset(&audit, 0, sizeof(Audit))
     while space != NULL:
         check_space(&audit, pool, space)
-        space = space.next
-    space = pool.space.next_backed
+        space = space.loan.next
+    space = pool.space.tag.next
     while space != NULL:
         check_memory(&audit, pool, space)
-        space = space.next_backed
+        space = space.tag.next
     while lane != NULL:
         check_lane(&audit, lane)
         lane = lane.next_made
@@ -262,7 +263,7 @@ cdef const char* find_broken(PoolState* pool) noexcept nogil:
     expect(&audit, audit.total.allocations == live_blocks_of(&pool.counters), "the live blocks are miscounted")
     expect(&audit, audit.total.reserved_bytes == pool.counters.reserved_bytes, "the reserved bytes are miscounted")
     expect(&audit, audit.total.host_bytes == pool.counters.host_bytes <= pool.host.used_bytes
-           and audit.away_bytes == pool.away_bytes, "the bytes that are away from the card are miscounted")
+           and audit.away_bytes == pool.away.bytes, "the bytes that are away from the card are miscounted")
     return audit.broken
 
 
@@ -275,7 +276,7 @@ cdef int pool_check(PoolState* pool) noexcept nogil:
     cdef const char* broken = find_broken(pool)
     if broken != NULL:
         invariant_broken(pool, broken)
-    cdef int status = CORRUPTED if pool.fault[0] != 0 else OK
+    cdef int status = CORRUPTED if pool.debug.fault[0] != 0 else OK
     slow_path_end(&slow)
     last_failure().pool = pool
     return status
@@ -283,7 +284,7 @@ cdef int pool_check(PoolState* pool) noexcept nogil:
 
 cdef bint pool_take_fault(PoolState* pool, char* text) noexcept nogil:
     cdef int* ticket = lock_acquire(&pool.lock)
-    memcpy(text, pool.fault, FAULT_BYTES)
-    pool.fault[0] = 0
+    memcpy(text, pool.debug.fault, FAULT_BYTES)
+    pool.debug.fault[0] = 0
     lock_release(ticket)
     return text[0] != 0

@@ -2,24 +2,6 @@ cdef inline void* block_stream(Block* block) noexcept nogil:
     return block.lane.stream if block.lane != NULL else NULL
 
 
-cdef Block* first_from(Heap* heap, Region* region) noexcept nogil:
-    while region == NULL and next_heap(heap) != NULL:
-        heap = next_heap(heap)
-        region = heap.regions
-    return region.edge.after if region != NULL else NULL
-
-
-cdef Block* first_block(PoolState* pool) noexcept nogil:
-    """These walk every block, under the caller's lock."""
-    return first_from(first_heap(pool), first_heap(pool).regions)
-
-
-cdef Block* following_block(PoolState* pool, Block* block) noexcept nogil:
-    if block.after.state != EDGE:
-        return block.after
-    return first_from(block.heap, (<Region*>block.after).next)
-
-
 cdef Use use_of(Block* block) noexcept nogil:
     if block.state == LIVE:
         return USE_LIVE
@@ -56,7 +38,7 @@ cdef Pressure pool_pressure(PoolState* pool) noexcept nogil:
         if pools_compete(other, pool):
             ticket = lock_acquire(&other.lock)
             if other == pool:
-                pressure.own_bytes, pressure.ceiling = held_bytes(pool), min(pool.limit, pool.capacity)
+                pressure.own_bytes, pressure.ceiling = held_bytes(pool), most_possible(pool)
             else:
                 pressure.rival_bytes += held_bytes(other)
             lock_release(ticket)
@@ -68,14 +50,14 @@ cdef int pool_reset_peaks(PoolState* pool) noexcept nogil:
     if is_forked(pool):
         return FORKED
     cdef int* ticket = lock_acquire(&pool.lock)
-    cdef Space* space = pool.space.next_backed
+    cdef Space* space = pool.space.tag.next
     fold_peak(pool)
-    pool.peak_since_reset = 0
+    pool.peaks.since_reset = 0
     pool.counters.peak_reserved_bytes = pool.counters.reserved_bytes
     while space != NULL:
-        space.counters.peak_live_bytes = space.counters.live_bytes
-        space.counters.peak_reserved_bytes = space.counters.reserved_bytes
-        space = space.next_backed
+        space.tag.counters.peak_live_bytes = space.tag.counters.live_bytes
+        space.tag.counters.peak_reserved_bytes = space.tag.counters.reserved_bytes
+        space = space.tag.next
     lock_release(ticket)
     return OK
 
@@ -138,14 +120,14 @@ cdef void measure(SlowPath* slow, Space* only, Usage* usage) noexcept nogil:
     cdef Heap* heap = first_heap(pool)
     cdef int number
     survey_poll(slow)
-    if pool.away_bytes > 0:         # so that freed blocks no longer count as on the host
+    if pool.away.bytes > 0:         # so that freed blocks no longer count as on the host
         heaps_settle_pending(pool)
         away_sort(pool)
         chores_do(slow)
     memset(usage, 0, sizeof(Usage))
-    usage.counters = counters_of(pool) if only == NULL else only.counters
-    usage.limit, usage.spill, usage.spilled_bytes = pool.limit, pool.spill, pool.host.spilled_bytes
-    tally_list(usage, only, pool.oldest_quarantined)
+    usage.counters = counters_of(pool) if only == NULL else only.tag.counters
+    usage.limit, usage.spill, usage.spilled_bytes = pool.budget.limit, pool.away.spill, pool.host.spilled_bytes
+    tally_list(usage, only, pool.debug.oldest_quarantined)
     while heap != NULL:
         if only == NULL or heap.space == only:
             usage.idle_bytes += heap.ready.bytes
@@ -155,7 +137,7 @@ cdef void measure(SlowPath* slow, Space* only, Usage* usage) noexcept nogil:
         for number in range(HEAP_COUNT if space != &pool.space else 0):
             tally_index(usage, only, &space.heaps[number].pending)
         tally_lanes(usage, only, space.lanes)
-        space = space.next
+        space = space.loan.next
 
 
 cdef int pool_usage(PoolState* pool, Space* only, Usage* usage) noexcept nogil:
@@ -169,7 +151,7 @@ cdef int pool_usage(PoolState* pool, Space* only, Usage* usage) noexcept nogil:
 
 cdef BlockRecord record_of(Block* block) noexcept nogil:
     cdef BlockRecord record = BlockRecord(block.address, block.size, 0, NULL, NULL, NULL, USE_LIVE, False, 0)
-    record.tag = block.heap.space.name
+    record.tag = block.heap.space.tag.name
     record.stream = block_stream(block)
     record.use = use_of(block)
     record.starts_segment = block.before.state == EDGE or use_of(block.before) == USE_NONE

@@ -1,14 +1,5 @@
 # The fences of a range: its free, and a list of recorded uses. Adding to a list and copying one need reserved nodes.
 
-cdef enum Waits:                    # what a request's stream may be made to wait for
-    FOR_NOTHING
-    FOR_STREAMS                     # the events of single streams
-    FOR_CONTEXT                     # and those over the whole context
-
-cdef struct Requester:              # who asks, and so which unfinished fences are no obstacle
-    Lane* lane                      # its own; NULL if it can take only what has finished
-    int waits
-
 
 cdef void fences_add(PoolState* pool, Fence** fences, Lane* lane, uint64_t sequence) noexcept nogil:
     """In a long list a lane may come to stand twice, which costs a node and changes nothing."""

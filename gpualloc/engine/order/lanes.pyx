@@ -1,112 +1,108 @@
-cdef uint64_t UNKNOWN_STREAM_ID = UINT64_MAX
+# Which lanes are awake. A miss polls only those, and only those have a cache, so that a stream with nothing pending
+# costs no time and little memory, however many there are.
 
 
-cdef Lane* lane_attached_to(PoolState* pool, void* stream) noexcept nogil:
-    cdef Lane* lane = first_lane_of(pool, stream)
-    while lane != NULL and not lane.attached:
-        lane = <Lane*>table_find_next(&lane.by_stream)
-    return lane
-
-
-cdef Lane* lane_with_id(PoolState* pool, void* stream, uint64_t stream_id) noexcept nogil:
-    cdef Lane* lane = first_lane_of(pool, stream)
-    while lane != NULL and lane.stream_id != stream_id:
-        lane = <Lane*>table_find_next(&lane.by_stream)
-    return lane
-
-
-cdef Lane* lane_lookup(PoolState* pool, void* stream) noexcept nogil:
-    cdef Context* context = &pool.context
-    cdef uint64_t stream_id = 0
-    # One that is kept alive cannot have passed its handle to another stream.
-    cdef Lane* lane = &pool.anywhere if <uintptr_t>stream == ANY_STREAM else lane_attached_to(pool, stream)
-    if lane == NULL and context.driver.stream_id(context, stream, &stream_id) == DRIVER_OK:
-        lane = lane_with_id(pool, stream, stream_id)
-    return lane if lane != NULL and lane.cache != NULL else NULL
-
-
-cdef Lane* lane_open_with_id(PoolState* pool, void* stream, uint64_t stream_id) noexcept nogil:
-    cdef Lane* lane = lane_open(&pool.space, pool, stream)
+cdef Lane* lane_open(Space* space, PoolState* pool, void* stream) noexcept nogil:
+    """NULL without host memory."""
+    cdef Lane* lane = pool.lanes.spare
     if lane != NULL:
-        lane.stream_id = stream_id
-        table_add(&pool.lanes_by_stream, &lane.by_stream, <uintptr_t>stream)
+        pool.lanes.spare = lane.next
+    else:
+        lane = <Lane*>calloc(1, sizeof(Lane))
+        if lane == NULL:
+            return NULL
+        lane.pool = pool
+        lane.next_made = pool.legacy.next_made
+        pool.legacy.next_made = lane
+    lane.stream = stream
+    lane.ended_at = 0
+    lane.space = space
+    lane.is_graph = space.borrows
+    lane_wake(lane)
     return lane
 
 
-cdef int stream_status(int code, const char* call) noexcept nogil:
-    if code == DRIVER_INVALID_HANDLE or code == DRIVER_INVALID_CONTEXT:
-        return INVALID_STREAM
-    return driver_status(code, call)
+cdef void lane_wake(Lane* lane) noexcept nogil:
+    if not lane.is_awake:
+        lane.is_awake = True
+        lane.next = lane.space.lanes
+        lane.space.lanes = lane
+        lane.space.lane_count += 1
 
 
-cdef int lane_resolve(SlowPath* slow, void* stream, uint64_t space_key, Lane** found) noexcept nogil:
-    """The lane that work queued on `stream` now belongs to, opened if need be."""
-    cdef Context* context = &slow.pool.context
-    cdef CaptureStatus capture = NOT_CAPTURING
-    if <uintptr_t>stream == ANY_STREAM:
-        found[0] = &slow.pool.anywhere
-        return OK
-    cdef int code = context.driver.stream_capture_status(context, stream, &capture)
-    slow.can_wait = code == DRIVER_OK and capture == NOT_CAPTURING
-    slow.is_captured = capture != NOT_CAPTURING
-    if is_legacy(stream):
-        found[0] = &slow.pool.legacy
-        return OK
-    if code != DRIVER_OK:
-        return stream_status(code, "cuStreamIsCapturing")
-    if capture == NOT_CAPTURING:
-        return resolve_stream(slow, stream, found)
-    if capture == CAPTURING:
-        return resolve_capture(slow, stream, space_key, found)
-    return driver_status(DRIVER_CAPTURE_INVALIDATED, "cuStreamIsCapturing")
+cdef void lane_attach(Lane* lane, int change) noexcept nogil:
+    lane_wake(lane)                 # only lanes that are awake are ever retired
+    lane.attached += change
+    lane.frees_inline = lane.cache != NULL and lane_reuses_in_order(lane) and not lane.is_graph
+    lane.is_known_by_handle = lane.cache != NULL and lane.attached > 0
 
 
-cdef int resolve_stream(SlowPath* slow, void* stream, Lane** found) noexcept nogil:
-    cdef PoolState* pool = slow.pool
-    cdef Context* context = &pool.context
-    cdef uint64_t stream_id
-    cdef int status = stream_status(context.driver.stream_id(context, stream, &stream_id), "cuStreamGetId")
-    if status != OK:
-        return status
-    cdef Lane* lane = lane_with_id(pool, stream, stream_id)
-    if lane == NULL:
-        status = stream_status(context.driver.stream_check_context(context, stream), "cuStreamGetCtx")
-        if status != OK:
-            return status
-        lane = lane_open_with_id(pool, stream, stream_id)
-        if lane == NULL:
-            return OUT_OF_HOST_MEMORY
-    found[0] = lane
-    return OK
+cdef bint lane_equip(Lane* lane) noexcept nogil:
+    """Wakes it and gives it a cache; False without host memory."""
+    if lane.cache == NULL:
+        lane.cache = <Cache*>calloc(1, sizeof(Cache))
+        lane_attach(lane, 0)
+    return lane.cache != NULL
 
 
-cdef int resolve_capture(SlowPath* slow, void* stream, uint64_t space_key, Lane** found) noexcept nogil:
-    cdef Space* space
-    cdef int status = space_of_capture(slow, stream, space_key, &space)
-    if status != OK:
-        return status
-    cdef Lane* lane = space.lanes
-    while lane != NULL and lane.stream != stream:
-        lane = lane.next
-    if lane == NULL:
-        lane = lane_open(space, slow.pool, stream)
-        if lane == NULL:
-            return OUT_OF_HOST_MEMORY
-        lane.stream_id = UNKNOWN_STREAM_ID
-    found[0] = lane
-    return OK
+cdef Cache* lane_equip_for(Lane* lane, Space* space) noexcept nogil:
+    """The same for any space; or NULL."""
+    cdef Cache** caches = lane.other_caches
+    if not lane_equip(lane) or space.number == 0:
+        return lane.cache
+    if lane.other_count < space.number:
+        caches = <Cache**>realloc(caches, space.number * sizeof(Cache*))
+        if caches == NULL:
+            return NULL
+        lane.other_caches = caches
+        while lane.other_count < space.number:
+            caches[lane.other_count] = NULL
+            lane.other_count += 1
+    if caches[space.number - 1] == NULL:
+        caches[space.number - 1] = <Cache*>calloc(1, sizeof(Cache))
+    return caches[space.number - 1]
 
 
-cdef Lane* lane_in_space(Space* space, Lane* ordinary) noexcept nogil:
-    """Its part there; NULL without host memory. The stream's captures get the same lane. A later stream with its handle
-    does not: that is in no order with it."""
-    cdef Lane* lane = space.lanes
+cdef void lane_unequip(Lane* lane) noexcept nogil:
+    """Its caches must be empty."""
+    cdef size_t position
+    for position in range(lane.other_count):
+        free(lane.other_caches[position])
+    free(lane.other_caches)
+    lane.other_caches, lane.other_count = NULL, 0
+    free(lane.cache)
+    lane.cache = NULL
+    lane.frees_inline = lane.is_known_by_handle = False
+
+
+cdef void lane_retire(PoolState* pool, Lane* lane) noexcept nogil:
+    """Makes it a spare. Old fences may still name it, so they must read as finished whichever stream it serves next."""
+    table_remove(&pool.lanes.by_stream, &lane.by_stream)
+    lane.events.finished = lane.events.recorded = order_tick(pool)
+    lane.next = pool.lanes.spare
+    pool.lanes.spare = lane
+
+
+cdef bint lanes_init(PoolState* pool) noexcept nogil:
+    """False without host memory."""
+    pool.order.clock = pool.legacy.attached = 1
+    pool.order.home.context = pool.context
+    pool.legacy.pool = pool.anywhere.pool = pool
+    pool.legacy.space = pool.anywhere.space = &pool.space
+    pool.legacy.next_made = &pool.anywhere
+    pool.anywhere.stream = NULL     # recordings and snapshots show it as the legacy stream
+    lane_wake(&pool.anywhere)
+    return lane_equip(&pool.legacy)
+
+
+cdef void lanes_destroy(SlowPath* slow) noexcept nogil:
+    cdef Lane* lane = &slow.pool.legacy
+    cdef Lane* following
     while lane != NULL:
-        if lane.stream == ordinary.stream and lane.stream_id in (ordinary.stream_id, UNKNOWN_STREAM_ID):
-            break
-        lane = lane.next
-    if lane == NULL:
-        lane = lane_open(space, space.pool, ordinary.stream)
-    if lane != NULL:
-        lane.stream_id = ordinary.stream_id
-    return lane
+        if slow.can_call:
+            timeline_destroy(&lane.events, &slow.pool.context)
+        following = lane.next_made
+        lane_unequip(lane)
+        if lane != &slow.pool.legacy and lane != &slow.pool.anywhere:
+            free(lane)
+        lane = following

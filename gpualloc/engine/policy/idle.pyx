@@ -9,8 +9,8 @@ cdef int pool_sample(PoolState* pool, Sample* sample) noexcept nogil:
         return FORKED
     cdef int* ticket = lock_acquire(&pool.lock)
     fold_peak(pool)
-    sample[0] = Sample(pool.peak_since_sample, pool.counters.live_bytes)
-    pool.peak_since_sample = 0
+    sample[0] = Sample(pool.peaks.since_sample, pool.counters.live_bytes)
+    pool.peaks.since_sample = 0
     lock_release(ticket)
     return OK
 
@@ -28,14 +28,14 @@ cdef int release_share(SlowPath* slow, size_t needed) noexcept nogil:
     cdef PoolState* pool = slow.pool
     cdef size_t demand = pool.paging.demand, reserved = pool.counters.reserved_bytes
     if needed >= demand - demand // WORTH_RELEASING:
-        pool.has_set_aside = False
+        pool.idling.has_set_aside = False
         return OK
     cdef size_t keep = <size_t>(<double>reserved * needed / demand)
     cdef int status = trim_finished(slow, keep)
     if status == OK and pool.counters.reserved_bytes > keep:
-        is_deferred = not pool.has_set_aside and lanes_set_aside(pool, NULL)
+        is_deferred = not pool.idling.has_set_aside and lanes_set_aside(pool, NULL)
         if is_deferred or pool_has_pending(pool):
-            pool.has_set_aside = True
+            pool.idling.has_set_aside = True
             needed = <size_t>(<double>demand * pool.counters.reserved_bytes / reserved)     # the rest follows later
     if status == OK:
         demand_reset(pool, needed)
@@ -47,10 +47,10 @@ cdef int pool_release_unneeded(PoolState* pool, size_t needed, bint is_in_use) n
     cdef int status = slow_path_begin(&slow, pool)
     if status == FORKED:
         return status
-    needed = max(needed, pool.counters.peak_live_bytes, pool.peak_since_sample)
+    needed = max(needed, pool.counters.peak_live_bytes, pool.peaks.since_sample)
     is_in_use |= needed > pool.counters.live_bytes
     if is_in_use:
-        status = status or release_share(&slow, surplus(needed, pool.away_bytes))
+        status = status or release_share(&slow, surplus(needed, pool.away.bytes))
     elif status == OK:
         status = trim_finished(&slow, 0)
         demand_reset(pool, live_on_card(pool))
@@ -64,16 +64,16 @@ cdef void idle_uncrowd(SlowPath* slow, size_t freed) noexcept nogil:
     the end of the card."""
     cdef PoolState* pool = slow.pool
     cdef size_t room
-    pool.freed_while_crowding += freed
-    if pool.freed_while_crowding < SMALLEST_PAGE and live_blocks_of(&pool.counters) > 0:
+    pool.idling.freed_while_crowding += freed
+    if pool.idling.freed_while_crowding < SMALLEST_PAGE and live_blocks_of(&pool.counters) > 0:
         return
-    pool.freed_while_crowding = 0
+    pool.idling.freed_while_crowding = 0
     if budget_room(slow, 0, &room) != OK:       # this also learns whether the card is still that full
         return
-    trim_finished(slow, pool.idle_ceiling)
-    if pool.counters.reserved_bytes <= pool.idle_ceiling or not is_quiet(slow, &pool.order.home):
+    trim_finished(slow, pool.idling.ceiling)
+    if pool.counters.reserved_bytes <= pool.idling.ceiling or not is_quiet(slow, &pool.order.home):
         return
-    cdef size_t worth = min(pool.counters.reserved_bytes - pool.idle_ceiling, WORTH_A_WAIT)
+    cdef size_t worth = min(pool.counters.reserved_bytes - pool.idling.ceiling, WORTH_A_WAIT)
     if pool.counters.reserved_bytes >= live_on_card(pool) + worth and trim_foresee(pool).releasable >= worth:
         lanes_await(slow)
-        trim_finished(slow, pool.idle_ceiling)
+        trim_finished(slow, pool.idling.ceiling)

@@ -1,10 +1,4 @@
 
-cdef size_t growth_step(PoolState* pool) noexcept nogil:
-    if pool.space.backing == PAGED:
-        return pool.context.granularity
-    return SLAB_STEP if pool.kind != PINNED_MEMORY else pool.space.rounding + 1
-
-
 cdef int certain_room(SlowPath* slow, size_t released, size_t* room) noexcept nogil:
     """A pool of host or managed memory may ask for more than is free now, but cannot count on getting it."""
     cdef Context* context = &slow.pool.context
@@ -30,7 +24,8 @@ cdef int pool_largest_allocatable(PoolState* pool, size_t* largest) noexcept nog
     lanes_gather(&slow, NULL)
     cdef Idle idle = trim_foresee(pool)
     status = status or certain_room(&slow, idle.releasable, &room)
-    largest[0] = min(max(idle.longest, room - room % growth_step(pool)), pool.limit, <size_t>1 << (SIZE_BITS - 1))
+    room -= room % pool.backing.growth_step(pool)
+    largest[0] = min(max(idle.longest, room), pool.budget.limit, <size_t>1 << (SIZE_BITS - 1))
     if has_flag(pool, DEBUGGING):
         largest[0] -= min(largest[0], GUARD_BYTES)
     slow_path_end(&slow)

@@ -1,6 +1,5 @@
 # The one slow path of allocation: ever costlier ways to find memory, in order.
 
-cdef size_t LEAST_CACHE = 64 * MIB      # idle slabs are let grow to this, or to the demand
 cdef double PINNED_IN_A_SECOND = 3e9    # bytes, roughly
 cdef double IDLE_DEVICE_LAG = 40e-6     # seconds in which a device with no work passes an event
 
@@ -9,28 +8,9 @@ cdef inline Heap* heap_for(Space* space, size_t size) noexcept nogil:
     return &space.heaps[heap_number_for(space.pool, size)]
 
 
-cdef int grow_within_slack(SlowPath* slow, Heap* heap, Lane* lane, size_t size, Requester requester,
-                           Block** first) noexcept nogil:
-    cdef size_t slack = slack_for(slow.pool, heap)
-    if slow.pool.chores.waiting_bytes > slow.pool.cutoffs.retiring_bytes:   # or moves would use up the addresses
-        slack = SIZE_MAX
-    if slow.pool.space.backing == PAGED:
-        return paging_grow(slow, heap, lane, size, requester, slack, first)
-    return slabs_grow(slow, heap, size, first) if slab_size(slow, size) <= slack else OUT_OF_MEMORY
-
-
-cdef int grow(SlowPath* slow, Heap* heap, Lane* lane, size_t size, Requester requester, Block** first) noexcept nogil:
-    cdef PoolState* pool = slow.pool
-    if pool.space.backing == PAGED:
-        return paging_assemble(slow, heap, lane, size, requester, first)
-    cdef size_t keep = pool.paging.demand - min(size, pool.paging.demand) + max(pool.paging.demand, LEAST_CACHE)
-    # Slabs that fit nothing would pile up. Freeing one waits for the device, so it is done when that has no work.
-    if pool.space.backing == SLAB and pool.counters.reserved_bytes > keep and order_is_idle(slow):
-        lanes_gather(slow, NULL)
-        trim_heap(slow, heap, keep)
-    return slabs_grow(slow, heap, size, first)
-
-
+cdef size_t slack_of(PoolState* pool, Heap* heap) noexcept nogil:
+    """Without bound once more moves would use up the addresses."""
+    return SIZE_MAX if pool.chores.waiting_bytes > pool.cutoffs.retiring_bytes else slack_for(pool, heap)
 
 
 cdef Block* find_run(SlowPath* slow, Heap* heap, size_t size, Requester requester) noexcept nogil:
@@ -75,7 +55,9 @@ cdef int find_with_room(SlowPath* slow, Heap* heap, Lane* lane, size_t size, Blo
     cdef PoolState* pool = slow.pool
     cdef double patience = IDLE_DEVICE_LAG if pool.space.reuses_in_order else size / PINNED_IN_A_SECOND
     first[0] = find_finished(slow, heap, lane, size, requester)
-    cdef int status = OK if first[0] != NULL else grow_within_slack(slow, heap, lane, size, requester, first)
+    if first[0] != NULL:
+        return OK
+    cdef int status = pool.backing.grow(slow, heap, lane, size, requester, slack_of(pool, heap), first)
     if status != OUT_OF_MEMORY:
         return status
     # Others' memory that is about to finish is polled for, but for no longer than getting more would take.
@@ -86,7 +68,7 @@ cdef int find_with_room(SlowPath* slow, Heap* heap, Lane* lane, size_t size, Blo
             return OK
     if patience <= 0 and pool.space.reuses_in_order:
         sharing_note_rivals(slow, lane)
-    return grow(slow, heap, lane, size, requester, first)
+    return pool.backing.assemble(slow, heap, lane, size, requester, first)
 
 
 cdef int find_behind_waits(SlowPath* slow, Heap* heap, Lane* lane, size_t size, Block** first) noexcept nogil:
@@ -96,7 +78,7 @@ cdef int find_behind_waits(SlowPath* slow, Heap* heap, Lane* lane, size_t size, 
     cdef int status = OUT_OF_MEMORY, most = FOR_CONTEXT if slow.pool.order.home.next == NULL else FOR_STREAMS
     while status == OUT_OF_MEMORY and requester.waits <= most:
         first[0] = find_run(slow, heap, size, requester)
-        status = OK if first[0] != NULL else grow(slow, heap, lane, size, requester, first)
+        status = OK if first[0] != NULL else slow.pool.backing.assemble(slow, heap, lane, size, requester, first)
         requester.waits += 1
     return status
 
@@ -158,18 +140,18 @@ cdef int obtain_with_remedies(SlowPath* slow, Heap* heap, Lane* lane, size_t siz
     if status == OUT_OF_MEMORY and slow.device_is_short:
         trim_other_pools(slow)
         status = obtain_at_any_cost(slow, heap, lane, size, found)
-    for number in range(HEAP_COUNT if pool.space.backing != EXACT else 0):
+    for number in range(0 if pool.space.is_exact else HEAP_COUNT):
         other = &heap.space.heaps[number]
         if status == OUT_OF_MEMORY and other != heap and other.reserved > 0:    # it may have a part-used page or slab
             status = obtain(slow, other, lane, size, found)
-    if status == OUT_OF_MEMORY and slow.device_is_short and pool.headroom == 0:
-        slow.asks_driver = True
-        status = obtain_at_any_cost(slow, heap, lane, size, found)
+    if status == OUT_OF_MEMORY and slow.device_is_short and pool.budget.headroom == 0:
+        slow.hidden_room = pool.backing.probe(slow, size)
+        status = obtain_at_any_cost(slow, heap, lane, size, found) if slow.hidden_room > 0 else status
     return status
 
 
 cdef int miss_refill(SlowPath* slow, Space* space, Lane* lane, size_t size, Block** found) noexcept nogil:
-    """Gives an unlisted block of `size` bytes, safe to use on `lane`, which has a cache and is pinned. May release the
+    """Gives an unlisted block of `size` bytes, safe to use on `lane`, which has a cache and a keeper. May release the
     lock."""
     cdef PoolState* pool = slow.pool
     cdef Heap* heap = heap_for(space, size)
@@ -178,6 +160,6 @@ cdef int miss_refill(SlowPath* slow, Space* space, Lane* lane, size_t size, Bloc
         status = obtain_with_remedies(slow, heap, lane, size, found)
     if status != OK:
         demand_refuse(pool, size, status)
-        for number in range(HEAP_COUNT if space.backing == PAGED else 0):   # addresses are reserved before pages
+        for number in range(HEAP_COUNT):    # addresses are reserved before pages
             regions_drop_unused(slow, &space.heaps[number])
     return status

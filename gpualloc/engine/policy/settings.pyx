@@ -25,8 +25,8 @@ cdef int pool_set_spill(PoolState* pool, size_t nbytes, SpillWarning warn) noexc
     if is_forked(pool):
         return FORKED
     cdef int* ticket = lock_acquire(&pool.lock)
-    pool.spill = nbytes
-    pool.warn_of_spill = warn
+    pool.away.spill = nbytes
+    pool.away.warn_of_spill = warn
     lock_release(ticket)
     return OK
 
@@ -36,9 +36,9 @@ cdef void pool_spare_end_of_card(PoolState* pool, bint is_spared) noexcept nogil
     cdef size_t room
     if slow_path_begin(&slow, pool) == FORKED:
         return
-    if is_spared != pool.spares_end_of_card:
-        pool.spares_end_of_card = is_spared
-        pool.idle_ceiling = SIZE_MAX
+    if is_spared != pool.idling.spares_end_of_card:
+        pool.idling.spares_end_of_card = is_spared
+        pool.idling.ceiling = SIZE_MAX
         budget_watch_limit(pool)
         if slow.can_call:
             budget_room(&slow, 0, &room)    # for where the card's end now begins
@@ -46,7 +46,7 @@ cdef void pool_spare_end_of_card(PoolState* pool, bint is_spared) noexcept nogil
 
 
 cdef void pool_align(PoolState* pool, size_t step) noexcept nogil:
-    if is_forked(pool) or pool.space.backing == EXACT:
+    if is_forked(pool) or pool.space.is_exact:
         return
     cdef int* ticket = lock_acquire(&pool.lock)
     cdef Block* block = first_block(pool) if pool.space.rounding < step - 1 else NULL
@@ -59,7 +59,7 @@ cdef void pool_align(PoolState* pool, size_t step) noexcept nogil:
 
 cdef void pool_cap_idle(PoolState* pool, size_t idle_limit) noexcept nogil:
     cdef int* ticket = lock_acquire(&pool.lock)
-    pool.idle_limit = idle_limit
+    pool.idling.limit = idle_limit
     set_flag(pool, CAPS_IDLE, True)
     lock_release(ticket)
 
@@ -76,7 +76,7 @@ cdef int add_peer(SlowPath* slow, const Context* context) noexcept nogil:
     cdef PoolState* pool = slow.pool
     cdef Reach* peer = <Reach*>calloc(1, sizeof(Reach))
     cdef int status = OK if peer != NULL else OUT_OF_HOST_MEMORY
-    cdef Heap* heap = first_heap(pool) if pool.space.backing == PAGED else NULL
+    cdef Heap* heap = first_heap(pool) if pool.backing.has_pages else NULL
     while heap != NULL:
         status = status or regions_grant_peer(slow, heap, context.ordinal)
         heap = next_heap(heap)
@@ -95,7 +95,7 @@ cdef int pool_grant_peer(PoolState* pool, const Context* peer) noexcept nogil:
     cdef int status = slow_path_begin(&slow, pool)
     if status == FORKED:
         return status
-    while pool.is_in_transit or pool.chores.flights > 0:    # those read the peers without the lock
+    while pool.away.is_in_transit or pool.chores.flights > 0:    # those read the peers without the lock
         slow_path_nap(&slow)
     if status == OK and not order_has_peer(pool, peer):
         status = add_peer(&slow, peer)

@@ -112,7 +112,7 @@ cdef int make_room(SlowPath* slow, size_t nbytes) noexcept nogil:
         status = trim_to(slow, 0) or budget_allows(slow, nbytes, 0)
     if status == OUT_OF_MEMORY and slow.device_is_short:
         trim_other_pools(slow)
-        slow.asks_driver = pool.headroom == 0
+        slow.hidden_room = supply_probe(slow, nbytes) if pool.budget.headroom == 0 else 0
         status = budget_allows(slow, nbytes, 0)
     return status
 
@@ -143,9 +143,9 @@ cdef int shed_idle(SlowPath* slow, Journey* journey) noexcept nogil:
     lanes_gather(slow, NULL)
     away_sort(pool)
     while heap != NULL and status == OK:
-        status = trim_heap(slow, heap, 0) if is_chosen(journey.choice, heap) else OK
+        status = pages_trim(slow, heap, 0) if is_chosen(journey.choice, heap) else OK
         heap = next_heap(heap)
-    while pool.is_in_transit or pool.chores.flights > 0 or pool.inspectors > 0 or pool.quarantined_bytes > 0:
+    while pool.away.is_in_transit or pool.chores.flights or pool.debug.inspectors or pool.debug.quarantined_bytes:
         slow_path_nap(slow)
         debug_drain(slow, 0)
     lanes_gather(slow, NULL)        # from here to `seal_off` the lock is held, so the bins stay empty
@@ -155,7 +155,7 @@ cdef int shed_idle(SlowPath* slow, Journey* journey) noexcept nogil:
 
 cdef int refuse_exported(PoolState* pool, Journey* journey) noexcept nogil:
     cdef Heap* heap = first_heap(pool) if journey.goal != ON_CARD else NULL
-    while heap != NULL and not (heap.space.exported_bytes > 0 and is_chosen(journey.choice, heap)):
+    while heap != NULL and not (heap.space.tag.exported_bytes > 0 and is_chosen(journey.choice, heap)):
         heap = next_heap(heap)
     return OK if heap == NULL else INVALID_ARGUMENT
 
@@ -167,7 +167,7 @@ cdef int journey_send(SlowPath* slow, Journey* journey) noexcept nogil:
     cdef int status = shed_idle(slow, journey) or refuse_exported(pool, journey)
     if status != OK:
         return status
-    pool.is_in_transit = True
+    pool.away.is_in_transit = True
     status = journey_plan(slow, journey)
     if status == OK and journey.count > 0:
         if journey.goal != ON_CARD:
@@ -175,7 +175,7 @@ cdef int journey_send(SlowPath* slow, Journey* journey) noexcept nogil:
         if journey.goal == DROPPED:
             forget_guards(pool, journey.choice)
         status = journey_travel(slow, journey)
-    pool.is_in_transit = False
+    pool.away.is_in_transit = False
     journey_relist(pool, journey.choice, False)
     away_sort(pool)
     chores_do(slow)
@@ -202,7 +202,7 @@ cdef int pool_send(PoolState* pool, Choice choice, Place goal, size_t* released)
     status = status or journey_send(&slow, &journey)
     released[0] = before - min(before, reserved_by(pool, choice))
     if status == OUT_OF_MEMORY:
-        note_shortage(&slow, journey.nbytes, goal == ON_CARD and journey.nbytes <= min(pool.limit, pool.capacity))
+        note_shortage(&slow, journey.nbytes, goal == ON_CARD and journey.nbytes <= most_possible(pool))
     slow_path_end(&slow)
     return status
 
@@ -219,11 +219,11 @@ cdef int pool_wake(PoolState* pool, Choice choice) noexcept nogil:
 cdef size_t pool_show_departed(PoolState* pool, void* self,
                                void (*show)(void* self, uintptr_t address, size_t size) noexcept nogil) noexcept nogil:
     if is_forked(pool):
-        return pool.departures
+        return pool.away.departures
     cdef int* ticket = lock_acquire(&pool.lock)
     cdef Choice everything = Choice(NULL, 0)
     cdef Page* pages = <Page*>malloc((list_pages(pool, everything, NULL) + 1) * sizeof(Page))
-    cdef size_t position, departures = pool.departures - (pages == NULL)    # so that the caller asks again
+    cdef size_t position, departures = pool.away.departures - (pages == NULL)    # so that the caller asks again
     for position in range(list_pages(pool, everything, pages) if pages != NULL else 0):
         if pages[position].place != ON_CARD:
             show(self, pages[position].address, pages[position].size)

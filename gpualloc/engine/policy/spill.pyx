@@ -29,7 +29,7 @@ cdef Block* run_through(PoolState* pool, Block* first, Lane* lane, size_t size) 
 
 cdef Block* take_stranded(PoolState* pool, Index* index, Space* space, Lane* lane, size_t size) noexcept nogil:
     """Reuses free spilled ranges. Otherwise each small block would take a page, and so would a graph's temporaries."""
-    cdef Block* block = index_first(index, 0) if not pool.is_in_transit else NULL
+    cdef Block* block = index_first(index, 0) if not pool.away.is_in_transit else NULL
     cdef Block* first = NULL
     while block != NULL and first == NULL:
         if block.state == STRANDED and block.heap.space == space and can_serve(pool, block, lane):
@@ -73,7 +73,7 @@ cdef int spill_assemble(SlowPath* slow, Heap* heap, size_t size, size_t on_card,
     cdef PoolState* pool = slow.pool
     cdef size_t whole = round_up(size, pool.context.granularity), position
     on_card = min(whole, on_card - on_card % pool.context.granularity)
-    if pool.host.spilled_bytes + whole - on_card > pool.spill:
+    if pool.host.spilled_bytes + whole - on_card > pool.away.spill:
         return OUT_OF_MEMORY
     cdef size_t count = cut_pages(NULL, heap, on_card, ON_CARD) + cut_pages(NULL, heap, whole - on_card, SPILLED)
     cdef Page* pages = <Page*>malloc(count * sizeof(Page))
@@ -90,7 +90,7 @@ cdef int spill_assemble(SlowPath* slow, Heap* heap, size_t size, size_t on_card,
 
 
 cdef int spill_obtain(SlowPath* slow, Heap* heap, Lane* lane, size_t size, Block** found) noexcept nogil:
-    """Gives an unlisted block of `size` bytes, safe to use on `lane`, which is pinned. May release the lock."""
+    """Gives an unlisted block of `size` bytes, safe to use on `lane`, which has a keeper. May release the lock."""
     cdef PoolState* pool = slow.pool
     cdef size_t room = 0
     cdef int number
@@ -103,7 +103,7 @@ cdef int spill_obtain(SlowPath* slow, Heap* heap, Lane* lane, size_t size, Block
     if found[0] != NULL:
         return OK
     cdef int status = budget_room(slow, trim_foresee(pool).releasable, &room)
-    if status == OK and pool.host.spilled_bytes + size > pool.spill + room:
+    if status == OK and pool.host.spilled_bytes + size > pool.away.spill + room:
         return OUT_OF_MEMORY        # and the idle pages stay, or the program would map them all again
     status = status or trim_finished(slow, 0) or budget_room(slow, 0, &room)
     status = status or spill_assemble(slow, heap, size, room, found)

@@ -3,13 +3,6 @@ cdef struct Idle:                   # what is free, or can be waited for
     size_t longest                  # the longest range that this thread's requests could have
 
 
-cdef int trim_heap(SlowPath* slow, Heap* heap, size_t keep) noexcept nogil:
-    """Only what is listed as ready."""
-    if heap.space.backing != PAGED:
-        return slabs_release(slow, heap, keep)
-    return pages_release(slow, heap, keep, Sizes(0, SIZE_MAX), SIZE_MAX) or regions_drop_unused(slow, heap)
-
-
 cdef int trim_finished(SlowPath* slow, size_t keep) noexcept nogil:
     cdef Space* space
     cdef int number
@@ -19,8 +12,8 @@ cdef int trim_finished(SlowPath* slow, size_t keep) noexcept nogil:
     for number in reversed(range(HEAP_COUNT)):
         space = &slow.pool.space
         while space != NULL:
-            status = status or trim_heap(slow, &space.heaps[number], keep)
-            space = space.next_backed
+            status = status or slow.pool.backing.trim(slow, &space.heaps[number], keep)
+            space = space.tag.next
     return status
 
 
@@ -36,10 +29,7 @@ cdef Idle trim_foresee(PoolState* pool) noexcept nogil:
         while block != NULL:
             if range_suits(block, Requester(NULL, FOR_CONTEXT)):
                 idle.longest = max(idle.longest, block.size if heap.space == routed else 0)
-                if heap.space.backing == PAGED:
-                    idle.releasable += whole_page_bytes(pool, block)
-                elif is_whole_slab(block):
-                    idle.releasable += block.size
+                idle.releasable += pool.backing.releasable_bytes(pool, block)
             block = cursor_advance(&cursor)
         heap = next_heap(heap)
     return idle
@@ -47,7 +37,7 @@ cdef Idle trim_foresee(PoolState* pool) noexcept nogil:
 
 cdef inline bint has_leftovers(PoolState* pool) noexcept nogil:
     """Anything that a trim may give back, though it does not count as reserved."""
-    return pool.away_bytes > 0 or pool.chores.oldest_waiting != NULL
+    return pool.away.bytes > 0 or pool.chores.oldest_waiting != NULL
 
 
 cdef int trim_to(SlowPath* slow, size_t keep) noexcept nogil:
@@ -66,12 +56,12 @@ cdef int trim_to(SlowPath* slow, size_t keep) noexcept nogil:
 cdef int trim_to_budget(SlowPath* slow) noexcept nogil:
     """Down to the limit and the headroom."""
     cdef PoolState* pool = slow.pool
-    cdef size_t keep = pool.limit, reserved = pool.counters.reserved_bytes, free_bytes = 0, total_bytes
+    cdef size_t keep = pool.budget.limit, reserved = pool.counters.reserved_bytes, free_bytes = 0, total_bytes
     cdef int status = OK
-    if pool.headroom > 0 and pool.kind == DEVICE_MEMORY:
+    if pool.budget.headroom > 0 and pool.kind == DEVICE_MEMORY:
         status = driver_status(pool.context.driver.memory_info(&pool.context, &free_bytes, &total_bytes),
                                "cuMemGetInfo")
-        keep = min(keep, reserved + free_bytes - min(pool.headroom, reserved + free_bytes))
+        keep = min(keep, reserved + free_bytes - min(pool.budget.headroom, reserved + free_bytes))
     if status == OK and reserved > keep:
         status = trim_to(slow, keep)
     if status == OK and pool.counters.reserved_bytes > keep and stacks_give_back(pool):

@@ -29,7 +29,7 @@ cdef void disown_pools() noexcept nogil:
     global pools
     while pools != NULL:
         pools.flags |= IN_FORKED_CHILD
-        pools = pools.next
+        pools = pools.listing.next
     registry_unlock()
 
 
@@ -40,21 +40,21 @@ pthread_atfork(registry_lock, registry_unlock, disown_pools)
 cdef void registry_add(PoolState* pool) noexcept nogil:
     global pools
     registry_lock()
-    pool.holders = 1
-    pool.next = pools
+    pool.listing.holders = 1
+    pool.listing.next = pools
     pools = pool
     registry_unlock()
 
 
 cdef void registry_hold(PoolState* pool, int change) noexcept nogil:
     registry_lock()
-    pool.holders += change
+    pool.listing.holders += change
     registry_unlock()
 
 
 cdef bint registry_is_abandoned(PoolState* pool) noexcept nogil:
     registry_lock()
-    cdef bint is_abandoned = pool.holders == 0
+    cdef bint is_abandoned = pool.listing.holders == 0
     registry_unlock()
     return is_abandoned
 
@@ -62,22 +62,22 @@ cdef bint registry_is_abandoned(PoolState* pool) noexcept nogil:
 cdef PoolState** link_to(PoolState* pool) noexcept nogil:
     cdef PoolState** link = &pools
     while link[0] != NULL and link[0] != pool:
-        link = &link[0].next
+        link = &link[0].listing.next
     return link
 
 
-cdef bint registry_pin(PoolState* pool) noexcept nogil:
+cdef bint registry_visit(PoolState* pool) noexcept nogil:
     registry_lock()
     cdef bint exists = link_to(pool)[0] != NULL
     if exists:
-        pool.visitors += 1
+        pool.listing.visitors += 1
     registry_unlock()
     return exists
 
 
-cdef void registry_unpin(PoolState* pool) noexcept nogil:
+cdef void registry_leave(PoolState* pool) noexcept nogil:
     registry_lock()
-    pool.visitors -= 1
+    pool.listing.visitors -= 1
     registry_unlock()
 
 
@@ -85,10 +85,10 @@ cdef PoolState* registry_next(PoolState* pool) noexcept nogil:
     registry_lock()
     cdef PoolState* following = pools
     if pool != NULL:
-        following = pool.next
-        pool.visitors -= 1
+        following = pool.listing.next
+        pool.listing.visitors -= 1
     if following != NULL:
-        following.visitors += 1
+        following.listing.visitors += 1
     registry_unlock()
     return following
 
@@ -96,10 +96,10 @@ cdef PoolState* registry_next(PoolState* pool) noexcept nogil:
 cdef bint registry_remove(PoolState* pool) noexcept nogil:
     """True only if the caller's pin was the last."""
     registry_lock()
-    cdef bint is_last = pool.visitors == 1
+    cdef bint is_last = pool.listing.visitors == 1
     if is_last:
-        link_to(pool)[0] = pool.next
+        link_to(pool)[0] = pool.listing.next
     else:
-        pool.visitors -= 1
+        pool.listing.visitors -= 1
     registry_unlock()
     return is_last

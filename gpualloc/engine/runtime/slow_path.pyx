@@ -7,7 +7,7 @@ cdef inline size_t sweep_of(SlowPath* slow) noexcept nogil:
 
 
 cdef inline void slow_path_unlock(SlowPath* slow) noexcept nogil:
-    """Before anything that blocks. Whatever the caller has not detached or pinned may change."""
+    """Before anything that blocks. Whatever the caller has not detached or set apart may change."""
     lock_release(slow.ticket)
 
 
@@ -20,30 +20,6 @@ cdef inline void slow_path_nap(SlowPath* slow) noexcept nogil:
     slow_path_unlock(slow)
     usleep(100)
     slow_path_relock(slow)
-
-
-cdef int slow_path_begin(SlowPath* slow, PoolState* pool) noexcept nogil:
-    """Unless it gives FORKED, the lock is held afterwards and `slow_path_end` is due, even if the driver cannot be
-    called."""
-    if is_forked(pool):
-        return FORKED
-    cdef Context* context = &pool.context
-    cdef int status = CONTEXT_LOST
-    memset(slow, 0, sizeof(SlowPath))
-    if not has_flag(pool, LOST_CONTEXT) and context.driver.is_alive(context):
-        status = driver_status(context.driver.enter(context, &slow.scope), "cuCtxPushCurrent")
-    slow.pool, slow.can_call, slow.may_fence = pool, status == OK, True
-    slow_path_relock(slow)
-    if status == CONTEXT_LOST and not has_flag(pool, LOST_CONTEXT):
-        set_flag(pool, LOST_CONTEXT, True)
-        order_forget(pool)
-    return status
-
-
-cdef void slow_path_end(SlowPath* slow) noexcept nogil:
-    slow_path_unlock(slow)
-    if slow.can_call:
-        slow.pool.context.driver.leave(&slow.pool.context, &slow.scope)
 
 
 cdef double seconds_now() noexcept nogil:
@@ -65,6 +41,6 @@ cdef double slow_path_pause(SlowPath* slow) noexcept nogil:
 
 cdef int invariant_broken(PoolState* pool, const char* what) noexcept nogil:
     """Gives CORRUPTED, with a fault to take."""
-    snprintf(pool.fault, FAULT_BYTES, "broken invariant: %s", what)
+    snprintf(pool.debug.fault, FAULT_BYTES, "broken invariant: %s", what)
     last_failure().pool = pool
     return CORRUPTED

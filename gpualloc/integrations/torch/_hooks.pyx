@@ -30,7 +30,7 @@ from gpualloc._memory.shared_pages cimport offer_block
 from gpualloc._objects.retry cimport Request, attempt, retry
 from gpualloc.devices.base cimport BaseDevice
 from gpualloc.devices.watch cimport watch_capture_begins, watch_capture_ended
-from gpualloc.engine.api cimport IN_FORKED_CHILD, INVALID_ARGUMENT, LOST_CONTEXT, OK, PAGED, BlockHandle, BlockRecord
+from gpualloc.engine.api cimport IN_FORKED_CHILD, INVALID_ARGUMENT, LOST_CONTEXT, OK, BlockHandle, BlockRecord
 from gpualloc.engine.api cimport Counters, PoolState, allocation_of, atomic_load, atomic_store, has_flag, pool_allocate
 from gpualloc.engine.api cimport pool_attach_stream, pool_collect_returns, pool_counters, pool_free, pool_record_stream
 from gpualloc.engine.api cimport pool_records, pool_reset_peaks, pool_trim, private_borrow, private_claim

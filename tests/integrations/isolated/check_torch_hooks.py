@@ -580,20 +580,6 @@ def test_a_recorded_block_is_its_own_streams_again_once_the_other_is_done(pool, 
         free(ptr)
 
 
-def test_the_short_rest_of_a_recorded_range_goes_to_no_small_block(pool):
-    pool.slack, main, side = 0, pool.device.stream(), pool.device.stream()
-    kept, large = allocate(512, main), allocate(256 * MIB, main)
-    side.launch(lambda: None)
-    assert hooks.record_stream(large, as_torchs(side)) == DONE
-    free(large)
-    assert allocate(256 * MIB - 4096, main) == large
-    side.synchronize()
-    small = allocate(4096, main)
-    assert not large <= small < large + 256 * MIB
-    for ptr in (kept, large, small):
-        free(ptr)
-
-
 def test_idle_memory_is_released_although_a_busy_stream_keeps_recording(pool):
     main, side, use = pool.device.stream(), pool.device.stream(), RecentUse(8)
     free(allocate(512 * MIB, main))

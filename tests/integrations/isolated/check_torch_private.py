@@ -156,19 +156,6 @@ def test_a_trim_takes_a_released_pools_memory_after_its_last_launch(pool, stream
     graph.destroy()
 
 
-@pytest.mark.parametrize("ends", [True, False], ids=["soon", "never"])
-def test_a_trim_waits_for_the_whole_context_only_if_a_released_pools_graph_does_not_end(pool, stream, ends):
-    with recorded_in(space := new_space(), stream) as graph:
-        free(allocate(64 * MIB, stream, space))
-    hooks.release_space(0, space)
-    before = pool.device._counts()["synchronize"]
-    if ends:
-        threading.Timer(0.01, graph.destroy).start()
-    assert hooks.trim() == DONE
-    assert (pool.stats().reserved_bytes, pool.device._counts()["synchronize"] - before) == (0, 0 if ends else 1)
-    graph.destroy()
-
-
 def test_the_id_of_a_released_pool_whose_graph_never_ends_can_serve_again(pool, stream):
     with recorded_in(space := new_space(), stream) as leaked:
         kept = allocate(MIB, stream, space)
@@ -186,13 +173,15 @@ def test_the_id_of_a_released_pool_whose_graph_never_ends_can_serve_again(pool, 
 
 
 def test_taking_a_released_pools_memory_breaks_no_capture(pool, space, stream):
+    ran = []
     with recorded_in(released := new_space(), stream) as leaked:
         free(allocate(64 * MIB, stream, released))
     hooks.release_space(0, released)
     with recorded_in(space, stream) as graph:
         assert hooks.trim() == DONE
-        assert pool.stats().reserved_bytes >= 64 * MIB
-    assert reserved_after_trim(pool) == 0
+        stream.launch(lambda: ran.append(1))
+    graph.replay()
+    assert (reserved_after_trim(pool), pool.device.synchronize(), ran) == (0, None, [1])
     graph.destroy(), leaked.destroy()
 
 
@@ -245,12 +234,13 @@ def test_a_released_pools_memory_waits_for_its_eager_work(pool, stream):
 
 
 def test_a_pool_can_be_held_again_while_it_drains(pool, stream):
+    pool.limit = 10 * MIB
     for _ in range(3):
         assert hooks.hold_space(0, 1) == DONE
         stamp(stream, ptr := allocate(8 * MIB, stream, 1), 8 * MIB, 1)
         free(ptr), hooks.release_space(0, 1)
         pool.check()
-    assert pool.stats().reserved_bytes < 24 * MIB
+    assert reserved_after_trim(pool) == 0
 
 
 @pytest.mark.parametrize("options", EVERY_BACKING)

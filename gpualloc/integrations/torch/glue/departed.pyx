@@ -16,7 +16,7 @@ cdef size_t overlap(Segments* segments, uintptr_t start, size_t nbytes) noexcept
 
 
 cdef inline bint has_new_departures(Source* source) noexcept nogil:
-    return glimpse(&(<PoolState*>source.handle).departures) != glimpse(&source.seen_departures)
+    return glimpse(&(<PoolState*>source.handle).away.departures) != glimpse(&source.seen_departures)
 
 
 cdef inline void notice_departures(Ledger* ledger, Source* source) noexcept nogil:

@@ -26,7 +26,7 @@ cdef public Outcome ga_torch_share(void* ptr, char* handle, size_t* length, ptrd
     cdef PoolState* pool = <PoolState*>entry.source.handle
     with gil:
         try:
-            if pool.space.backing == PAGED:
+            if pool.backing.has_pages:
                 made, offset[0] = lending.publish(offer_block(pool, entry.block)), 0
             else:
                 made, offset[0] = legacy_handle(&entry)

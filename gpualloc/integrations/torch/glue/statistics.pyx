@@ -47,7 +47,7 @@ cdef size_t spare_bytes(PoolState* pool, const Counters* counters) noexcept nogi
     """What the pool has on the card besides live blocks. Its counters can tell only while those are all there."""
     cdef PoolUsage usage
     cdef size_t spare = counters.reserved_bytes - min(counters.reserved_bytes, counters.live_bytes)
-    if glimpse(&pool.away_bytes) != 0 and pool_usage(pool, NULL, &usage) == OK:
+    if glimpse(&pool.away.bytes) != 0 and pool_usage(pool, NULL, &usage) == OK:
         return max(spare, usage.idle_bytes + usage.pending_bytes + usage.graph_bytes)
     return spare
 

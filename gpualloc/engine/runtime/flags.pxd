@@ -1,4 +1,4 @@
-# The way into and out of every slow path: taking the lock, making the context current, and undoing both.
+# A pool's flags, which send a call off the fast path.
 
 
 cdef inline bint has_flag(PoolState* pool, int flags) noexcept nogil:

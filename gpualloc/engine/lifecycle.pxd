@@ -2,7 +2,7 @@
 
 ctypedef const char* (*SiteFinder)() noexcept nogil
 
-cdef PoolState* pool_create(const Context* context, MemoryKind kind, Backing backing,
+cdef PoolState* pool_create(const Context* context, MemoryKind kind, BackingKind backing,
                             SiteFinder find_site) noexcept nogil
 # Drops a hold. A pool that nobody holds ends once no graph or pending work needs its memory, now or at a later reap.
 cdef void pool_release(PoolState* pool) noexcept nogil

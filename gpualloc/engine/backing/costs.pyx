@@ -24,7 +24,7 @@ cdef size_t TINY_HEAP = 16 * MIB            # not worth a driver call to save
 
 
 cdef inline size_t bound_of(PoolState* pool) noexcept nogil:
-    return min(pool.limit, pool.available)
+    return min(pool.budget.limit, pool.budget.available)
 
 
 cdef inline size_t in_granules(PoolState* pool, size_t size) noexcept nogil:
@@ -33,7 +33,7 @@ cdef inline size_t in_granules(PoolState* pool, size_t size) noexcept nogil:
 
 cdef size_t largest_page_of(PoolState* pool, int heap_number) noexcept nogil:
     """That the heap may make, or take from another."""
-    cdef size_t bound = min(pool.limit, pool.capacity)
+    cdef size_t bound = most_possible(pool)
     if heap_number == HUGE_HEAP:
         return in_granules(pool, min(bound // HUGE_PAGES_IN_BOUND, HUGE_PAGE))
     return in_granules(pool, min(bound // LARGE_PAGES_IN_BOUND, LARGE_PAGE) if heap_number != SMALL_HEAP else 0)
@@ -57,7 +57,7 @@ cdef Heap* heap_to_grow(PoolState* pool, Heap* heap, size_t size) noexcept nogil
 cdef void heaps_divide(PoolState* pool) noexcept nogil:
     """For a new pool, or a new limit. A block that is far shorter than a page keeps to the medium heap, where the
     rest of its page is filled by its like."""
-    cdef bint is_paged = pool.space.backing == PAGED
+    cdef bint is_paged = pool.backing.has_pages
     cdef size_t half_page = largest_page_of(pool, LARGE_HEAP) // 2 if is_paged else 0
     pool.paging.least_large = max(min(half_page, LARGE_PAGE // 4), <size_t>SMALL_LIMIT)
     pool.paging.least_huge = LARGE_PAGE if is_paged else SIZE_MAX
@@ -67,16 +67,17 @@ cdef size_t slack_for(PoolState* pool, Heap* heap) noexcept nogil:
     """The bytes by which `heap` may grow rather than move a page."""
     cdef Paging* paging = &pool.paging
     cdef double share = paging.slack
-    if share < 0 and pool.kind == PINNED_MEMORY and pool.space.backing == PAGED:
+    if share < 0 and pool.kind == PINNED_MEMORY and pool.backing.has_pages:
         share = SLACK_ON_HOST
     elif share < 0:
-        share = SLACK_UNDER_LIMIT if pool.limit < pool.available else SLACK_ON_CARD
+        share = SLACK_UNDER_LIMIT if pool.budget.limit < pool.budget.available else SLACK_ON_CARD
         share *= min(paging.moves / MOVES_FOR_ALL_SLACK, 1.0) ** 2     # the first are any program's warm-up
     cdef size_t reserved = pool.counters.reserved_bytes
-    cdef size_t room = surplus(paging.demand + <size_t>min(share * paging.demand, <double>pool.capacity), reserved)
+    cdef size_t slack = <size_t>min(share * paging.demand, <double>pool.budget.capacity)
+    cdef size_t room = surplus(paging.demand + slack, reserved)
     if heap.number == SMALL_HEAP:
         room = max(room, surplus(TINY_HEAP, heap.reserved))
-    return min(room, surplus(pool.limit, reserved), budget_short_of_end(pool))
+    return min(room, surplus(pool.budget.limit, reserved), budget_short_of_end(pool))
 
 
 cdef inline void demand_note(PoolState* pool, size_t size) noexcept nogil:

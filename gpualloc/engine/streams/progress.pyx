@@ -5,7 +5,7 @@ cdef double CAPTURE_PATIENCE = 1    # seconds that a request which would fail wa
 
 cdef inline void lanes_tidy(SlowPath* slow) noexcept nogil:
     """Without this, a program that never misses would keep a lane awake for every stream that it has had."""
-    if slow.pool.space.lane_count > 2 * slow.pool.lanes_after_tidy + slow.pool.cutoffs.unused_lanes:
+    if slow.pool.space.lane_count > 2 * slow.pool.lanes.awake_after_tidy + slow.pool.cutoffs.unused_lanes:
         lanes_gather(slow, NULL)
 
 
@@ -109,3 +109,33 @@ cdef int lanes_await(SlowPath* slow) noexcept nogil:
         slow_path_nap(slow)
         order_fence(slow, latest)
     return order_await(slow, latest)
+
+
+cdef void lanes_put_to_rest(PoolState* pool, Lane* spared) noexcept nogil:
+    """Right after they have been settled. Those that woke last stay as they are: they are the likeliest to be used
+    again, and waking takes microseconds. The others give up their caches, and rest once their work has finished."""
+    cdef Lane** link = &pool.space.lanes
+    cdef Lane* lane
+    cdef size_t unused = 0, quiet = 0
+    cdef bint is_unused, is_done, stays
+    while link[0] != NULL:
+        lane = link[0]
+        is_unused = lane.blocks == 0 and lane.uses == 0 and lane.attached == 0
+        is_done = lane.events.mark_count == 0 and lane_has_caught_up(lane)
+        stays = lane == spared or lane == &pool.legacy or lane == &pool.anywhere or lane.keepers
+        if not stays and not lane.is_graph:
+            unused += is_unused and is_done
+            quiet += not (is_unused and is_done)
+            stays = unused <= pool.cutoffs.unused_lanes if is_unused and is_done else quiet <= pool.cutoffs.quiet_lanes
+        if not stays:
+            heap_empty_caches(pool, lane)
+            lane_unequip(lane)
+        if stays or not is_done:
+            link = &lane.next
+            continue
+        link[0] = lane.next
+        lane.is_awake = False
+        pool.space.lane_count -= 1
+        if is_unused:
+            lane_retire(pool, lane)
+    pool.lanes.awake_after_tidy = pool.space.lane_count

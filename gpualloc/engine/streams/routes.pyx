@@ -8,9 +8,9 @@ cdef inline Space* space_routed_to(PoolState* pool, void* stream) noexcept nogil
 cdef inline Space* space_of_request(Lane* lane) noexcept nogil:
     if not lane.is_graph:
         return space_routed_to(lane.pool, lane.stream)
-    if lane.space.lender == NULL:
-        lane.space.lender = space_routed_to(lane.pool, lane.stream)
-    return lane.space.lender
+    if lane.space.loan.lender == NULL:
+        lane.space.loan.lender = space_routed_to(lane.pool, lane.stream)
+    return lane.space.loan.lender
 
 
 cdef bint is_this_thread(void* thread, void* stream) noexcept nogil:
@@ -48,9 +48,9 @@ cdef int pool_find_tag(PoolState* pool, const char* name, bint makes, Space** fo
     if is_forked(pool):
         return FORKED
     cdef int* ticket = lock_acquire(&pool.lock)
-    cdef Space* space = pool.space.next_backed
-    while space != NULL and strcmp(space.name, name) != 0:
-        space = space.next_backed
+    cdef Space* space = pool.space.tag.next
+    while space != NULL and strcmp(space.tag.name, name) != 0:
+        space = space.tag.next
     found[0] = space_open_backed(pool, name) if space == NULL and makes else space
     lock_release(ticket)
     return OUT_OF_HOST_MEMORY if found[0] == NULL and makes else OK
@@ -58,6 +58,6 @@ cdef int pool_find_tag(PoolState* pool, const char* name, bint makes, Space** fo
 
 cdef Space* pool_next_tag(PoolState* pool, Space* tag) noexcept nogil:
     cdef int* ticket = lock_acquire(&pool.lock)
-    tag = tag.next_backed if tag != NULL else pool.space.next_backed
+    tag = tag.tag.next if tag != NULL else pool.space.tag.next
     lock_release(ticket)
     return tag

@@ -1,19 +1,18 @@
-# A space is memory that shares a fate. It has heaps, a cache for each lane that uses it, a backing and rules.
+# A space is memory that shares a fate. It has heaps, and a cache for each lane that uses it.
 #
-# The default space is part of the pool, and has the backing that the pool was made with. A tag's has that backing
-# too, with addresses and pages of its own. A graph's space has none, or every graph would take at least one page: it
-# borrows ranges of one of those. While it is open, no other request sees them, so they are neither handed out, moved
-# nor released.
+# The default space is part of the pool. Like it, a tag's has addresses and pages of its own. A graph's space has none,
+# or every graph would take at least one page: it borrows ranges of one of those. While it is open, no other request
+# sees them, so they are neither handed out, moved nor released.
 
 
-cdef void space_init(Space* space, PoolState* pool, Backing backing) noexcept nogil:
+cdef void space_init(Space* space, PoolState* pool, bint is_exact) noexcept nogil:
     """It starts zeroed."""
     cdef int number
     space.pool = pool
-    space.backing = backing
+    space.is_exact = is_exact
     space.reuses_in_order = pool.kind == DEVICE_MEMORY
-    space.rounding = 0 if backing == EXACT else ALIGNMENT - 1
-    space.bin_limit = SMALL_LIMIT if space.reuses_in_order and (backing == PAGED or backing == SLAB) else 0
+    space.rounding = 0 if is_exact else ALIGNMENT - 1
+    space.bin_limit = SMALL_LIMIT if space.reuses_in_order and not is_exact and not space.borrows else 0
     table_init(&space.free_by_size)
     for number in range(HEAP_COUNT):
         space.heaps[number].number = number
@@ -25,12 +24,13 @@ cdef Space* space_open(PoolState* pool) noexcept nogil:
     cdef Space* space = <Space*>calloc(1, sizeof(Space))
     if space == NULL:
         return NULL
-    space_init(space, pool, BORROWED)
-    space.previous = &pool.space
-    space.next = pool.space.next
-    pool.space.next = space
-    if space.next != NULL:
-        space.next.previous = space
+    space.borrows = True
+    space_init(space, pool, False)
+    space.loan.previous = &pool.space
+    space.loan.next = pool.space.loan.next
+    pool.space.loan.next = space
+    if space.loan.next != NULL:
+        space.loan.next.loan.previous = space
     return space
 
 
@@ -42,11 +42,11 @@ cdef Space* space_open_backed(PoolState* pool, const char* name) noexcept nogil:
         free(space)
         free(own_name)
         return NULL
-    space_init(space, pool, pool.space.backing)
-    space.name = own_name
-    space.next_backed = pool.space.next_backed
-    space.number = 1 if space.next_backed == NULL else space.next_backed.number + 1
-    pool.space.next_backed = space
+    space_init(space, pool, pool.space.is_exact)
+    space.tag.name = own_name
+    space.tag.next = pool.space.tag.next
+    space.number = 1 if space.tag.next == NULL else space.tag.next.number + 1
+    pool.space.tag.next = space
     set_flag(pool, HAS_SPACES, True)
     return space
 
@@ -57,8 +57,8 @@ cdef void return_ranges_of(PoolState* pool, Space* space, Index* index) noexcept
     while index.summary != 0:
         block = index_first(index, 0)
         index_remove(block)
-        if space.last_use > pool.order.finished and (range_is_let_go(block) or not block.lane.is_graph):
-            block.freed_at = max(space.last_use, 0 if range_is_let_go(block) else block.freed_at)
+        if space.loan.last_use > pool.order.finished and (range_is_let_go(block) or not block.lane.is_graph):
+            block.freed_at = max(space.loan.last_use, 0 if range_is_let_go(block) else block.freed_at)
             block.lane = &pool.anywhere
             pool.anywhere.stamped = max(pool.anywhere.stamped, block.freed_at)
         heap_insert(pool, block)
@@ -96,16 +96,16 @@ cdef void space_vacate(PoolState* pool, Space* space) noexcept nogil:
         lane.is_awake = False
         lane.space = &pool.space
         lane_wake(lane)
-    table_remove(&pool.spaces_by_key, &space.by_key)
+    table_remove(&pool.graphs.spaces_by_key, &space.by_key)
     space.lane_count = space.by_key.key = 0
-    space.is_released = False
+    space.ownership.is_released = False
 
 
 cdef void space_close(PoolState* pool, Space* space) noexcept nogil:
     space_vacate(pool, space)
-    space.previous.next = space.next
-    if space.next != NULL:
-        space.next.previous = space.previous
+    space.loan.previous.loan.next = space.loan.next
+    if space.loan.next != NULL:
+        space.loan.next.loan.previous = space.loan.previous
     free(space)
 
 
@@ -113,9 +113,9 @@ cdef void spaces_destroy(PoolState* pool) noexcept nogil:
     """With the pool, which has no memory left."""
     cdef Space* space
     table_destroy(&pool.space.free_by_size)
-    while pool.space.next_backed != NULL:
-        space = pool.space.next_backed
-        pool.space.next_backed = space.next_backed
+    while pool.space.tag.next != NULL:
+        space = pool.space.tag.next
+        pool.space.tag.next = space.tag.next
         table_destroy(&space.free_by_size)
-        free(space.name)
+        free(space.tag.name)
         free(space)

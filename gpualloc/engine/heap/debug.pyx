@@ -16,13 +16,13 @@ cdef const char* UNKNOWN_SITE = "an unknown line"
 
 cdef void begin_inspection(SlowPath* slow) noexcept nogil:
     """No page goes to sleep meanwhile."""
-    slow.pool.inspectors += 1
+    slow.pool.debug.inspectors += 1
     slow_path_unlock(slow)
 
 
 cdef void end_inspection(SlowPath* slow) noexcept nogil:
     slow_path_relock(slow)
-    slow.pool.inspectors -= 1
+    slow.pool.debug.inspectors -= 1
 
 
 cdef int finish_work(Context* context, void* stream) noexcept nogil:
@@ -43,7 +43,7 @@ cdef bint debug_fill(SlowPath* slow, uintptr_t address, size_t size, uint8_t val
 cdef Py_ssize_t first_difference(SlowPath* slow, uintptr_t address, size_t size, uint8_t value) noexcept nogil:
     """The offset of the first byte that is not `value`; INTACT if there is none, or the bytes cannot be read."""
     cdef Context* context = &slow.pool.context
-    cdef void* stream = slow.pool.inspection_stream
+    cdef void* stream = slow.pool.debug.stream
     cdef size_t offset = 0, count, position
     cdef Py_ssize_t found = INTACT
     begin_inspection(slow)
@@ -70,9 +70,9 @@ cdef const char* site_of(Block* block) noexcept nogil:
 
 cdef int debug_report(PoolState* pool, Block* block, const char* what, size_t offset) noexcept nogil:
     """Prints as well, because frees by the collector and by frameworks cannot raise."""
-    snprintf(pool.fault, FAULT_BYTES, "%s at byte %zu of the %zu-byte block allocated at %s",
+    snprintf(pool.debug.fault, FAULT_BYTES, "%s at byte %zu of the %zu-byte block allocated at %s",
              what, offset, block.requested, site_of(block))
-    fprintf(stderr, "gpualloc: %s\n", pool.fault)
+    fprintf(stderr, "gpualloc: %s\n", pool.debug.fault)
     last_failure().pool = pool
     return CORRUPTED
 
@@ -91,9 +91,9 @@ cdef bint prepare_inspection(SlowPath* slow, Block* block) noexcept nogil:
         return False
     if order_await(slow, now) != OK or not range_has_finished(block):
         return False
-    if pool.inspection_stream != NULL:
+    if pool.debug.stream != NULL:
         return True
-    return pool.context.driver.stream_create(&pool.context, False, &pool.inspection_stream) == DRIVER_OK
+    return pool.context.driver.stream_create(&pool.context, False, &pool.debug.stream) == DRIVER_OK
 
 
 cdef int debug_quarantine(SlowPath* slow, Block* block) noexcept nogil:
@@ -102,7 +102,7 @@ cdef int debug_quarantine(SlowPath* slow, Block* block) noexcept nogil:
     cdef int status = OK
     block.is_guarded = False
     block.state = QUARANTINED
-    if not prepare_inspection(slow, block) or block_is_away(block) or pool.is_in_transit:
+    if not prepare_inspection(slow, block) or block_is_away(block) or pool.away.is_in_transit:
         heap_insert(pool, block)
         return OK
     range_clear_fences(pool, block)
@@ -111,17 +111,17 @@ cdef int debug_quarantine(SlowPath* slow, Block* block) noexcept nogil:
     )
     if offset != INTACT:
         status = debug_report(pool, block, "overrun", block.requested + offset)
-    if not debug_fill(slow, block.address, block.size, POISON, pool.inspection_stream):
+    if not debug_fill(slow, block.address, block.size, POISON, pool.debug.stream):
         heap_insert(pool, block)
         return status
 
     block.next = NULL
-    if pool.oldest_quarantined == NULL:
-        pool.oldest_quarantined = block
+    if pool.debug.oldest_quarantined == NULL:
+        pool.debug.oldest_quarantined = block
     else:
-        pool.newest_quarantined.next = block
-    pool.newest_quarantined = block
-    pool.quarantined_bytes += block.size
+        pool.debug.newest_quarantined.next = block
+    pool.debug.newest_quarantined = block
+    pool.debug.quarantined_bytes += block.size
     return debug_drain(slow, max(QUARANTINE_BYTES, block.size)) or status
 
 
@@ -130,10 +130,10 @@ cdef int debug_drain(SlowPath* slow, size_t keep) noexcept nogil:
     cdef Block* block
     cdef Py_ssize_t offset
     cdef int status = OK
-    while pool.quarantined_bytes > keep:
-        block = pool.oldest_quarantined
-        pool.oldest_quarantined = block.next
-        pool.quarantined_bytes -= block.size
+    while pool.debug.quarantined_bytes > keep:
+        block = pool.debug.oldest_quarantined
+        pool.debug.oldest_quarantined = block.next
+        pool.debug.quarantined_bytes -= block.size
         offset = first_difference(slow, block.address, block.size, POISON)
         if offset != INTACT:
             status = debug_report(pool, block, "write after free", offset)

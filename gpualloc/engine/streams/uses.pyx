@@ -3,7 +3,7 @@
 
 cdef inline uint64_t key_for_uses(Block* block) noexcept nogil:
     """While a live block's space is being sent requests, a capture that uses it is one of that space's."""
-    return block.lane.space.by_key.key if block.lane.space.entries > 0 else 0
+    return block.lane.space.by_key.key if block.lane.space.ownership.entries > 0 else 0
 
 
 cdef void use_let_go(Fence* use) noexcept nogil:
@@ -23,7 +23,7 @@ cdef bint use_is_needless(PoolState* pool, Fence* use) noexcept nogil:
         use_let_go(use)
         use.lane = &pool.anywhere
         use.lane.uses += 1
-    return use.lane.seen_by_tidy == pool.tidies
+    return use.lane.seen_by_tidy == pool.lanes.tidies
 
 
 cdef void uses_tidy(SlowPath* slow, Block* block) noexcept nogil:
@@ -31,7 +31,7 @@ cdef void uses_tidy(SlowPath* slow, Block* block) noexcept nogil:
     cdef PoolState* pool = slow.pool
     cdef Fence** link = &block.uses
     lanes_poll(slow, NULL)
-    pool.tidies += 1
+    pool.lanes.tidies += 1
     block.uses_until_tidy = pool.cutoffs.uses
     while link[0] != NULL:
         if use_is_needless(pool, link[0]):
@@ -40,7 +40,7 @@ cdef void uses_tidy(SlowPath* slow, Block* block) noexcept nogil:
             fences_drop(pool, link)
         else:
             if link[0].sequence == 0:
-                link[0].lane.seen_by_tidy = pool.tidies
+                link[0].lane.seen_by_tidy = pool.lanes.tidies
             block.uses_until_tidy += 1
             link = &link[0].next
 
@@ -78,7 +78,7 @@ cdef void uses_seal(SlowPath* slow, Block* block) noexcept nogil:
     block.lane.blocks -= 1
     lane_wake(block.lane)
     if block.lane.is_graph:         # it may have outlived its capture, and been used as any other block
-        block.lane.space.last_use = lane_stamp(pool, &pool.anywhere)
+        block.lane.space.loan.last_use = lane_stamp(pool, &pool.anywhere)
         if block.lane.space == &pool.space:     # and its graph too
             block.lane = &pool.anywhere
     block.freed_at = lane_stamp(pool, block.lane) if pool.space.reuses_in_order else lane_seal(slow, block.lane)

@@ -13,31 +13,32 @@ cdef size_t capacity_of(const Context* context, MemoryKind kind) noexcept nogil:
     return host_bytes + context.total_bytes if kind == MANAGED_MEMORY else host_bytes
 
 
-cdef PoolState* pool_create(const Context* context, MemoryKind kind, Backing backing,
+cdef PoolState* pool_create(const Context* context, MemoryKind kind, BackingKind backing,
                             SiteFinder find_site) noexcept nogil:
     pools_reap()
     cdef PoolState* pool = <PoolState*>calloc(1, sizeof(PoolState))
     if pool == NULL:
         return NULL
     pool.kind = kind
-    space_init(&pool.space, pool, backing)
+    pool.backing = &PAGES if backing == PAGED else &SLABS
+    space_init(&pool.space, pool, backing == EXACT)
     pool.context = context[0]
     if not lanes_init(pool):
         free(pool)
         return NULL
     pool.find_site = find_site
     pool.flags = 0 if backing == PAGED else WATCH_CONTEXT
-    pool.available = pool.capacity = capacity_of(context, kind)
-    pool.limit = pool.idle_limit = pool.idle_ceiling = SIZE_MAX
-    pool.spares_end_of_card = True
+    pool.budget.available = pool.budget.capacity = capacity_of(context, kind)
+    pool.budget.limit = pool.idling.limit = pool.idling.ceiling = SIZE_MAX
+    pool.idling.spares_end_of_card = True
     pool.paging.slack = -1
     heaps_divide(pool)
     pool.cutoffs = usual_cutoffs()
     pool.blocks.node_size = round_up(sizeof(Block), 1 << NODE_ALIGNMENT_BITS)
     pool.fences.node_size = sizeof(Fence)
-    table_init(&pool.lanes_by_stream)
-    table_init(&pool.captures_by_id)
-    table_init(&pool.spaces_by_key)
+    table_init(&pool.lanes.by_stream)
+    table_init(&pool.graphs.captures_by_id)
+    table_init(&pool.graphs.spaces_by_key)
     table_init(&pool.host.by_size)
     lock_init(&pool.lock)
     context.driver.retain(context)
@@ -49,7 +50,7 @@ cdef bint is_spent(PoolState* pool) noexcept nogil:
     cdef size_t released
     pool_trim(pool, 0, &released)
     cdef int* ticket = lock_acquire(&pool.lock)
-    cdef bint is_empty = first_block(pool) == NULL and pool.space.next == NULL and pool.chores.strays == NULL
+    cdef bint is_empty = first_block(pool) == NULL and pool.space.loan.next == NULL and pool.chores.strays == NULL
     lock_release(ticket)
     return is_empty
 
@@ -60,17 +61,17 @@ cdef void pool_destroy(PoolState* pool) noexcept nogil:
     slow_path_begin(&slow, pool)
     lanes_destroy(&slow)
     order_destroy(&slow)
-    if pool.inspection_stream != NULL and slow.can_call:
+    if pool.debug.stream != NULL and slow.can_call:
         slow_path_unlock(&slow)     # the other pools hear of it
-        context.driver.stream_destroy(context, pool.inspection_stream)
+        context.driver.stream_destroy(context, pool.debug.stream)
         slow_path_relock(&slow)
     slow_path_end(&slow)
     context.driver.release(context)
     store_destroy(&pool.blocks)
     store_destroy(&pool.fences)
-    table_destroy(&pool.lanes_by_stream)
-    table_destroy(&pool.captures_by_id)
-    table_destroy(&pool.spaces_by_key)
+    table_destroy(&pool.lanes.by_stream)
+    table_destroy(&pool.graphs.captures_by_id)
+    table_destroy(&pool.graphs.spaces_by_key)
     table_destroy(&pool.host.by_size)
     spaces_destroy(pool)
     free(pool)
@@ -80,7 +81,7 @@ cdef void pools_reap() noexcept nogil:
     cdef PoolState* pool = registry_next(NULL)
     cdef PoolState* candidate
     while pool != NULL:
-        if not (registry_is_abandoned(pool) and is_spent(pool) and registry_pin(pool)):
+        if not (registry_is_abandoned(pool) and is_spent(pool) and registry_visit(pool)):
             pool = registry_next(pool)
             continue
         candidate, pool = pool, registry_next(pool)

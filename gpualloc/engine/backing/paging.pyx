@@ -65,7 +65,7 @@ cdef int plan_moves(SlowPath* slow, Heap* heap, size_t size, Requester requester
     for number in reversed(range(HEAP_COUNT)):
         space = &slow.pool.space
         while space != NULL:
-            other, space = &space.heaps[number], space.next_backed
+            other, space = &space.heaps[number], space.tag.next
             if other != heap and (slow.is_thorough or (other.reserved > TINY_HEAP and excess_of(slow.pool, plan) > 0)):
                 if not plan_sources(slow, other, requester, sizes, plan):
                     return OUT_OF_HOST_MEMORY
@@ -110,3 +110,14 @@ cdef int paging_assemble(SlowPath* slow, Heap* heap, Lane* lane, size_t size, Re
         status = carry_out(slow, lane, &plan, size, SIZE_MAX, first)
     free(plan.sources)
     return status
+
+
+cdef size_t paging_growth_step(PoolState* pool) noexcept nogil:
+    return pool.context.granularity
+
+
+cdef Backing PAGES
+PAGES.has_pages = True
+PAGES.grow, PAGES.assemble, PAGES.probe = paging_grow, paging_assemble, supply_probe
+PAGES.trim, PAGES.give_back = pages_trim, unmap_range
+PAGES.releasable_bytes, PAGES.growth_step = whole_page_bytes, paging_growth_step

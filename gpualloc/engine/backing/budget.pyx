@@ -4,18 +4,18 @@ cdef size_t END_OF_CARD = 512 * MIB             # enough for the handles and pla
 cdef size_t LEAST_CARD = 4 * END_OF_CARD        # a smaller card is a simulated one, and could not spare it
 
 
-cdef inline size_t surplus(size_t amount, size_t needed) noexcept nogil:
-    return amount - needed if amount > needed else 0
+cdef inline size_t most_possible(PoolState* pool) noexcept nogil:
+    return min(pool.budget.limit, pool.budget.capacity)
 
 
 cdef inline size_t live_on_card(PoolState* pool) noexcept nogil:
     """A little too low, since a page that is away need not be full."""
-    return surplus(pool.counters.live_bytes, pool.away_bytes)
+    return surplus(pool.counters.live_bytes, pool.away.bytes)
 
 
 cdef inline size_t budget_short_of_end(PoolState* pool) noexcept nogil:
     """How far the pool may grow by memory that will lie idle."""
-    return surplus(pool.idle_ceiling, pool.counters.reserved_bytes)
+    return surplus(pool.idling.ceiling, pool.counters.reserved_bytes)
 
 
 cdef int device_room(SlowPath* slow, size_t released, size_t* room) noexcept nogil:
@@ -23,14 +23,14 @@ cdef int device_room(SlowPath* slow, size_t released, size_t* room) noexcept nog
     cdef Context* context = &pool.context
     cdef size_t free_bytes = 0, total_bytes
     if pool.kind != DEVICE_MEMORY:
-        room[0] = surplus(pool.capacity + released, pool.counters.reserved_bytes)
+        room[0] = surplus(pool.budget.capacity + released, pool.counters.reserved_bytes)
         return OK
     cdef int status = driver_status(context.driver.memory_info(context, &free_bytes, &total_bytes), "cuMemGetInfo")
-    cdef size_t kept_free = max(pool.headroom, context.unusable_bytes)
+    cdef size_t kept_free = max(pool.budget.headroom, context.unusable_bytes)
     room[0] = surplus(free_bytes + released, kept_free)
-    pool.available = surplus(free_bytes + pool.counters.reserved_bytes, kept_free)
-    if status == OK and pool.spares_end_of_card and pool.capacity >= LEAST_CARD:
-        pool.idle_ceiling = surplus(free_bytes + pool.counters.reserved_bytes, END_OF_CARD)
+    pool.budget.available = surplus(free_bytes + pool.counters.reserved_bytes, kept_free)
+    if status == OK and pool.idling.spares_end_of_card and pool.budget.capacity >= LEAST_CARD:
+        pool.idling.ceiling = surplus(free_bytes + pool.counters.reserved_bytes, END_OF_CARD)
         budget_watch_limit(pool)
     return status
 
@@ -38,34 +38,17 @@ cdef int device_room(SlowPath* slow, size_t released, size_t* room) noexcept nog
 cdef int budget_room(SlowPath* slow, size_t released, size_t* room) noexcept nogil:
     """What the limit and the device would allow once `released` bytes had been given back."""
     cdef int status = device_room(slow, released, room)
-    room[0] = min(room[0], surplus(slow.pool.limit, slow.pool.counters.reserved_bytes - released))
+    room[0] = min(room[0], surplus(slow.pool.budget.limit, slow.pool.counters.reserved_bytes - released))
     return status
-
-
-cdef bint driver_has(PoolState* pool, size_t nbytes) noexcept nogil:
-    """It reports too little as free on an integrated GPU, and while its own pool has idle memory. One page of the
-    whole size finds that out at once, where a request's many pages would be made one by one until it refused."""
-    cdef Context* context = &pool.context
-    cdef uint64_t page
-    if pool.space.backing != PAGED:
-        return True                 # the allocation itself is that one call
-    if pool.kind != DEVICE_MEMORY:
-        return False                # the request is for more than the host has at all
-    nbytes += context.unusable_bytes + context.granularity - 1
-    if context.driver.page_create(context, nbytes - nbytes % context.granularity, &page) != DRIVER_OK:
-        return False
-    if context.driver.page_release(context, page) != DRIVER_OK:
-        context.driver.page_release(context, page)      # nothing else knows of the page, so this is its last chance
-    return True
 
 
 cdef int budget_allows(SlowPath* slow, size_t nbytes, size_t released) noexcept nogil:
     """OK, or OUT_OF_MEMORY."""
     cdef size_t room = SIZE_MAX
-    if slow.pool.counters.reserved_bytes - released + nbytes > slow.pool.limit:
+    if slow.pool.counters.reserved_bytes - released + nbytes > slow.pool.budget.limit:
         return OUT_OF_MEMORY
     cdef int status = device_room(slow, released, &room) if nbytes > 0 else OK
-    if status == OK and nbytes > room and not (slow.asks_driver and driver_has(slow.pool, surplus(nbytes, released))):
+    if status == OK and nbytes > room and surplus(nbytes, released) > slow.hidden_room:
         slow.device_is_short = True
         return OUT_OF_MEMORY
     return status
@@ -77,7 +60,7 @@ cdef void count_reserved(Counters* counters, size_t change) noexcept nogil:
 
 cdef void change_heap(Heap* heap, size_t change) noexcept nogil:
     heap.reserved += change
-    count_reserved(&heap.space.counters, change)
+    count_reserved(&heap.space.tag.counters, change)
 
 
 cdef void budget_reserve(PoolState* pool, Heap* heap, size_t nbytes) noexcept nogil:
@@ -96,5 +79,5 @@ cdef void budget_pass(Heap* giver, Heap* taker, size_t nbytes) noexcept nogil:
 
 
 cdef void budget_watch_limit(PoolState* pool) noexcept nogil:
-    set_flag(pool, OVER_LIMIT, pool.counters.reserved_bytes > pool.limit)
-    set_flag(pool, CROWDS_CARD, pool.counters.reserved_bytes > pool.idle_ceiling)
+    set_flag(pool, OVER_LIMIT, pool.counters.reserved_bytes > pool.budget.limit)
+    set_flag(pool, CROWDS_CARD, pool.counters.reserved_bytes > pool.idling.ceiling)

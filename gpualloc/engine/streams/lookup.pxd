@@ -22,7 +22,7 @@ cdef inline bint may_be_capturing(PoolState* pool, void* stream) noexcept nogil:
 
 cdef inline Lane* first_lane_of(PoolState* pool, void* stream) noexcept nogil:
     """A handle may have several: it passes to a new stream when its own is destroyed, and handle 2 is per thread."""
-    return <Lane*>table_find(&pool.lanes_by_stream, <uintptr_t>stream)
+    return <Lane*>table_find(&pool.lanes.by_stream, <uintptr_t>stream)
 
 
 cdef inline Lane* lane_find(PoolState* pool, void* stream) noexcept nogil:

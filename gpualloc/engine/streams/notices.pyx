@@ -25,7 +25,7 @@ cdef void end_lanes_of(SlowPath* slow, void* stream) noexcept nogil:
         lane_stamp(slow.pool, lane)
         lane_seal_last(slow, lane)
         lane.ended_at = lane.stamped
-        table_remove(&slow.pool.lanes_by_stream, &lane.by_stream)
+        table_remove(&slow.pool.lanes.by_stream, &lane.by_stream)
         lane = first_lane_of(slow.pool, stream)
 
 
