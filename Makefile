@@ -3,7 +3,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-SOURCES := $(shell find gpualloc -name '*.pyx' -o -name '*.pxd' -o -name '*.h') setup.py
+SOURCES := $(shell find gpualloc -name '*.pyx' -o -name '*.pxd' -o -name '*.[ch]') setup.py
 BUILD_REQUIRES := $(shell sed -n '/^requires = /{s/.*\[//; s/\]//; s/", "/" "/g; p}' pyproject.toml)
 # Tests on a GPU would fight over its memory, so they run afterwards, one by one.
 PARALLEL := -n auto --dist worksteal -m "not gpu"

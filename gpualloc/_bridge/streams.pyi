@@ -1,1 +1,9 @@
-any_stream: int  # an object that stands for one
+from typing import Any, final
+
+@final
+class StreamRef: ...
+
+@final
+class StreamCache: ...
+
+any_stream: Any  # to give wherever a stream is asked for
