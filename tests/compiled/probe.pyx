@@ -61,6 +61,7 @@ cdef tuple dispatch(const Context* context, str name, uint64_t a, uint64_t b, ui
         "event_create": lambda: table.event_create(context, &handle),
         "event_destroy": lambda: table.event_destroy(context, <void*>a),
         "event_record": lambda: table.event_record(context, <void*>a, <void*>b),
+        "event_record_context": lambda: table.event_record_context(context, <void*>a),
         "event_query": lambda: table.event_query(context, <void*>a),
         "event_synchronize": lambda: table.event_synchronize(context, <void*>a),
         "capture_id": lambda: table.capture_id(context, <void*>a, &number),
@@ -107,4 +108,5 @@ def describe(BaseDevice device not None):
         "card": context.card,
         "granularity": context.granularity,
         "has_host_pages": context.has_host_pages,
+        "is_watched": context.is_watched,
     }

@@ -1,15 +1,10 @@
 """What only the CUDA table has to get right: the legacy stream's handle, and green contexts."""
 
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 from kernels import cuda_call, kernels_for
+from stand_in import build_stand_in, words_printed
 from support import MIB, read_slowly, run_program
 
-import gpualloc
 from gpualloc import Pool
 
 PER_THREAD_DEFAULT = "CUDA_PYTHON_CUDA_PER_THREAD_DEFAULT_STREAM"
@@ -18,22 +13,10 @@ PER_THREAD_DEFAULT = "CUDA_PYTHON_CUDA_PER_THREAD_DEFAULT_STREAM"
 @pytest.fixture
 def with_stand_in(tmp_path):
     """Runs source in which `call` reaches the CUDA table, over a driver that only prints the streams that it gets."""
-    library = tmp_path / "libcuda.so.1"
-    subprocess.run(
-        ["gcc", "-shared", "-fPIC", "-o", library, Path(__file__).with_name("stand_in_driver.c")], check=True
-    )
-
-    def run(source):
-        prelude = f"import functools, sys, gpualloc; sys.path.append({str(Path(__file__).parents[1])!r})\n"
-        prelude += "from compiled import probe\n"
-        prelude += "call = functools.partial(probe.call, gpualloc.Device(0))\n"
-        environment = os.environ | {"LD_LIBRARY_PATH": str(tmp_path), PER_THREAD_DEFAULT: "1"}
-        command = [sys.executable, "-c", prelude + source]
-        return subprocess.check_output(
-            command, env=environment, cwd=Path(gpualloc.__file__).parents[1], text=True
-        ).split()
-
-    return run
+    build_stand_in(tmp_path)
+    prelude = "import functools, gpualloc; from compiled import probe\n"
+    prelude += "call = functools.partial(probe.call, gpualloc.Device(0))\n"
+    return lambda source: words_printed(prelude + source, tmp_path, **{PER_THREAD_DEFAULT: "1"})
 
 
 def test_the_driver_is_never_given_a_null_stream(with_stand_in):

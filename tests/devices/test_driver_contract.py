@@ -322,6 +322,51 @@ def test_an_event_marks_the_work_before_it(table, kernels):
     assert table.code("event_query", event) == OK
 
 
+def record_over_context(table):
+    event = table.new_event()
+    if table.code("event_record_context", event) == NOT_SUPPORTED:
+        pytest.skip("this driver is older than CUDA 12.5")
+    return event
+
+
+@pytest.mark.parametrize("kind", ["legacy", "per thread", "blocking", "non-blocking", "destroyed"])
+def test_a_contexts_event_marks_the_earlier_work_of_every_stream(table, kernels, kind):
+    event = record_over_context(table)
+    stream = {"legacy": 0, "per thread": 2}.get(kind)
+    if stream is None:
+        stream = table.stream_create(False) if kind == "destroyed" else table.new_stream(kind == "blocking")
+    kernels.delay(stream, LONG_MS)
+    own = table.new_event(stream)
+    if kind == "destroyed":
+        table.stream_destroy(stream)
+    table.event_record_context(event)
+    assert table.code("event_query", event) == NOT_READY
+    table.event_synchronize(event)
+    assert table.code("event_query", own) == OK
+
+
+def test_a_contexts_event_neither_covers_nor_holds_up_later_work(table, kernels):
+    slow, fast = table.new_stream(), table.new_stream()
+    before = record_over_context(table)
+    kernels.delay(slow, LONG_MS)
+    after = record_over_context(table)
+    table.event_synchronize(before)
+    kernels.delay(fast, 1)
+    table.stream_synchronize(fast)
+    assert (table.code("stream_query", slow), table.code("event_query", after)) == (NOT_READY, NOT_READY)
+
+
+def test_a_stream_may_wait_for_a_contexts_event(table, kernels):
+    memory, slow, fast = table.new_memory(), table.new_stream(), table.new_stream()
+    kernels.fill(slow, memory, 1)
+    kernels.synchronize(slow)
+    kernels.delay(slow, LONG_MS)
+    kernels.verify(slow, memory, 1)
+    table.stream_wait_event(fast, record_over_context(table))
+    kernels.fill(fast, memory, 2)
+    assert kernels.mismatches() == 0
+
+
 @pytest.mark.parametrize("waits", [False, True])
 def test_a_wait_orders_streams_even_if_its_event_is_then_reused(table, kernels, waits):
     memory, slow, fast = table.new_memory(), table.new_stream(), table.new_stream()
@@ -590,6 +635,19 @@ def test_waiting_for_outside_work_breaks_a_capture(table, kernels):
     assert during_capture(table, kernels, stream, call) == (905, BROKEN)
 
 
+def test_recording_a_contexts_event_breaks_a_capture_from_any_thread(table, kernels):
+    call = functools.partial(on_another_thread, table.code, "event_record_context", record_over_context(table))
+    assert during_capture(table, kernels, table.new_stream(), call) == (CAPTURE_UNSUPPORTED, BROKEN)
+
+
+@pytest.mark.parametrize("name", ["event_query", "event_synchronize"])
+@pytest.mark.parametrize("blocking", [False, True])
+def test_asking_about_a_contexts_event_from_before_a_capture(table, kernels, name, blocking):
+    stream, event = table.new_stream(blocking), record_over_context(table)
+    table.synchronize()
+    assert during_capture(table, kernels, stream, lambda: table.code(name, event)) == (OK, CAPTURING)
+
+
 def test_synchronizing_the_device_breaks_a_capture_and_ending_it_raises(table, kernels):
     stream = table.new_stream()
     with pytest.raises(DriverError) as raised, kernels.capture(stream):
@@ -801,6 +859,12 @@ def test_host_pages_share_the_hosts_limit_with_pinned_memory(make_sim):
         assert (table.pinnable_bytes(), mem_info(table.device).free) == (PAGE, PAGE)
         assert table.code("host_page_create", 2 * PAGE) == OUT_OF_MEMORY
     assert table.pinnable_bytes() == 8 * MiB
+
+
+def test_a_driver_without_a_contexts_event(make_sim):
+    table = Table(make_sim(_context_events=False))
+    with table.cleanup:
+        assert table.code("event_record_context", table.new_event()) == NOT_SUPPORTED
 
 
 def test_a_device_without_host_pages(make_sim):

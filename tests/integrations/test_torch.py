@@ -28,7 +28,7 @@ BACKEND = """
 """
 
 
-@pytest.mark.parametrize("checks", ["hooks", "history", "private", "pinned_hooks"])
+@pytest.mark.parametrize("checks", ["hooks", "history", "private", "pinned_hooks", "captures"])
 def test_the_hooks_on_a_simulated_device(sandbox, checks):
     sandbox.pytest(ISOLATED / f"check_torch_{checks}.py")
 
