@@ -8,7 +8,7 @@ from libc.stdlib cimport free, malloc
 from gpualloc._driver cimport CAPTURE_BROKEN, CAPTURING, DRIVER_CAPTURE_IMPLICIT, DRIVER_CAPTURE_INVALIDATED
 from gpualloc._driver cimport DRIVER_OK, LEGACY_STREAM, NOT_CAPTURING, CaptureStatus, Context, Scope
 from gpualloc._bridge.streams cimport StreamRef, stream_ref
-from gpualloc.devices.base cimport BaseDevice
+from gpualloc.devices.base cimport BaseDevice, check_driver
 from gpualloc.engine.api cimport atomic_add, atomic_load, is_exiting
 
 
@@ -76,64 +76,48 @@ cdef class Queue:
         """None unless the stream is capturing."""
         cdef CaptureStatus status = NOT_CAPTURING
         cdef uint64_t capture = 0
-        cdef Scope scope
-        self.device.enter(&scope)
-        cdef int code = self.context.driver.stream_capture_status(self.context, self.stream.handle, &status)
-        if code == DRIVER_OK and status == CAPTURE_BROKEN:
-            code = DRIVER_CAPTURE_INVALIDATED
-        elif code == DRIVER_OK and status == CAPTURING:
-            code = self.context.driver.capture_id(self.context, self.stream.handle, &capture)
-        self.device.leave(&scope, code, "cuStreamGetCaptureInfo")
+        with self.device.entered():
+            code = self.context.driver.stream_capture_status(self.context, self.stream.handle, &status)
+            if code == DRIVER_OK and status == CAPTURE_BROKEN:
+                code = DRIVER_CAPTURE_INVALIDATED
+            elif code == DRIVER_OK and status == CAPTURING:
+                code = self.context.driver.capture_id(self.context, self.stream.handle, &capture)
+        check_driver(code, "cuStreamGetCaptureInfo")
         return capture if status == CAPTURING else None
 
     def is_tied_to_capture(self):
         """Whether it is capturing, or is the legacy stream while a blocking stream captures."""
         cdef CaptureStatus status = NOT_CAPTURING
-        cdef Scope scope
-        self.device.enter(&scope)
-        cdef int code = self.context.driver.stream_capture_status(self.context, self.stream.handle, &status)
-        self.device.leave(&scope, DRIVER_OK if code == DRIVER_CAPTURE_IMPLICIT else code, "cuStreamIsCapturing")
+        with self.device.entered():
+            code = self.context.driver.stream_capture_status(self.context, self.stream.handle, &status)
+        check_driver(DRIVER_OK if code == DRIVER_CAPTURE_IMPLICIT else code, "cuStreamIsCapturing")
         return code == DRIVER_CAPTURE_IMPLICIT or status != NOT_CAPTURING
 
     def copy(self, uintptr_t dst, uintptr_t src, size_t nbytes):
-        cdef Scope scope
-        cdef int code
-        self.device.enter(&scope)
-        with nogil:
+        with self.device.entered(), nogil:
             code = self.context.driver.copy_async(self.context, dst, src, nbytes, self.stream.handle)
-        self.device.leave(&scope, code, "cuMemcpyAsync")
+        check_driver(code, "cuMemcpyAsync")
 
     def fill(self, uintptr_t dst, uint64_t value, size_t itemsize, size_t count):
-        cdef Scope scope
-        cdef int code
-        self.device.enter(&scope)
-        with nogil:
+        with self.device.entered(), nogil:
             code = self.context.driver.fill_async(self.context, dst, value, itemsize, count, self.stream.handle)
-        self.device.leave(&scope, code, "cuMemsetAsync")
+        check_driver(code, "cuMemsetAsync")
 
     def prefetch(self, uintptr_t address, size_t nbytes, int location):
-        cdef Scope scope
-        cdef int code
-        self.device.enter(&scope)
-        with nogil:
+        with self.device.entered(), nogil:
             code = self.context.driver.prefetch_async(self.context, address, nbytes, location, self.stream.handle)
-        self.device.leave(&scope, code, "cuMemPrefetchAsync")
+        check_driver(code, "cuMemPrefetchAsync")
 
     def synchronize(self):
         self.device.wait_for(self.stream.handle)
 
     def record(self):
         cdef Event event = Event.__new__(Event)
-        cdef Scope scope
-        event.device = self.device
-        self.device.enter(&scope)
-        cdef int code = self.context.driver.event_create(self.context, &event.handle)
-        if code != DRIVER_OK:
-            event.handle = NULL
-            self.device.leave(&scope, code, "cuEventCreate")
-        self.device.leave(
-            &scope, self.context.driver.event_record(self.context, event.handle, self.stream.handle), "cuEventRecord"
-        )
+        cdef void* handle = NULL
+        with self.device.entered():
+            check_driver(self.context.driver.event_create(self.context, &handle), "cuEventCreate")
+            event.device, event.handle = self.device, handle
+            check_driver(self.context.driver.event_record(self.context, handle, self.stream.handle), "cuEventRecord")
         return event
 
     def follow(self, Queue other not None):
@@ -149,26 +133,24 @@ cdef class Queue:
         if tied and (LEGACY_STREAM in (self.handle, other.handle) or self.capture_id() != other.capture_id()):
             return False
         cdef Event event = other.record()
-        cdef Scope scope
-        self.device.enter(&scope)
-        cdef int code = self.context.driver.stream_wait_event(self.context, self.stream.handle, event.handle)
-        self.device.leave(&scope, code, "cuStreamWaitEvent")
+        with self.device.entered():
+            code = self.context.driver.stream_wait_event(self.context, self.stream.handle, event.handle)
+        check_driver(code, "cuStreamWaitEvent")
         return True
 
     def watch_graph(self):
         """For a stream that is capturing."""
         cdef GraphEnd end = GraphEnd.__new__(GraphEnd)
-        cdef Scope scope
         end.holders = <int*>malloc(sizeof(int))
         if end.holders == NULL:
             raise MemoryError
         end.holders[0] = 1
-        self.device.enter(&scope)
-        end.holders[0] = 2
-        cdef int code = self.context.driver.capture_retain(self.context, self.stream.handle, let_go, end.holders)
+        with self.device.entered():
+            end.holders[0] = 2
+            code = self.context.driver.capture_retain(self.context, self.stream.handle, let_go, end.holders)
         if code != DRIVER_OK:
             end.holders[0] = 1
-        self.device.leave(&scope, code, "cuGraphRetainUserObject")
+        check_driver(code, "cuGraphRetainUserObject")
         return end
 
 

@@ -12,12 +12,12 @@ from cpython.pythread cimport PyThread_get_thread_ident, PyThread_release_lock, 
 from cpython.ref cimport Py_DECREF, Py_INCREF
 from libc.stdint cimport uintptr_t
 
-from gpualloc.devices.base cimport BaseDevice
+from gpualloc._driver cimport DRIVER_OK, Context
+from gpualloc.devices.base cimport BaseDevice, check_driver
 from gpualloc.engine.api cimport is_exiting
 
 import os
 
-from gpualloc._base.errors import DriverError
 from gpualloc._memory import clean_ups, ranges
 
 cdef struct Span:
@@ -98,20 +98,23 @@ cdef list overlapping(size_t space, uintptr_t start, uintptr_t end):
 
 
 cdef bint register(BaseDevice device, uintptr_t start, uintptr_t end, bint may_be_read_only) except -1:
-    try:                            # for writing if the pages allow it: a writable view of the same bytes may come next
-        ranges.register(device, start, end - start, False)
-    except DriverError:
-        if ranges.kind_at(device, start) and ranges.kind_at(device, end - 1):
-            return False
-        if not may_be_read_only:
-            raise
-        ranges.register(device, start, end - start, True)
+    cdef const Context* context = &device.context
+    with device.entered(), nogil:   # for writing if the pages allow it: a writable view of the same bytes may come next
+        code = context.driver.host_register(context, start, end - start, False)
+    if code != DRIVER_OK and ranges.kind_at(device, start) and ranges.kind_at(device, end - 1):
+        return False
+    if code != DRIVER_OK and may_be_read_only:
+        with device.entered(), nogil:
+            code = context.driver.host_register(context, start, end - start, True)
+    check_driver(code, "cuMemHostRegister")
     return True
 
 
 cdef int remove(Segment segment) except -1:
+    cdef const Context* context = &segment.device.context
     if segment.is_ours and ranges.is_callable(segment.device):
-        ranges.unregister(segment.device, segment.span.start)
+        with segment.device.entered(), nogil:
+            check_driver(context.driver.host_unregister(context, segment.span.start), "cuMemHostUnregister")
     if segment.span.segment != NULL:
         tdelete(&segment.span, &table, compare)
         segment.span.segment = NULL

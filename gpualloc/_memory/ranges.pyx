@@ -5,8 +5,8 @@ from cpython.buffer cimport PyBUF_STRIDES, PyBuffer_IsContiguous, PyBuffer_Relea
 from cpython.buffer cimport PyObject_GetBuffer
 from libc.stdint cimport uintptr_t
 
-from gpualloc._driver cimport PAGEABLE_MEMORY, MemoryKind, Scope
-from gpualloc.devices.base cimport BaseDevice
+from gpualloc._driver cimport PAGEABLE_MEMORY, MemoryKind
+from gpualloc.devices.base cimport BaseDevice, check_driver
 
 from gpualloc._base import types
 from gpualloc.devices import SimulatedDevice
@@ -50,35 +50,11 @@ def is_callable(BaseDevice device not None):
 def kind_at(BaseDevice device not None, uintptr_t address):
     """None for an address that the driver does not know."""
     cdef MemoryKind kind = PAGEABLE_MEMORY
-    cdef Scope scope
-    device.enter(&scope)
-    cdef int code = device.context.driver.pointer_kind(&device.context, address, &kind)
-    device.leave(&scope, code, "cuPointerGetAttributes")
+    with device.entered():
+        check_driver(device.context.driver.pointer_kind(&device.context, address, &kind), "cuPointerGetAttributes")
     return None if kind == PAGEABLE_MEMORY else types.KINDS[<int>kind]
 
 
-def register(BaseDevice device not None, uintptr_t address, size_t nbytes, bint read_only):
-    cdef Scope scope
-    cdef int code
-    device.enter(&scope)
-    with nogil:
-        code = device.context.driver.host_register(&device.context, address, nbytes, read_only)
-    device.leave(&scope, code, "cuMemHostRegister")
-
-
-def unregister(BaseDevice device not None, uintptr_t address):
-    cdef Scope scope
-    cdef int code
-    device.enter(&scope)
-    with nogil:
-        code = device.context.driver.host_unregister(&device.context, address)
-    device.leave(&scope, code, "cuMemHostUnregister")
-
-
 def advise(BaseDevice device not None, uintptr_t address, size_t nbytes, int advice, int location):
-    cdef Scope scope
-    cdef int code
-    device.enter(&scope)
-    with nogil:
-        code = device.context.driver.advise(&device.context, address, nbytes, advice, location)
-    device.leave(&scope, code, "cuMemAdvise")
+    with device.entered(), nogil:
+        check_driver(device.context.driver.advise(&device.context, address, nbytes, advice, location), "cuMemAdvise")

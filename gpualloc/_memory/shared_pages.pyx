@@ -4,7 +4,7 @@
 cimport cython
 from libc.stdint cimport uint64_t
 
-from gpualloc._driver cimport DRIVER_OK, Context, Scope
+from gpualloc._driver cimport Context
 from gpualloc._bridge.status cimport check_status
 from gpualloc.devices.base cimport BaseDevice, check_driver
 from gpualloc.engine.api cimport INVALID_ARGUMENT, ExportedPage, Space, export_begin, export_end, export_is_live
@@ -84,81 +84,63 @@ cdef int check_live(int status) except -1:
 
 
 @cython.final
-@cython.internal
 @cython.no_gc                       # or the collector could close the loan's socket while the pages are still mapped
-cdef class ImportedPages:
-    """What a Mapping has taken from the driver so far. It outlives the Mapping if giving that back fails."""
-
-    cdef BaseDevice device
-    cdef object give_back
-    cdef list handles               # (handle, size) of each page
-    cdef uintptr_t base
-    cdef size_t size, mapped
-
-    def release(self):
-        cdef Context* context = &self.device.context
-        cdef Scope scope
-        if not self.device.may_call():
-            return
-        cdef bint is_alive = context.driver.is_alive(context)   # pages outlive their context
-        if is_alive and self.mapped > 0:
-            self.device.synchronize()
-        if is_alive:
-            self.device.enter(&scope)
-        try:
-            if self.mapped > 0:
-                check_driver(context.driver.page_unmap(context, self.base, self.mapped), "cuMemUnmap")
-                self.mapped = 0
-            while self.handles:
-                check_driver(context.driver.page_release(context, self.handles[-1][0]), "cuMemRelease")
-                self.handles.pop()
-            if self.base != 0:
-                check_driver(context.driver.address_free(context, self.base, self.size), "cuMemAddressFree")
-                self.base = 0
-        finally:
-            if is_alive:
-                context.driver.leave(context, &scope)
-        self.give_back()
-
-
-@cython.final
-@cython.no_gc
 cdef class Mapping:
     """Another process's pages, side by side. Dropping it waits for the device, unmaps them, and calls `give_back`."""
 
-    cdef ImportedPages pages
+    cdef BaseDevice device
+    cdef object give_back           # None once it has been called
+    cdef list handles               # (handle, size) of each page
+    cdef readonly uintptr_t base
+    cdef size_t size, mapped
 
     def __cinit__(self, BaseDevice device not None, give_back):
-        self.pages = ImportedPages()
-        self.pages.device, self.pages.give_back, self.pages.handles = device, give_back, []
+        self.device, self.give_back, self.handles = device, give_back, []
 
-    def __dealloc__(self):
-        if self.pages is not None and self.pages.device.may_call():
-            clean_ups.finish(self.pages.release)
+    def __del__(self):
+        if self.give_back is not None and self.device.may_call():
+            clean_ups.finish(self._release)     # if that fails, this lives on until it is tried again
 
-    @property
-    def base(self):
-        return self.pages.base
+    def _release(self):
+        if not self.device.may_call():
+            return
+        if self.device.context.driver.is_alive(&self.device.context):
+            if self.mapped > 0:
+                self.device.synchronize()
+            with self.device.entered():
+                self.release_pages()
+        else:                       # pages outlive their context
+            self.release_pages()
+        give_back, self.give_back = self.give_back, None
+        give_back()
+
+    cdef int release_pages(self) except -1:
+        cdef Context* context = &self.device.context
+        if self.mapped > 0:
+            check_driver(context.driver.page_unmap(context, self.base, self.mapped), "cuMemUnmap")
+            self.mapped = 0
+        while self.handles:
+            check_driver(context.driver.page_release(context, self.handles[-1][0]), "cuMemRelease")
+            self.handles.pop()
+        if self.base != 0:
+            check_driver(context.driver.address_free(context, self.base, self.size), "cuMemAddressFree")
+            self.base = 0
+        return 0
 
     def add(self, int descriptor, size_t size):
-        cdef BaseDevice device = self.pages.device
         cdef uint64_t handle = 0
-        cdef Scope scope
-        device.enter(&scope)
-        cdef int code = device.context.driver.page_import(&device.context, descriptor, size, &handle)
-        device.leave(&scope, code, "cuMemImportFromShareableHandle")
-        self.pages.handles.append((handle, size))
-        self.pages.size += size
+        with self.device.entered():
+            code = self.device.context.driver.page_import(&self.device.context, descriptor, size, &handle)
+        check_driver(code, "cuMemImportFromShareableHandle")
+        self.handles.append((handle, size))
+        self.size += size
 
     def map(self):
-        cdef ImportedPages pages = self.pages
-        cdef Context* context = &pages.device.context
-        cdef Scope scope
+        cdef Context* context = &self.device.context
         clean_ups.resume()
-        pages.device.enter(&scope)
-        cdef int code = context.driver.address_reserve(context, pages.size, &pages.base)
-        for handle, size in pages.handles:
-            code = code or context.driver.page_map(context, pages.base + pages.mapped, size, handle)
-            pages.mapped += size if code == DRIVER_OK else 0
-        code = code or context.driver.set_access(context, pages.base, pages.size, context.ordinal)
-        pages.device.leave(&scope, code, "mapping another process's pages")
+        with self.device.entered():
+            check_driver(context.driver.address_reserve(context, self.size, &self.base), "cuMemAddressReserve")
+            for handle, size in self.handles:
+                check_driver(context.driver.page_map(context, self.base + self.mapped, size, handle), "cuMemMap")
+                self.mapped += size
+            check_driver(context.driver.set_access(context, self.base, self.size, context.ordinal), "cuMemSetAccess")

@@ -4,7 +4,7 @@ cimport cython
 from cpython.number cimport PyIndex_Check, PyNumber_Index
 from libc.stdint cimport uintptr_t
 
-from gpualloc._driver cimport DEVICE_MEMORY, IPC_HANDLE_BYTES, LEGACY_STREAM, Scope
+from gpualloc._driver cimport DEVICE_MEMORY, LEGACY_STREAM
 from gpualloc._bridge.queue cimport Queue, new_queue
 from gpualloc._memory.shared_pages cimport Offer, offer_block
 from gpualloc._objects.cpython cimport adopt, small_int
@@ -318,9 +318,6 @@ cdef class Buffer:
     def ipc_handle(self):
         """The 64 bytes with which another process opens this allocation. Needs the exact backing."""
         cdef Allocation allocation = self.allocation()
-        cdef BaseDevice device = allocation.internals.device
-        cdef char[IPC_HANDLE_BYTES] handle
-        cdef Scope scope
         if allocation.internals.stack != NULL or not allocation.internals.engine.space.is_exact:
             raise ValueError("an IPC handle needs an allocation of its own: use a Nursery, or Pool(backing='exact')")
         if allocation.internals.engine.kind != DEVICE_MEMORY:
@@ -329,10 +326,7 @@ cdef class Buffer:
             raise ValueError("a buffer of no bytes has no IPC handle")
         if self.block.ptr != allocation.block.ptr:
             raise ValueError("an IPC handle opens at the start of the allocation, and this view starts later")
-        device.enter(&scope)
-        cdef int code = device.context.driver.ipc_handle(&device.context, <uintptr_t>allocation.block.ptr, handle)
-        device.leave(&scope, code, "cuIpcGetMemHandle")
-        return handle[:IPC_HANDLE_BYTES]
+        return allocation.internals.device._ipc_handle(<uintptr_t>allocation.block.ptr)
 
     def _queue(self, stream=None):
         """Its own stream, or else `stream`, which is recorded as a use."""

@@ -15,8 +15,7 @@ cdef class BaseDevice:
     cdef void bind(self, const Context* context) noexcept
     cdef bint may_call(self) noexcept                           # False at exit and in a forked child
     cdef bint try_enter(self, Scope* scope) noexcept            # False then, and if the context has been destroyed
-    cdef int enter(self, Scope* scope) except -1
-    cdef int leave(self, Scope* scope, int code, str call) except -1    # then raises unless `code` is DRIVER_OK
+    cdef object entered(self)       # a context manager, inside which the table may be called. Raises in those cases
     cdef int check_wait(self, int code, str call) except -1     # raises what a wait for this device brought to light
     cdef int wait_for(self, void* stream) except -1
     # Before a pool of `owner` grants this device access. Raises ValueError if it could never use that memory.
@@ -37,7 +36,7 @@ cdef class Stream:
     cdef NativeStream open_native(self)                 # raises ValueError once closed
 
 
-cdef int check_driver(int code, str call) except -1     # raises DriverError unless `code` is DRIVER_OK
+cdef int check_driver(int code, str call) except -1 nogil       # raises DriverError unless `code` is DRIVER_OK
 cdef void* create_stream(BaseDevice device, bint blocking) except NULL
 cdef Stream new_stream(type stream_type, BaseDevice device, void* handle, bint borrowed)
 cdef void* parse_handle(object stream) except? NULL     # of an integer or a __cuda_stream__ object

@@ -6,13 +6,8 @@ from cpython.number cimport PyIndex_Check, PyNumber_Index
 from cpython.pylifecycle cimport Py_IsInitialized     # false from the start of finalization
 from libc.stdint cimport uintptr_t
 
-from gpualloc._driver cimport (
-    DRIVER_INVALID_CONTEXT,
-    DRIVER_NOT_INITIALIZED,
-    DRIVER_NOT_READY,
-    DRIVER_OK,
-    PER_THREAD_STREAM,
-)
+from gpualloc._driver cimport DRIVER_INVALID_CONTEXT, DRIVER_NOT_INITIALIZED, DRIVER_NOT_READY, DRIVER_OK
+from gpualloc._driver cimport IPC_HANDLE_BYTES, PER_THREAD_STREAM
 
 import threading
 
@@ -53,10 +48,24 @@ def _error_name(code):
         return ""
 
 
-cdef int check_driver(int code, str call) except -1:
+cdef int check_driver(int code, str call) except -1 nogil:
     if code != DRIVER_OK:
         raise DriverError(code, call, _error_name(code))
     return 0
+
+
+@cython.final
+@cython.internal
+@cython.binding(False)
+cdef class Entered:
+    cdef const Context* context
+    cdef Scope scope
+
+    def __enter__(self):
+        check_driver(self.context.driver.enter(self.context, &self.scope), "cuCtxPushCurrent")
+
+    def __exit__(self, kind, error, traceback):
+        self.context.driver.leave(self.context, &self.scope)
 
 
 cdef class BaseDevice:
@@ -81,25 +90,19 @@ cdef class BaseDevice:
     cdef bint try_enter(self, Scope* scope) noexcept:
         return self.may_call() and self.context.driver.enter(&self.context, scope) == DRIVER_OK
 
-    cdef int enter(self, Scope* scope) except -1:
+    cdef object entered(self):
         if self.forks != forks_so_far:
             raise DriverError(DRIVER_NOT_INITIALIZED, "cuCtxPushCurrent", "this device was opened before a fork")
-        return check_driver(self.context.driver.enter(&self.context, scope), "cuCtxPushCurrent")
-
-    cdef int leave(self, Scope* scope, int code, str call) except -1:
-        self.context.driver.leave(&self.context, scope)
-        return check_driver(code, call)
+        cdef Entered entered = Entered.__new__(Entered)
+        entered.context = &self.context
+        return entered
 
     cdef int check_wait(self, int code, str call) except -1:
         return check_driver(code, call)
 
     cdef int wait_for(self, void* stream) except -1:
-        cdef Scope scope
-        cdef int code
-        self.enter(&scope)
-        with nogil:
+        with self.entered(), nogil:
             code = self.context.driver.stream_synchronize(&self.context, stream)
-            self.context.driver.leave(&self.context, &scope)
         return self.check_wait(code, "cuStreamSynchronize")
 
     @property
@@ -113,37 +116,33 @@ cdef class BaseDevice:
 
     def synchronize(self):
         """Waits for the work of every stream. This invalidates a graph capture that is under way."""
-        cdef Scope scope
-        cdef int code
-        self.enter(&scope)
-        with nogil:
+        with self.entered(), nogil:
             code = self.context.driver.synchronize(&self.context)
-            self.context.driver.leave(&self.context, &scope)
         self.check_wait(code, "cuCtxSynchronize")
 
     def _memory_info(self):
-        cdef Scope scope
         cdef size_t free = 0, total = 0
-        self.enter(&scope)
-        code = self.context.driver.memory_info(&self.context, &free, &total)
-        self.leave(&scope, code, "cuMemGetInfo")
+        with self.entered():
+            check_driver(self.context.driver.memory_info(&self.context, &free, &total), "cuMemGetInfo")
         return free, total
+
+    def _ipc_handle(self, uintptr_t address):
+        cdef char[IPC_HANDLE_BYTES] handle
+        with self.entered():
+            check_driver(self.context.driver.ipc_handle(&self.context, address, handle), "cuIpcGetMemHandle")
+        return handle[:IPC_HANDLE_BYTES]
 
     def _can_reach(self, BaseDevice owner not None):
         cdef const Context* context = &self.context
         return context.driver == owner.context.driver and context.driver.can_reach(context, &owner.context)
 
     cpdef _reach(self, BaseDevice owner, bint whole_allocations):
-        cdef Scope scope
-        cdef int code
         if not self._can_reach(owner):
             raise ValueError(f"memory of {owner!r} cannot be reached from {self!r}")
         # Pages are granted by ordinal, which does not tell apart two simulated devices that were given none.
         if self.context.card != owner.context.card and (whole_allocations or self.ordinal == owner.ordinal):
-            self.enter(&scope)
-            with nogil:
-                code = self.context.driver.enable_peer(&self.context, &owner.context)
-            self.leave(&scope, code, "cuCtxEnablePeerAccess")
+            with self.entered(), nogil:
+                check_driver(self.context.driver.enable_peer(&self.context, &owner.context), "cuCtxEnablePeerAccess")
 
     def __enter__(self):
         this_thread.devices.append(self)
@@ -167,13 +166,9 @@ cdef class BaseDevice:
 
 
 cdef void* create_stream(BaseDevice device, bint blocking) except NULL:
-    cdef Scope scope
     cdef void* handle = NULL
-    cdef int code
-    device.enter(&scope)
-    with nogil:
-        code = device.context.driver.stream_create(&device.context, blocking, &handle)
-    device.leave(&scope, code, "cuStreamCreate")
+    with device.entered(), nogil:
+        check_driver(device.context.driver.stream_create(&device.context, blocking, &handle), "cuStreamCreate")
     return handle
 
 
@@ -212,11 +207,9 @@ cdef int check_plausible(const Context* context, void* handle) except -1:
 cdef void* checked_handle(BaseDevice device, object stream) except? NULL:
     cdef const Context* context = &device.context
     cdef void* handle = parse_handle(stream)
-    cdef Scope scope
     check_plausible(context, handle)
-    device.enter(&scope)
-    code = context.driver.stream_check_context(context, handle)
-    context.driver.leave(context, &scope)
+    with device.entered():
+        code = context.driver.stream_check_context(context, handle)
     if code == DRIVER_INVALID_CONTEXT:
         raise ValueError(f"stream {<uintptr_t>handle:#x} belongs to another device or context than {device!r}")
     check_driver(code, "cuStreamGetCtx")
@@ -264,11 +257,8 @@ cdef class Stream:
     def query(self):
         """Whether the work queued so far has finished."""
         cdef NativeStream native = self.open_native()
-        cdef const Context* context = &self.device.context
-        cdef Scope scope
-        self.device.enter(&scope)
-        code = context.driver.stream_query(context, native.handle)
-        context.driver.leave(context, &scope)
+        with self.device.entered():
+            code = self.device.context.driver.stream_query(&self.device.context, native.handle)
         if code == DRIVER_NOT_READY:
             return False
         self.device.check_wait(code, "cuStreamQuery")
@@ -280,16 +270,13 @@ cdef class Stream:
         cdef const Context* context = &self.device.context
         cdef void* source = checked_handle(self.device, other)
         cdef void* event = NULL
-        cdef Scope scope
-        self.device.enter(&scope)
-        try:
+        with self.device.entered():
             check_driver(context.driver.event_create(context, &event), "cuEventCreate")
-            check_driver(context.driver.event_record(context, event, source), "cuEventRecord")
-            check_driver(context.driver.stream_wait_event(context, native.handle, event), "cuStreamWaitEvent")
-        finally:
-            if event != NULL:
+            try:
+                check_driver(context.driver.event_record(context, event, source), "cuEventRecord")
+                check_driver(context.driver.stream_wait_event(context, native.handle, event), "cuStreamWaitEvent")
+            finally:
                 context.driver.event_destroy(context, event)
-            context.driver.leave(context, &scope)
 
     def close(self):
         """Lets go of the stream. Queued work still runs, and buffers that were used on it stay valid."""

@@ -92,7 +92,7 @@ def call(BaseDevice device not None, str name, *arguments, bint enter=True, bint
         return code, None
     try:
         if not relaxed:
-            device.enter(&inner)
+            assert context.driver.enter(context, &inner) == DRIVER_OK
             inner.capture_mode = outer.capture_mode
             context.driver.leave(context, &inner)
         return dispatch(context, name, a, b, c, d, e)

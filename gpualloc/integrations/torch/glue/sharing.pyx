@@ -7,16 +7,11 @@ cdef extern from "Python.h" nogil:
 
 
 cdef tuple legacy_handle(Entry* entry):
-    """And the block's offset. It enters the device, since a queue sends from a thread that has no context."""
-    cdef BaseDevice device = (<object>entry.source.pool).device
-    cdef char[IPC_HANDLE_BYTES] handle
+    """And the block's offset."""
     cdef uintptr_t start
-    cdef Scope scope
     with nogil:
         start = allocation_of(<PoolState*>entry.source.handle, &entry.block)
-    device.enter(&scope)
-    device.leave(&scope, device.context.driver.ipc_handle(&device.context, start, handle), "cuIpcGetMemHandle")
-    return handle[:IPC_HANDLE_BYTES], <uintptr_t>entry.block.ptr - start
+    return (<object>entry.source.pool).device._ipc_handle(start), <uintptr_t>entry.block.ptr - start
 
 
 cdef public Outcome ga_torch_share(void* ptr, char* handle, size_t* length, ptrdiff_t* offset) noexcept nogil:
