@@ -80,6 +80,7 @@ cdef object collector_paused = _CollectorPause()
 
 
 cdef void run_kernel(const Operation* operation) noexcept with gil:
+    """This and the next two take the GIL, and so are called without the card's mutex."""
     cdef SimulatedDevice device = devices_by_serial.get(operation.sim.serial)
     cdef Span span
     if device is None:
@@ -166,8 +167,6 @@ cdef class SimulatedDevice(BaseDevice):
             card = card_new(total_bytes, host_bytes, _paged, self.seed & 0xFFFFFFFFFFFFFFFF, ordinal)
             card.has_host_pages = _paged and _host_pages
             card.has_context_events = _context_events
-            card.run_kernel = run_kernel
-            card.forget_kernel = forget_kernel
             card.failure_code = DRIVER_UNKNOWN
         cdef Context context = context_new(card, _watched)
         self.bind(&context)
@@ -246,13 +245,8 @@ cdef class SimulatedDevice(BaseDevice):
     def _failure_fired(self):
         return <bint>end_call(self.sim, self.lock().failure_fired)
 
-    @property
-    def _failure_code(self):
+    def _fail_with(self, int code):
         """The CUresult that `fail_call` gives: 999 at first."""
-        return end_call(self.sim, self.lock().failure_code)
-
-    @_failure_code.setter
-    def _failure_code(self, int code):
         self.lock().failure_code = code
         end_call(self.sim, DRIVER_OK)
 
@@ -261,22 +255,15 @@ cdef class SimulatedDevice(BaseDevice):
         self.lock().mapping_failures_last = True
         end_call(self.sim, DRIVER_OK)
 
-    @property
-    def _hidden_free_bytes(self):
-        """Free bytes that can be allocated but are not reported, as on an integrated GPU."""
-        cdef size_t nbytes = self.lock().hidden_free_bytes
-        end_call(self.sim, DRIVER_OK)
-        return nbytes
-
-    @_hidden_free_bytes.setter
-    def _hidden_free_bytes(self, size_t nbytes):
+    def _hide_free_bytes(self, size_t nbytes):
+        """They can be allocated but are not reported, as on an integrated GPU."""
         self.lock().hidden_free_bytes = nbytes
         end_call(self.sim, DRIVER_OK)
 
     def _age(self, int serials=0, uint32_t event_generations=0, uint64_t file_bytes=0):
         """Advances counters as a very long life would."""
         cdef Card* card = self.lock()
-        skip_serials(serials)
+        atomic_add(&last_serial, serials)
         for slot in range(card.events.used):
             card.events.slots[slot].generation += event_generations
         card.file_used += file_bytes
@@ -309,7 +296,7 @@ cdef class SimulatedDevice(BaseDevice):
     def _call_before_mapping(self, hook):
         """`hook()` then runs before each call that maps, releases or pins. None ends that."""
         self.mapping_hook = hook
-        self.sim.card.before_mapping = run_mapping_hook
+        self.sim.card.has_mapping_hook = True
 
     def _forget_dead_handles(self):
         self.lock().dead_handles = 0

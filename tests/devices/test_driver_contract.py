@@ -894,7 +894,7 @@ def test_a_device_without_virtual_memory_management(make_sim):
 
 @pytest.mark.parametrize("code", [OUT_OF_MEMORY, 999])
 def test_the_nth_call_fails_once_and_does_nothing(sim, sim_table, code):
-    sim._failure_code = code
+    sim._fail_with(code)
     sim.fail_call(4)  # each of these is an `enter` and a call
     sim_table.memory_info()
     assert not sim._failure_fired
@@ -906,10 +906,10 @@ def test_the_nth_call_fails_once_and_does_nothing(sim, sim_table, code):
 
 def test_free_memory_can_be_under_reported(sim, sim_table):
     total = mem_info(sim).total
-    sim._hidden_free_bytes = total - PAGE
+    sim._hide_free_bytes(total - PAGE)
     assert mem_info(sim) == (PAGE, total)
     sim_table.new_page(2 * PAGE)
-    assert (mem_info(sim).free, sim._hidden_free_bytes) == (0, total - PAGE)
+    assert mem_info(sim).free == 0
 
 
 def test_the_largest_card_counts_its_bytes_exactly(make_sim):

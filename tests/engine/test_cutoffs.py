@@ -238,7 +238,7 @@ def test_a_managed_pool_promises_no_more_than_the_card(make_sim):
 @pytest.mark.parametrize("backing", BACKINGS)
 def test_memory_that_the_driver_does_not_report_as_free_is_used_unless_headroom_is_set(make_sim, backing):
     sim = make_sim("256MiB")
-    sim._hidden_free_bytes = 200 * MIB
+    sim._hide_free_bytes(200 * MIB)
     assert gpualloc.mem_info(sim).free == 56 * MIB
     with pytest.raises(OutOfMemoryError):
         Pool(sim, backing=backing, headroom=MIB).allocate(128 * MIB)

@@ -87,7 +87,7 @@ def test_every_driver_call_may_fail(make_sim, before, action, has_host_pages, co
         action = tag
     for call in itertools.count(1):
         sim = make_sim(_host_pages=has_host_pages)
-        sim._failure_code = code
+        sim._fail_with(code)
         pool, kernels, buffers = prepare(sim)
         pool.spill = "8MiB" if action is spill else None
         before(pool, buffers)

@@ -43,7 +43,7 @@ def push(pool, buffers, streams):
 def test_every_driver_call_may_fail(make_sim, action, backing, code):
     for call in itertools.count(1):
         sim = make_sim()
-        sim._failure_code = code
+        sim._fail_with(code)
         kernels, pool, streams = (
             kernels_for(sim),
             Pool(sim, backing=backing, limit=24 * MIB),

@@ -34,13 +34,6 @@ cdef Card* card_new(size_t total_bytes, size_t host_bytes, bint paged, uint64_t 
     return card
 
 
-cdef void remove_all(Card* card, void** tree) noexcept nogil:
-    cdef Region* region = region_overlapping(tree, 0, UINTPTR_MAX)
-    while region != NULL:
-        region_remove(card, region)
-        region = region_overlapping(tree, 0, UINTPTR_MAX)
-
-
 cdef void card_free(Card* card) noexcept nogil:
     cdef Sim* sim = card.contexts
     cdef uint32_t slot
@@ -49,8 +42,8 @@ cdef void card_free(Card* card) noexcept nogil:
         context_destroy(sim)
         sim = sim.next
     dispose_of(card.garbage, False)  # the kernels went with their devices
-    remove_all(card, &card.mappings)
-    remove_all(card, &card.regions)
+    regions_remove_owned(card, &card.mappings, NULL, 0, UINTPTR_MAX)
+    regions_remove_owned(card, &card.regions, NULL, 0, UINTPTR_MAX)
     for slot in range(card.page_handles.used):
         if card.page_handles.slots[slot].item != NULL:
             page_drop(card, <Page*>card.page_handles.slots[slot].item)
@@ -70,10 +63,6 @@ cdef void card_free(Card* card) noexcept nogil:
     free(card)
 
 
-cdef inline uint64_t id_of(Sim* sim) noexcept nogil:
-    return SIMULATED_ID | <uint64_t>sim.serial
-
-
 cdef Context context_new(Card* card, bint is_watched) noexcept nogil:
     """The card lives from the first `retain` to the last `release`."""
     cdef Sim* sim = <Sim*>zeroed(sizeof(Sim))
@@ -88,7 +77,7 @@ cdef Context context_new(Card* card, bint is_watched) noexcept nogil:
         card.contexts = sim
         end_call(sim, DRIVER_OK)
     return Context(
-        driver=&table, handle=sim, id=id_of(sim), card=SIMULATED_ID | <uint64_t>card.serial,
+        driver=&table, handle=sim, id=SIMULATED_ID | <uint64_t>sim.serial, card=SIMULATED_ID | <uint64_t>card.serial,
         ordinal=card.ordinal, total_bytes=card.total_bytes, unusable_bytes=0, granularity=card.granularity,
         page_features=0, has_host_pages=card.has_host_pages, is_watched=is_watched,
     )
@@ -100,7 +89,7 @@ cdef void context_destroy(Sim* sim) noexcept nogil:
     break_captures(sim)
     queues_settle(sim.card)  # drops the work that has not started
     destroy_streams_and_events(sim)
-    regions_remove_owned(sim, 0, UINTPTR_MAX)
+    regions_remove_owned(sim.card, &sim.card.regions, sim, 0, UINTPTR_MAX)
 
 
 cdef void retain(const Context* context) noexcept nogil:
@@ -145,13 +134,20 @@ cdef void leave(const Context* context, Scope* scope) noexcept nogil:
 
 
 assert sizeof(Driver) // sizeof(void*) < CALL_COUNTERS, "the table has more calls than a card can count"
-table.retain = retain
-table.release = release
-table.is_alive = is_alive
-table.enter = enter
-table.leave = leave
-add_memory_calls(&table)
-add_peer_calls(&table)
-add_sharing_calls(&table)
-add_stream_calls(&table)
-add_transfer_calls(&table)
+# Unlike assignments one by one, this does not compile if a call is left out.
+table = Driver(
+    retain=retain, release=release, is_alive=is_alive, enter=enter, leave=leave,
+    synchronize=synchronize, memory_info=memory_info, can_reach=can_reach, enable_peer=enable_peer,
+    allocate=allocate, free=free_allocation, ipc_handle=ipc_handle, pointer_kind=pointer_kind,
+    address_reserve=address_reserve, address_free=address_free, page_create=page_create, page_release=page_release,
+    page_map=page_map, page_unmap=page_unmap, set_access=set_access,
+    stream_capture_status=stream_capture_status, stream_id=stream_id, stream_is_plausible=stream_is_plausible,
+    stream_check_context=stream_check_context, stream_create=stream_create, stream_destroy=stream_destroy,
+    stream_query=stream_query, stream_synchronize=stream_synchronize, stream_wait_event=stream_wait_event,
+    event_create=event_create, event_destroy=event_destroy, event_record=event_record,
+    event_record_context=event_record_context, event_query=event_query, event_synchronize=event_synchronize,
+    capture_id=capture_id, capture_retain=capture_retain,
+    copy_async=copy_async, fill_async=fill_async, host_register=host_register, host_unregister=host_unregister,
+    prefetch_async=prefetch_async, advise=advise,
+    host_page_create=host_page_create, pinnable_bytes=pinnable_bytes, page_export=page_export, page_import=page_import,
+)

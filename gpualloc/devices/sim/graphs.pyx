@@ -7,28 +7,20 @@ cdef bint break_captures(Sim* sim, bint only_blocking=False) noexcept nogil:
     cdef bint found = False
     cdef Graph* graph = sim.card.captures
     while graph != NULL:
-        if graph.sim == sim and (not only_blocking or has_blocking_branch(graph)):
+        if graph.sim == sim and (not only_blocking or graph.has_blocking_branch):
             graph.broken = found = True
         graph = graph.next_capture
     return found
 
 
 cdef int check_unsafe_call(Sim* sim) noexcept nogil:
-    """For the calls that a global capture forbids to every thread that has not relaxed its mode."""
+    """For the calls that are UNSAFE."""
     return DRIVER_CAPTURE_UNSUPPORTED if not this_thread().relaxed and break_captures(sim) else DRIVER_OK
-
-
-cdef bint has_blocking_branch(Graph* graph) noexcept nogil:
-    cdef size_t index
-    for index in range(graph.branch_count):
-        if graph.branches[index].queue.blocking:
-            return True
-    return False
 
 
 cdef bint blocking_stream_captures(Sim* sim) noexcept nogil:
     cdef Graph* graph = sim.card.captures
-    while graph != NULL and not (graph.sim == sim and has_blocking_branch(graph)):
+    while graph != NULL and not (graph.sim == sim and graph.has_blocking_branch):
         graph = graph.next_capture
     return graph != NULL
 
@@ -58,6 +50,7 @@ cdef Graph* capture_with_id(Sim* sim, uint64_t id) noexcept nogil:
 cdef void add_branch(Graph* graph, Queue* queue) noexcept nogil:
     graph.branches = <Branch*>with_room(graph.branches, graph.branch_count, sizeof(Branch))
     graph.branches[graph.branch_count] = Branch(queue, 0, 0)
+    graph.has_blocking_branch |= queue.blocking
     queue.refs += 1
     queue.capture = graph
     queue.branch = graph.branch_count

@@ -8,14 +8,6 @@ cdef Region* region_starting(Card* card, RegionKind kind, uintptr_t address) noe
     return region if region != NULL and region.kind == kind and region.span.start == address else NULL
 
 
-cdef int begin_unsafe_call(Sim* sim, const char* name) noexcept nogil:
-    cdef int code = begin_call(sim, name, MAPS)
-    if code != DRIVER_OK:
-        return code
-    code = check_unsafe_call(sim)
-    return end_call(sim, code) if code != DRIVER_OK else DRIVER_OK
-
-
 cdef int memory_info(const Context* context, size_t* free, size_t* total) noexcept nogil:
     cdef Sim* sim = sim_of(context)
     cdef int code = begin_call(sim, "memory_info", 0)
@@ -29,7 +21,7 @@ cdef int memory_info(const Context* context, size_t* free, size_t* total) noexce
 
 cdef int allocate(const Context* context, MemoryKind kind, size_t nbytes, uintptr_t* address) noexcept nogil:
     cdef Sim* sim = sim_of(context)
-    cdef int code = begin_unsafe_call(sim, "allocate")
+    cdef int code = begin_call(sim, "allocate", MAPS | UNSAFE)
     if code != DRIVER_OK:
         return code
     if nbytes == 0 or kind == PAGEABLE_MEMORY:
@@ -48,7 +40,7 @@ cdef int allocate(const Context* context, MemoryKind kind, size_t nbytes, uintpt
 
 cdef int free_allocation(const Context* context, MemoryKind kind, uintptr_t address) noexcept nogil:
     cdef Sim* sim = sim_of(context)
-    cdef int code = begin_unsafe_call(sim, "free")
+    cdef int code = begin_call(sim, "free", MAPS | UNSAFE)
     if code != DRIVER_OK:
         return code
     run_all(sim)
@@ -253,7 +245,7 @@ cdef int set_access(const Context* context, uintptr_t address, size_t nbytes, in
 
 cdef int host_register(const Context* context, uintptr_t address, size_t nbytes, bint read_only) noexcept nogil:
     cdef Sim* sim = sim_of(context)
-    cdef int code = begin_unsafe_call(sim, "host_register")
+    cdef int code = begin_call(sim, "host_register", MAPS | UNSAFE)
     if code != DRIVER_OK:
         return code
     if not host_has(Span(address, address + nbytes)):
@@ -267,7 +259,7 @@ cdef int host_register(const Context* context, uintptr_t address, size_t nbytes,
 
 cdef int host_unregister(const Context* context, uintptr_t address) noexcept nogil:
     cdef Sim* sim = sim_of(context)
-    cdef int code = begin_unsafe_call(sim, "host_unregister")
+    cdef int code = begin_call(sim, "host_unregister", MAPS | UNSAFE)
     if code != DRIVER_OK:
         return code
     run_all(sim)
@@ -276,22 +268,3 @@ cdef int host_unregister(const Context* context, uintptr_t address) noexcept nog
         return end_blocking_call(sim, DRIVER_NOT_REGISTERED)
     region_remove(sim.card, region)
     return end_blocking_call(sim, DRIVER_OK)
-
-
-cdef void add_memory_calls(Driver* driver) noexcept nogil:
-    driver.memory_info = memory_info
-    driver.allocate = allocate
-    driver.free = free_allocation
-    driver.ipc_handle = ipc_handle
-    driver.pointer_kind = pointer_kind
-    driver.address_reserve = address_reserve
-    driver.address_free = address_free
-    driver.page_create = page_create
-    driver.host_page_create = host_page_create
-    driver.pinnable_bytes = pinnable_bytes
-    driver.page_release = page_release
-    driver.page_map = page_map
-    driver.page_unmap = page_unmap
-    driver.set_access = set_access
-    driver.host_register = host_register
-    driver.host_unregister = host_unregister

@@ -55,10 +55,5 @@ cdef int enable_peer(const Context* context, const Context* owner) noexcept nogi
     return code
 
 
-cdef void add_peer_calls(Driver* driver) noexcept nogil:
-    driver.can_reach = can_reach
-    driver.enable_peer = enable_peer
-
-
 start_afresh()
 pthread_atfork(NULL, NULL, start_afresh)

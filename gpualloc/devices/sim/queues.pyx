@@ -38,7 +38,7 @@ cdef void dispose_of(Operation* garbage, bint forget_kernels) noexcept nogil:
     while garbage != NULL:
         operation, garbage = garbage, garbage.next_garbage
         if operation.kind == KERNEL and forget_kernels:
-            operation.sim.card.forget_kernel(operation)
+            forget_kernel(operation)
         while operation.user_objects != NULL:
             user_object = operation.user_objects
             operation.user_objects = user_object.next

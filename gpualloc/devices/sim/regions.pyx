@@ -88,7 +88,7 @@ cdef void region_remove(Card* card, Region* region) noexcept nogil:
     cdef size_t nbytes = region.span.end - region.span.start
     # Work that is running has passed its check, so it gets harmless memory to finish on, at the price of a leak.
     # What another card's work touches cannot be seen from here.
-    cdef bint in_use = fault_running_work(card, region.span) or count_visitors(0) > 0
+    cdef bint in_use = fault_running_work(card, region.span) or atomic_add(&visitors, 0) > 0
     if region.kind == MAPPING:
         mmap(start, nbytes, PROT_READ | PROT_WRITE if in_use else PROT_NONE,
              MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0)
@@ -108,15 +108,16 @@ cdef void region_remove(Card* card, Region* region) noexcept nogil:
     free(region)
 
 
-cdef void regions_remove_owned(Sim* sim, uintptr_t start, uintptr_t end) noexcept nogil:
-    cdef Region* region = region_overlapping(&sim.card.regions, start, end) if start < end else NULL
+cdef void regions_remove_owned(Card* card, void** tree, Sim* owner, uintptr_t start, uintptr_t end) noexcept nogil:
+    """Mappings and reservations have no owner."""
+    cdef Region* region = region_overlapping(tree, start, end) if start < end else NULL
     if region == NULL:
         return
     cdef Span span = region.span
-    if region.owner == sim:
-        region_remove(sim.card, region)
-    regions_remove_owned(sim, start, span.start)
-    regions_remove_owned(sim, span.end, end)
+    if region.owner == owner:
+        region_remove(card, region)
+    regions_remove_owned(card, tree, owner, start, span.start)
+    regions_remove_owned(card, tree, owner, span.end, end)
 
 
 cdef bint page_place(Card* card, Page* page) noexcept nogil:

@@ -17,7 +17,7 @@ cdef void execute(const Operation* operation) noexcept nogil:
     cdef size_t nbytes, item
     if operation.kind == KERNEL:
         this_thread().kernels_running += 1
-        operation.sim.card.run_kernel(operation)
+        run_kernel(operation)
         this_thread().kernels_running -= 1
     elif operation.kind == COPY or operation.kind == FILL:
         target = <char*>operation.operands[0].span.start
@@ -41,11 +41,11 @@ cdef bint may_use_operands(const Operation* operation, bint (*may_use)(Card*, Sp
 
 cdef bint visit_peers(const Operation* operation) noexcept nogil:
     """Runs it if other cards let it use the memory that its own does not have."""
-    count_visitors(1)
+    atomic_add(&visitors, 1)
     cdef bint can_run = may_use_operands(operation, span_is_reachable)
     if can_run:
         execute(operation)
-    count_visitors(-1)
+    atomic_add(&visitors, -1)
     return can_run
 
 

@@ -38,8 +38,3 @@ cdef int page_import(const Context* context, int descriptor, size_t nbytes, uint
     sim.card.pages += 1
     handle[0] = handle_add(&sim.card.page_handles, page)
     return end_call(sim, DRIVER_OK)
-
-
-cdef void add_sharing_calls(Driver* driver) noexcept nogil:
-    driver.page_export = page_export
-    driver.page_import = page_import

@@ -1,4 +1,3 @@
-# Handles, per-thread state, and the checks that every simulated call starts with.
 # The simulation's state, and how a table call begins and ends. The card's mutex guards everything here.
 
 cdef extern from "<pthread.h>" nogil:
@@ -29,17 +28,14 @@ cdef enum:
     GRANULARITY = 2 * 1024 * 1024
     CALL_COUNTERS = 127             # a hash table of the calls' names; cards.pyx checks that they fit
 
-cdef extern from *:
-    """
-    #define SIM_FILE_BYTES (1ULL << 62)
-    """
-    const uint64_t FILE_BYTES "SIM_FILE_BYTES"
+cdef uint64_t FILE_BYTES = <uint64_t>1 << 62
 
 cdef enum:  # what `begin_call` demands
     ANYWHERE = 1                    # needs no `enter`
     OUTLIVES_CONTEXT = 2            # works, without `enter`, once the context is destroyed
     INFALLIBLE = 4                  # `fail_call` passes it by: its callers are destructors, which cannot retry
     MAPS = 8                        # it maps, releases or pins, and so is slow on a GPU
+    UNSAFE = 16                     # a global capture forbids it to every thread that has not relaxed its mode
 
 cdef struct Slot:
     void* item                      # NULL while free
@@ -151,6 +147,7 @@ cdef struct Graph:
     Sim* sim
     uint64_t id
     bint broken
+    bint has_blocking_branch
     Node* nodes
     Branch* branches
     size_t node_count, branch_count
@@ -181,10 +178,6 @@ cdef struct CallCounter:
     const char* name
     uint64_t count
 
-# How kernels reach Python. Called without the mutex; both take the GIL.
-ctypedef void (*RunKernel)(const Operation*) noexcept nogil
-ctypedef void (*ForgetKernel)(const Operation*) noexcept nogil
-
 cdef struct Card:
     pthread_mutex_t mutex
     pthread_cond_t progress         # signalled when work finishes
@@ -211,9 +204,7 @@ cdef struct Card:
     Queue* busy
     Graph* captures
     Operation* garbage              # to be disposed of outside the mutex
-    RunKernel run_kernel
-    ForgetKernel forget_kernel
-    void (*before_mapping)(Sim*) noexcept nogil     # the same
+    bint has_mapping_hook
     bint has_context_events
 
     uint64_t calls_until_failure    # 0 when none is armed
@@ -236,16 +227,13 @@ cdef struct ThreadState:
 cdef extern from * nogil:
     """
     static __thread int sim_thread_state[4];
-    static int sim_serials, sim_visitors;
-    static unsigned long long sim_ids;
-    #define sim_increment(counter) __atomic_add_fetch(&(counter), 1, __ATOMIC_RELAXED)
+    #define sim_add(counter, amount) __atomic_add_fetch(counter, amount, __ATOMIC_SEQ_CST)
     """
     int sim_thread_state[4]     # a ThreadState, which Cython declares only after this block
-    int sim_serials, sim_visitors
-    uint64_t sim_ids
-    uint64_t sim_increment(...)
-    int __ATOMIC_SEQ_CST
-    int __atomic_add_fetch(int* counter, int amount, int order)
+    uint64_t atomic_add "sim_add"(uint64_t* counter, int amount)
+
+cdef uint64_t last_serial, last_id
+cdef uint64_t visitors          # of all cards, the operations that are running on another's memory
 
 
 cdef inline Sim* sim_of(const Context* context) noexcept nogil:
@@ -257,6 +245,10 @@ cdef inline int end_call(Sim* sim, int code) noexcept nogil:
     return code
 
 
+cdef inline int end_on_failure(Sim* sim, int code) noexcept nogil:
+    return code and end_call(sim, code)
+
+
 cdef inline size_t round_up(size_t nbytes, size_t unit) noexcept nogil:
     return (nbytes + unit - 1) // unit * unit
 
@@ -266,21 +258,11 @@ cdef ThreadState* this_thread() noexcept nogil:
 
 
 cdef int next_serial() noexcept nogil:
-    return <int>sim_increment(sim_serials)
-
-
-cdef void skip_serials(int count) noexcept nogil:
-    global sim_serials
-    sim_serials += count
+    return <int>atomic_add(&last_serial, 1)
 
 
 cdef uint64_t next_id() noexcept nogil:
-    return sim_increment(sim_ids)
-
-
-cdef int count_visitors(int change) noexcept nogil:
-    """Of all cards, the operations that are running on another's memory."""
-    return __atomic_add_fetch(&sim_visitors, change, __ATOMIC_SEQ_CST)
+    return atomic_add(&last_id, 1)
 
 
 cdef void* or_abort(void* memory) noexcept nogil:
@@ -379,8 +361,8 @@ cdef void count_call(Card* card, const char* name) noexcept nogil:
 cdef int begin_call(Sim* sim, const char* name, int rules) noexcept nogil:
     """Holds the mutex if it returns DRIVER_OK."""
     cdef Card* card = sim.card
-    if rules & MAPS and card.before_mapping != NULL:
-        card.before_mapping(sim)
+    if rules & MAPS and card.has_mapping_hook:
+        run_mapping_hook(sim)
     if not lock_card(card):
         return DRIVER_NOT_INITIALIZED
     count_call(card, name)
@@ -396,4 +378,6 @@ cdef int begin_call(Sim* sim, const char* name, int rules) noexcept nogil:
             if card.mapping_failures_last and (strcmp(name, "page_map") == 0 or strcmp(name, "set_access") == 0):
                 card.failing_call = name
             return end_call(sim, card.failure_code)
-    return end_call(sim, card.failure_code) if name == card.failing_call else DRIVER_OK
+    if name == card.failing_call:
+        return end_call(sim, card.failure_code)
+    return end_on_failure(sim, check_unsafe_call(sim)) if rules & UNSAFE else DRIVER_OK

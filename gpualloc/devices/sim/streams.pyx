@@ -67,10 +67,7 @@ cdef int begin_stream_call(Sim* sim, const char* name, int rules, void* stream, 
     if code == DRIVER_CONTEXT_DESTROYED and rules & ANYWHERE and lock_card(sim.card):
         sim.card.dead_handles += 1  # the stream died with its context, and the driver would follow its handle
         return end_call(sim, code)
-    if code != DRIVER_OK:
-        return code
-    code = find_queue(sim, stream, queue)
-    return end_call(sim, code) if code != DRIVER_OK else DRIVER_OK
+    return code or end_on_failure(sim, find_queue(sim, stream, queue))
 
 
 cdef inline int outcome(Sim* sim) noexcept nogil:
@@ -168,11 +165,9 @@ cdef int stream_destroy(const Context* context, void* stream) noexcept nogil:
 cdef int begin_stream_wait(Sim* sim, const char* name, void* stream, Point* end) noexcept nogil:
     cdef Queue* queue
     cdef int code = begin_stream_call(sim, name, 0, stream, &queue)
+    code = code or end_on_failure(sim, check_not_capturing(queue) or check_unsafe_call(sim))
     if code != DRIVER_OK:
         return code
-    code = check_not_capturing(queue) or check_unsafe_call(sim)
-    if code != DRIVER_OK:
-        return end_call(sim, code)
     if queue == sim.legacy:
         queue_order_with_legacy(queue)
     end[0] = queue_end(queue)
@@ -305,8 +300,7 @@ cdef int begin_event_wait(Sim* sim, const char* name, void* handle, Point* point
         graph.broken = True
         return end_call(sim, DRIVER_CAPTURED_EVENT)
     point[0] = event.point
-    code = check_unsafe_call(sim)
-    return end_call(sim, code) if code != DRIVER_OK else DRIVER_OK
+    return end_on_failure(sim, check_unsafe_call(sim))
 
 
 cdef int event_query(const Context* context, void* handle) noexcept nogil:
@@ -332,8 +326,7 @@ cdef int begin_capture_call(Sim* sim, const char* name, void* stream, Graph** gr
     if code != DRIVER_OK:
         return code
     graph[0] = queue.capture
-    code = DRIVER_ILLEGAL_STATE if queue.capture == NULL else check_usable(queue)
-    return end_call(sim, code) if code != DRIVER_OK else DRIVER_OK
+    return end_on_failure(sim, DRIVER_ILLEGAL_STATE if queue.capture == NULL else check_usable(queue))
 
 
 cdef int capture_id(const Context* context, void* stream, uint64_t* id) noexcept nogil:
@@ -370,24 +363,3 @@ cdef void destroy_streams_and_events(Sim* sim) noexcept nogil:
         queue = sim.per_thread
         sim.per_thread = queue.next_per_thread
         queue_drop(queue)
-
-
-cdef void add_stream_calls(Driver* driver) noexcept nogil:
-    driver.synchronize = synchronize
-    driver.stream_capture_status = stream_capture_status
-    driver.stream_id = stream_id
-    driver.stream_is_plausible = stream_is_plausible
-    driver.stream_check_context = stream_check_context
-    driver.stream_create = stream_create
-    driver.stream_destroy = stream_destroy
-    driver.stream_query = stream_query
-    driver.stream_synchronize = stream_synchronize
-    driver.stream_wait_event = stream_wait_event
-    driver.event_create = event_create
-    driver.event_destroy = event_destroy
-    driver.event_record = event_record
-    driver.event_record_context = event_record_context
-    driver.event_query = event_query
-    driver.event_synchronize = event_synchronize
-    driver.capture_id = capture_id
-    driver.capture_retain = capture_retain

@@ -95,10 +95,3 @@ cdef int advise(const Context* context, uintptr_t address, size_t nbytes, int ad
     if advice not in (SET_PREFERRED_LOCATION, SET_ACCESSED_BY, UNSET_ACCESSED_BY):  # the others ignore the location
         location = HOST_LOCATION
     return end_call(sim, check_managed(context, address, nbytes, location))
-
-
-cdef void add_transfer_calls(Driver* driver) noexcept nogil:
-    driver.copy_async = copy_async
-    driver.fill_async = fill_async
-    driver.prefetch_async = prefetch_async
-    driver.advise = advise
