@@ -229,7 +229,7 @@ cdef class Pool:
 
     def tag(self, name):
         """A context manager inside which this thread's allocations, from any library, get pages of their own."""
-        return open_tag(internals_of(self), name)
+        return Tag(self, name)
 
     def sleep(self, *tags, keep=True):
         """Takes these tags' memory off the card, or all of the pool's, and returns the bytes that left.
@@ -363,13 +363,6 @@ cdef class Pool:
         report_leaks_at_exit()
 
 
-cdef int bind_stack(Stack stack, Pool pool, address, size_t size, holder) except -1:
-    cdef StackInternals internals = open_stack(pool, internals_of(pool), address, size, holder)
-    stack._state = internals
-    stack.handle = <ga_stack*>internals.stack
-    return 0
-
-
 cdef StackState read_stack(Stack stack, list last_users=None) except *:
     cdef StackState* engine = internals_of_stack(stack).stack
     cdef StackState copy
@@ -397,7 +390,7 @@ cdef class Stack:
             raise RuntimeError("a Stack cannot be initialised twice")
         cdef Pool source = pool_or_default(pool)
         cdef size_t size = parse_size(nbytes, "nbytes", internals_of(source).device.context.total_bytes)
-        bind_stack(self, source, None, size, None)
+        open_stack(self, source, None, size, None)
 
     @classmethod
     def over(cls, ptr=None, nbytes=None, pool=None, owner=None, *, buffer=None):
@@ -418,7 +411,7 @@ cdef class Stack:
             address = PyNumber_Index(ptr)
             if address <= 0 or (address + nbytes).bit_length() > 64:
                 raise ValueError(f"{address:#x} is not the address of {nbytes} bytes")
-        bind_stack(stack, pool_or_default(pool), address, nbytes, owner)
+        open_stack(stack, pool_or_default(pool), address, nbytes, owner)
         return stack
 
     @cython.binding(False)
@@ -434,7 +427,7 @@ cdef class Stack:
         """A context manager that drops the shares which `allocate` returned inside it, to this thread or task."""
         cdef StackInternals internals = internals_of_stack(self)
         internals.has_frames = True
-        return internals.frames.new_frame()
+        return Frame(internals.frames)
 
     @property
     def pool(self):

@@ -1,6 +1,6 @@
 # Tags, sleeping, waking and spilling, as Python sees them.
 
-from gpualloc.engine.api cimport INVALID_ARGUMENT, INVALID_STREAM, OK, OUT_OF_MEMORY
+from gpualloc.engine.api cimport INVALID_ARGUMENT, INVALID_STREAM, OUT_OF_MEMORY
 from gpualloc.engine.api cimport last_failure, pool_find_tag, pool_set_spill, pool_sleep, pool_wake
 from gpualloc.engine.api cimport Choice, Route, Space, route_close, route_of_this_thread, route_open
 
@@ -43,45 +43,31 @@ cdef class Tag:
     cdef bint is_entered
     cdef cython.pymutex mutex
 
-    def __init__(self):
-        raise TypeError("a Tag comes from Pool.tag")
+    def __cinit__(self, Pool pool, name):
+        self.internals = internals_of(pool)
+        self.space = space_named(self.internals.engine, name, True)
 
     def __dealloc__(self):
         self.leave()
 
     cdef void leave(self) noexcept:
-        cdef PoolState* pool
         if self.is_entered:
-            pool = self.internals.engine
             with nogil:
-                route_close(pool, &self.route)
+                route_close(self.internals.engine, &self.route)
             self.is_entered = False
 
     def __enter__(self):
-        if self.internals is None:
-            raise TypeError("a Tag comes from Pool.tag")
-        cdef PoolState* pool = self.internals.engine
-        cdef int status
         with self.mutex:
             if self.is_entered:
                 raise RuntimeError("this tag object is in use: call pool.tag() for each `with`")
             self.route = route_of_this_thread(self.space)
             with nogil:
-                status = route_open(pool, &self.route)
-            self.is_entered = status == OK
-        check_status(status)
+                check_status(route_open(self.internals.engine, &self.route))
+            self.is_entered = True
 
     def __exit__(self, *exception):
         with self.mutex:
             self.leave()
-
-
-cdef object open_tag(Internals internals, name):
-    cdef Space* space = space_named(internals.engine, name, True)
-    cdef Tag tag = Tag.__new__(Tag)
-    tag.internals = internals
-    tag.space = space
-    return tag
 
 
 cdef int require_pages(PoolState* pool, str action) except -1:
@@ -133,13 +119,11 @@ cdef int wake_up(pool, Internals internals, tuple names) except -1:
     require_pages(engine, "wake")
     cdef bytes spaces = find_tags(engine, names)
     cdef Choice choice = Choice(<Space**><char*>spaces, len(names))
-    cdef int status = OUT_OF_MEMORY
-    cdef bint is_worth_trying = True
-    while is_worth_trying:
+    while True:
         with nogil:
             status = pool_wake(engine, choice)
-        is_worth_trying = status == OUT_OF_MEMORY and internals.reclaim(pool, last_failure().nbytes)
-    return check_journey(status, "wake")
+        if status != OUT_OF_MEMORY or not internals.reclaim(pool, last_failure().nbytes):
+            return check_journey(status, "wake")
 
 
 cdef void warn_of_spill(size_t spilled, size_t allowed) noexcept with gil:

@@ -39,6 +39,9 @@ cdef class Frame:
     cdef list shares                # weak, so that `del` inside a frame still frees; None unless open
     cdef Py_ssize_t prune_at
 
+    def __cinit__(self, OpenFrames frames not None):
+        self.frames = frames
+
     cdef int add(self, Buffer buffer) except -1:
         share = weakref.ref(buffer)
         if len(self.shares) >= self.prune_at:
@@ -100,11 +103,6 @@ cdef class OpenFrames:                  # of one Stack
 
     def __cinit__(self):
         self.by_owner = {}
-
-    cdef object new_frame(self):
-        cdef Frame frame = Frame.__new__(Frame)
-        frame.frames = self
-        return frame
 
     cdef int add(self, Buffer buffer) except -1:
         """To the frame that the running code is inside, if any."""

@@ -62,13 +62,13 @@ cdef class PoolInternals(Internals):
         return self.reclaimer.reclaim(pool, nbytes, True)
 
 
-cdef StackInternals open_stack(pool, Internals pool_internals, address, size_t size, holder):
+cdef int open_stack(Stack stack, Pool pool, address, size_t size, holder) except -1:
     """With no `address`, the region comes from the pool."""
+    cdef PoolInternals pool_internals = internals_of(pool)
     cdef StackInternals internals = StackInternals.__new__(StackInternals)
     cdef uintptr_t base = address or 0
     cdef size_t skipped = min(-base % ALIGNMENT, size)
     cdef BlockHandle* block = NULL
-    cdef int status
     if isinstance(holder, Buffer) and size > 0 and (<Buffer>holder).internals.engine == pool_internals.engine:
         holder = holder.view()
         block = &(<Buffer>holder).shared.block
@@ -76,7 +76,6 @@ cdef StackInternals open_stack(pool, Internals pool_internals, address, size_t s
     internals.device = pool_internals.device
     internals.streams = pool_internals.streams
     internals.pool = pool
-    internals.pool_internals = pool_internals
     internals.holder = holder
     internals.frames = OpenFrames()
     with nogil:
@@ -85,14 +84,14 @@ cdef StackInternals open_stack(pool, Internals pool_internals, address, size_t s
             &internals.stack,
         )
     check_status(status)
-    return internals
+    stack._state, stack.handle = internals, <ga_stack*>internals.stack
+    return 0
 
 
 @cython.final
 @cython.no_gc_clear
 @cython.internal
 cdef class StackInternals(Internals):
-    cdef Internals pool_internals
     cdef object holder              # what keeps a caller's region alive
     cdef OpenFrames frames
     cdef bint has_frames            # false until `frame()` is first called, which spares a hit the search
@@ -106,4 +105,4 @@ cdef class StackInternals(Internals):
             Py_INCREF(self.holder)
 
     cdef int reclaim(self, stack, size_t nbytes) except -1:
-        return self.pool_internals.reclaim(self.pool, nbytes)
+        return ga_pool_reclaim(self.pool, nbytes)
