@@ -2,29 +2,58 @@
 """Pool and Stack, as Python, Cython and C see them."""
 
 cimport cython
+from cpython.contextvars cimport PyContext_CopyCurrent
 from cpython.number cimport PyIndex_Check, PyNumber_Index
 from cpython.object cimport PyObject
 from cpython.pycapsule cimport PyCapsule_New
+from cpython.ref cimport Py_INCREF, Py_XDECREF
+from libc.errno cimport ENOMEM
 from libc.stdint cimport SIZE_MAX, uint64_t, uintptr_t
 from libc.stdlib cimport free
+from libc.string cimport memcpy, strlen
 
 from gpualloc._bridge.status cimport check_status, read_segments, stats_of, tags_of
-from gpualloc._driver cimport DEVICE_MEMORY, PINNED_MEMORY
-from gpualloc._objects.buffer cimport Buffer, Internals, allocate_buffer, empty_array
+from gpualloc._bridge.streams cimport StreamCache, StreamRef, resolve_stream
+from gpualloc._driver cimport CAPTURING, DEVICE_MEMORY, DRIVER_OK, NOT_CAPTURING, PINNED_MEMORY, CaptureStatus, Context
+from gpualloc._driver cimport MemoryKind, Scope
+from gpualloc._objects.buffer cimport Allocation, Buffer, Internals, allocate_buffer, empty_array, share_of
+from gpualloc._objects.cpython cimport caller_of, can_be_suspended, current_call, current_context
 from gpualloc.devices.base cimport BaseDevice
 from gpualloc.devices.current cimport resolve_device
-from gpualloc.engine.api cimport FORKED, IN_FORKED_CHILD, LOST_CONTEXT, BlockHandle, PoolState, StackState
-from gpualloc.engine.api cimport has_flag, is_forked, pool_allocate, pool_attach_stream, pool_cap_idle, pool_check
-from gpualloc.engine.api cimport pool_align, pool_detach_stream, pool_free, pool_grant_peer, pool_largest_allocatable
-from gpualloc.engine.api cimport pool_record_stream, pool_reset_peaks, pool_set_slack, pool_shrink_cutoffs
-from gpualloc.engine.api cimport pool_start_debugging, stack_allocate, stack_copy, stack_free, stack_reset_peaks
-from gpualloc.engine.api cimport Sample, pool_release_unneeded, pool_sample, stack_trim, unlikely
-from gpualloc.engine.api cimport Space, Usage, pool_spare_end_of_card, pool_usage
+from gpualloc.engine.api cimport ALIGNMENT, DEBUGGING, FORKED, INVALID_ARGUMENT, INVALID_STREAM, IN_FORKED_CHILD
+from gpualloc.engine.api cimport LONGEST_CELLS, LOST_CONTEXT, OUT_OF_HOST_MEMORY, OUT_OF_MEMORY, PAGED, SLAB
+from gpualloc.engine.api cimport SPILL_ALLOWED, SPILL_FAILED, SPILL_OFF, SPILL_POSSIBLE, BackingKind, BlockHandle
+from gpualloc.engine.api cimport Choice, Counters, Failure, PoolState, Pressure, Recorder, Route, Sample, Site, Space
+from gpualloc.engine.api cimport StackState, Usage, has_eased, has_flag, is_exiting, is_forked, is_legacy, last_failure
+from gpualloc.engine.api cimport pool_align, pool_allocate, pool_attach_stream, pool_cap_idle, pool_check, pool_counters
+from gpualloc.engine.api cimport pool_create, pool_detach_stream, pool_find_tag, pool_free, pool_grant_peer
+from gpualloc.engine.api cimport pool_largest_allocatable, pool_pressure, pool_record_stream, pool_release
+from gpualloc.engine.api cimport pool_release_unneeded, pool_reset_peaks, pool_sample, pool_set_budget, pool_set_slack
+from gpualloc.engine.api cimport pool_set_spill, pool_shrink_cutoffs, pool_sleep, pool_spare_end_of_card
+from gpualloc.engine.api cimport pool_start_debugging, pool_start_recording, pool_stop_recording, pool_trim, pool_usage
+from gpualloc.engine.api cimport pool_wake, pools_reap, recorder_close, recorder_open, registry_next, route_close
+from gpualloc.engine.api cimport route_of_this_thread, route_open, stack_allocate, stack_copy, stack_create
+from gpualloc.engine.api cimport stack_destroy, stack_free, stack_reset_peaks, stack_trim, unlikely
 
-from gpualloc._base.amounts import parse_choice, parse_flag, parse_release_after, parse_slack
-from gpualloc._base.sizes import format_size, parse_size
+import atexit
+import gc
+import itertools
+import os
+import struct
+import sys
+import threading
+import time
+import warnings
+import weakref
+
 from gpualloc._base import types
-from gpualloc._pools import recording
+from gpualloc._base.amounts import parse_choice, parse_flag, parse_release_after, parse_slack
+from gpualloc._base.errors import DriverError
+from gpualloc._base.sizes import format_size, parse_size
+from gpualloc._base.stacks import cells_of, python_frame
+from gpualloc._base.stats import format_blocks
+from gpualloc._memory import borrowing, clean_ups, in_flight, lending
+from gpualloc._pools import defaults, recording
 from gpualloc._pools.idle_watch import IdleWatch
 from gpualloc._pools.snapshot import Snapshot
 

@@ -1,12 +1,5 @@
 # Typed views of Buffers, for other libraries to take without a copy.
 
-import math
-import operator
-from collections.abc import Iterable
-from types import SimpleNamespace
-
-from gpualloc._objects.dtypes import BFloat16, dlpack_type, parse_dtype
-
 cdef tuple DLPACK_CPU = (1, 0)
 cdef dict DLPACK_DEVICE_TYPES = {"device": 2, "pinned": 3, "managed": 13}
 cdef object DLPACK_ALIGNMENT = 256

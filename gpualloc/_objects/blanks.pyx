@@ -5,11 +5,6 @@
 # What that assumes of CPython and Cython is checked at import. If it does not hold, Cython's destructor stays: users
 # lose only speed, and test_shortcuts.py fails.
 
-from gpualloc._objects.cpython cimport gc_track, gc_untrack, has_weak_references, new_reference, revive
-from gpualloc.engine.api cimport unlikely
-
-import os
-
 ctypedef void (*Destructor)(PyObject* dying) noexcept
 
 cdef extern from "Python.h":

@@ -2,23 +2,31 @@
 
 cimport cython
 from cpython.number cimport PyIndex_Check, PyNumber_Index
-from libc.stdint cimport uintptr_t
+from cpython.ref cimport Py_INCREF, Py_XDECREF
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t, uintptr_t
+from libc.stdlib cimport calloc, free
 
-from gpualloc._driver cimport DEVICE_MEMORY, LEGACY_STREAM
 from gpualloc._bridge.queue cimport Queue, new_queue
-from gpualloc._memory.shared_pages cimport Offer, offer_block
-from gpualloc._objects.cpython cimport adopt, small_int
-from gpualloc._objects.retry cimport Request, attempt, retry
 from gpualloc._bridge.status cimport check_status
 from gpualloc._bridge.streams cimport resolve_stream
-from gpualloc.engine.api cimport OK, handle_clear, likely, pool_free
-from gpualloc.engine.api cimport pool_record_stream, pool_try_allocate, pool_try_free, stack_free, stack_try_allocate
-from gpualloc.engine.api cimport stack_try_free
+from gpualloc._driver cimport DEVICE_MEMORY, LEGACY_STREAM
+from gpualloc._memory.shared_pages cimport Offer, offer_block
+from gpualloc._objects.cpython cimport adopt, gc_track, gc_untrack, has_weak_references, new_reference, revive
+from gpualloc._objects.cpython cimport small_int
+from gpualloc._objects.retry cimport Request, attempt, retry
+from gpualloc.engine.api cimport OK, handle_clear, is_exiting, likely, pool_free, pool_record_stream, pool_try_allocate
+from gpualloc.engine.api cimport pool_try_free, stack_free, stack_try_allocate, stack_try_free, unlikely
 
+import math
+import operator
+import os
 import weakref
+from collections.abc import Iterable
+from types import SimpleNamespace
 
 from gpualloc._base.sizes import format_size
 from gpualloc._memory import lending, transfers
+from gpualloc._objects.dtypes import BFloat16, dlpack_type, parse_dtype
 
 # These share the imports above.
 include "array.pyx"
@@ -357,4 +365,5 @@ cdef class WeakBuffer:
         raise TypeError("a WeakBuffer cannot be pickled")
 
 
-include "blanks.pyx"                # last, because it examines the finished Buffer type
+# Last, because it examines the finished Buffer type.
+include "blanks.pyx"

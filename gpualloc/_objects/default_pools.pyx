@@ -1,10 +1,5 @@
 # The default pools, and the calls that use one unless they are given another.
 
-from gpualloc._objects.buffer cimport Allocation, share_of
-
-from gpualloc._memory import borrowing
-from gpualloc._pools import defaults
-
 
 def default_pool(device=None, *, kind="device"):
     """The pool that every integration draws on for `device`, made on first use."""

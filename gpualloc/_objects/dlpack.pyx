@@ -1,11 +1,5 @@
 # DLPack capsules, versioned and legacy.
 
-from cpython.ref cimport Py_INCREF, Py_XDECREF
-from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
-from libc.stdlib cimport calloc, free
-
-from gpualloc.engine.api cimport is_exiting
-
 cdef extern from "Python.h" nogil:
     bint Py_IsInitialized()
     bint PyCapsule_IsValid(PyObject* capsule, const char* name)

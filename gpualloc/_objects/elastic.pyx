@@ -1,14 +1,5 @@
 # Tags, sleeping, waking and spilling, as Python sees them.
 
-from gpualloc.engine.api cimport INVALID_ARGUMENT, INVALID_STREAM, OUT_OF_MEMORY
-from gpualloc.engine.api cimport last_failure, pool_find_tag, pool_set_spill, pool_sleep, pool_wake
-from gpualloc.engine.api cimport Choice, Route, Space, route_close, route_of_this_thread, route_open
-
-import struct
-import warnings
-
-from gpualloc._memory import lending
-
 
 cdef Space* space_named(PoolState* pool, name, bint makes) except? NULL:
     if not isinstance(name, str):

@@ -6,12 +6,6 @@
 #
 # To keep the two apart, CPython's frame objects are "calls" here.
 
-from cpython.contextvars cimport PyContext_CopyCurrent
-
-from gpualloc._objects.cpython cimport caller_of, can_be_suspended, current_call, current_context
-
-import weakref
-
 cdef tuple ENTERING = ("__enter__", "__aenter__", "enter_async_context")
 
 

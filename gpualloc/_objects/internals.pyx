@@ -1,12 +1,5 @@
 # What a Pool and a Stack keep behind their opaque field, and how each is made and ended.
 
-from cpython.ref cimport Py_INCREF
-
-from gpualloc._driver cimport DEVICE_MEMORY, PINNED_MEMORY, MemoryKind
-from gpualloc._bridge.streams cimport StreamCache
-from gpualloc.engine.api cimport ALIGNMENT, OUT_OF_HOST_MEMORY, PAGED, SLAB, BackingKind, pool_create, pool_release
-from gpualloc.engine.api cimport pool_set_budget, pool_trim, pools_reap, stack_create, stack_destroy
-
 
 cdef PoolInternals open_pool(device, kind, backing):
     cdef MemoryKind memory_kind = <MemoryKind><int>parse_choice("kind", kind, types.KINDS)

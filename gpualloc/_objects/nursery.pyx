@@ -1,9 +1,5 @@
 # An exact-size cache for each context.
 
-from gpualloc.engine.api cimport is_exiting
-
-from gpualloc._base.errors import DriverError
-
 cdef size_t DEFAULT_SHARE_OF_CARD = 8
 
 

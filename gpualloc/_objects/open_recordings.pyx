@@ -1,15 +1,5 @@
 # Starts and ends recordings. It is compiled so that Ctrl-C, which strikes between bytecodes, cannot stop halfway.
 
-from libc.errno cimport ENOMEM
-
-from gpualloc.engine.api cimport FORKED, PoolState, Recorder, is_forked, pool_start_recording, pool_stop_recording
-from gpualloc.engine.api cimport recorder_close, recorder_open
-
-import atexit
-import os
-import sys
-import weakref
-
 # Pool -> its _Log. An entry keeps the pool alive, and outlives a Recording that its caller has dropped.
 cdef dict logs = {}
 cdef list site_watchers = []

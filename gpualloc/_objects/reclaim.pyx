@@ -1,14 +1,5 @@
 # The remedies for a lack of memory that need Python: the collector, the callback, and leave to spill.
 
-from gpualloc.engine.api cimport SPILL_ALLOWED, SPILL_FAILED, SPILL_OFF, SPILL_POSSIBLE, Counters, Failure, Pressure
-from gpualloc.engine.api cimport has_eased, last_failure, pool_counters, pool_pressure
-
-import gc
-import threading
-import time
-
-from gpualloc._memory import clean_ups, in_flight
-
 # A full collection takes tenths of a second once large libraries are imported. After one that made no room, those
 # that nothing promises are left out for this many times as long as it took, so they cost at most 1% of the time.
 cdef double REST_PER_FRUITLESS_SECOND = 100

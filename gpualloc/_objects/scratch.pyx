@@ -1,11 +1,5 @@
 # One weakly held workspace for each thread, pool and stream.
 
-from gpualloc._driver cimport CAPTURING, DRIVER_OK, NOT_CAPTURING, CaptureStatus, Context, Scope
-from gpualloc._bridge.streams cimport StreamRef, resolve_stream
-from gpualloc.engine.api cimport is_forked, is_legacy
-
-import threading
-
 
 class _ThreadState(threading.local):
     def __init__(self):

@@ -1,18 +1,5 @@
 # Which line of the user's program allocated a block, and through which calls.
 
-from cpython.ref cimport Py_XDECREF, PyObject
-from libc.string cimport memcpy, strlen
-
-from gpualloc.engine.api cimport DEBUGGING, LONGEST_CELLS, PoolState, Site, has_flag, is_exiting, registry_next
-
-import atexit
-import itertools
-import os
-import sys
-
-from gpualloc._base.stacks import cells_of, python_frame
-from gpualloc._base.stats import format_blocks
-
 cdef extern from "<frameobject.h>":
     """
     #if PY_VERSION_HEX < 0x030B0000

@@ -183,8 +183,7 @@ cdef class SimulatedDevice(BaseDevice):
         cdef Queue* queue = NULL
         self.lock()
         cdef int code = find_queue(self.sim, handle, &queue) if self.sim.alive else DRIVER_CONTEXT_DESTROYED
-        if code != DRIVER_OK:
-            check_driver(end_call(self.sim, code), call)
+        check_driver(end_on_failure(self.sim, code), call)
         return queue
 
     cdef int check_wait(self, int code, str call) except -1:
@@ -405,9 +404,7 @@ cdef class SimulatedSignal:
         if stream.device != self.device:
             raise ValueError(f"the signal belongs to another device: {self.device!r}")
         cdef Queue* queue = self.device.lock_queue(stream.open_native().handle, "cuLaunchKernel")
-        cdef int code = check_not_capturing(queue)
-        if code != DRIVER_OK:
-            check_driver(end_call(self.device.sim, code), "cuLaunchKernel")
+        check_driver(end_on_failure(self.device.sim, check_not_capturing(queue)), "cuLaunchKernel")
         return queue
 
 
