@@ -2,10 +2,6 @@
 
 from gpualloc._driver cimport Context, Scope
 
-cdef extern from "<pthread.h>" nogil:
-    int pthread_atfork(void (*prepare)() noexcept nogil, void (*parent)() noexcept nogil,
-                       void (*child)() noexcept nogil)
-
 
 cdef class BaseDevice:
     cdef Context context            # retained for as long as this object lives

@@ -8,6 +8,7 @@ from libc.stdint cimport uintptr_t
 
 from gpualloc._driver cimport DRIVER_INVALID_CONTEXT, DRIVER_NOT_INITIALIZED, DRIVER_NOT_READY, DRIVER_OK
 from gpualloc._driver cimport IPC_HANDLE_BYTES, PER_THREAD_STREAM
+from gpualloc.devices.pthread cimport pthread_atfork
 
 import threading
 

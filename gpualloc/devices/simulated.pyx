@@ -26,7 +26,10 @@ from gpualloc._driver cimport DRIVER_UNKNOWN, HOST_LOCATION, IPC_HANDLE_BYTES, M
 from gpualloc._driver cimport PAGEABLE_MEMORY, PER_THREAD_STREAM, PINNED_MEMORY, CaptureStatus, Context, Destructor
 from gpualloc._driver cimport Driver, MemoryKind, Scope
 from gpualloc.devices.base cimport BaseDevice, NativeStream, Stream, check_driver, checked_handle, create_stream
-from gpualloc.devices.base cimport fork_count, new_stream, pthread_atfork
+from gpualloc.devices.base cimport fork_count, new_stream
+from gpualloc.devices.pthread cimport pthread_atfork, pthread_cond_broadcast, pthread_cond_destroy, pthread_cond_init
+from gpualloc.devices.pthread cimport pthread_cond_t, pthread_cond_timedwait, pthread_cond_wait, pthread_mutex_destroy
+from gpualloc.devices.pthread cimport pthread_mutex_init, pthread_mutex_lock, pthread_mutex_t, pthread_mutex_unlock
 from gpualloc.devices.watch cimport watch_capture_begins, watch_capture_ended, watch_stream_ends
 
 import gc

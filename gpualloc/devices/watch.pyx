@@ -3,15 +3,9 @@ from libc.stdlib cimport abort, free, malloc
 from libc.time cimport time, time_t
 
 from gpualloc._driver cimport DRIVER_OK, NOT_CAPTURING, PER_THREAD_STREAM, CaptureStatus, Scope
-from gpualloc.devices.base cimport BaseDevice, pthread_atfork
-
-cdef extern from "<pthread.h>" nogil:
-    ctypedef struct pthread_mutex_t:
-        pass
-    int pthread_mutex_init(pthread_mutex_t*, void*)
-    int pthread_mutex_lock(pthread_mutex_t*)
-    int pthread_mutex_unlock(pthread_mutex_t*)
-    unsigned long pthread_self()
+from gpualloc.devices.base cimport BaseDevice
+from gpualloc.devices.pthread cimport pthread_atfork, pthread_mutex_init, pthread_mutex_lock, pthread_mutex_t
+from gpualloc.devices.pthread cimport pthread_mutex_unlock, pthread_self
 
 cdef struct Capture:
     Capture* next

@@ -33,15 +33,8 @@ from gpualloc._driver cimport (
 )
 from gpualloc.devices cimport host_memory
 from gpualloc.devices.base cimport check_driver
-
-cdef extern from "<pthread.h>" nogil:
-    int pthread_atfork(void (*prepare)() noexcept nogil, void (*parent)() noexcept nogil,
-                       void (*child)() noexcept nogil)
-    ctypedef struct pthread_mutex_t:
-        pass
-    int pthread_mutex_init(pthread_mutex_t*, void*)
-    int pthread_mutex_lock(pthread_mutex_t*)
-    int pthread_mutex_unlock(pthread_mutex_t*)
+from gpualloc.devices.pthread cimport pthread_atfork, pthread_mutex_init, pthread_mutex_lock, pthread_mutex_t
+from gpualloc.devices.pthread cimport pthread_mutex_unlock
 
 # Three calls changed their arguments in CUDA 13. Each macro takes cydriver's function first.
 cdef extern from * nogil:

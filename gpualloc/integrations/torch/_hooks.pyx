@@ -27,6 +27,8 @@ from gpualloc._core cimport GA_CORRUPTED, GA_OK, GA_OUT_OF_MEMORY, Pool, ga_bloc
 from gpualloc._core cimport ga_pool_attach_stream, ga_pool_free, ga_pool_record_stream
 from gpualloc._memory.shared_pages cimport offer_block
 from gpualloc._objects.retry cimport Request, attempt, retry
+from gpualloc.devices.pthread cimport pthread_atfork, pthread_mutex_init, pthread_mutex_lock, pthread_mutex_t
+from gpualloc.devices.pthread cimport pthread_mutex_unlock
 from gpualloc.devices.watch cimport watch_capture_begins, watch_capture_ended
 from gpualloc.engine.api cimport IN_FORKED_CHILD, INVALID_ARGUMENT, LOST_CONTEXT, OK, BlockHandle, BlockRecord
 from gpualloc.engine.api cimport Counters, PoolState, allocation_of, atomic_load, atomic_store, has_flag, pool_allocate

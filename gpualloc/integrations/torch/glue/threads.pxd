@@ -1,14 +1,4 @@
-# Mutexes, and pointers that are read without one.
-
-ctypedef void (*ForkHandler)() noexcept nogil
-
-cdef extern from "<pthread.h>" nogil:
-    ctypedef struct pthread_mutex_t:
-        pass
-    int pthread_mutex_init(pthread_mutex_t*, void*)
-    int pthread_mutex_lock(pthread_mutex_t*)
-    int pthread_mutex_unlock(pthread_mutex_t*)
-    int pthread_atfork(ForkHandler, ForkHandler, ForkHandler)
+# Pointers that are read without a mutex.
 
 cdef extern from * nogil:
     """
