@@ -18,6 +18,7 @@ CUDA_VERSIONS = {
 }
 FLAGS = ["-O2", "-g0", "-fno-plt", "-fvisibility=hidden", "-Wno-sign-compare"]
 FLAGS += ["-fno-tree-slp-vectorize"]  # it packs neighbouring counters into vector registers, which slows a hit
+FLAGS += ["--param=max-inline-insns-single=300"]  # or a hit is several calls, although it is declared inline
 FLAGS += os.environ.get("GPUALLOC_CFLAGS", "").split()
 DIRECTIVES = {"language_level": 3, "cdivision": True, "freethreading_compatible": True}
 HEADERS = [str(header) for header in Path("gpualloc").rglob("*.h")]
