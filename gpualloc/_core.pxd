@@ -48,7 +48,7 @@ cdef int ga_pool_allocate(ga_pool* pool, size_t nbytes, void* stream, ga_block* 
 cdef int ga_pool_free(ga_pool* pool, ga_block* block) noexcept nogil
 cdef int ga_pool_record_stream(ga_pool* pool, ga_block* block, void* stream) noexcept nogil
 
-# Promises that the stream lives until it is detached, which spares each free an event. Counted.
+# Promises that the stream lives until it is detached, which spares each allocation a driver call. Counted.
 cdef int ga_pool_attach_stream(ga_pool* pool, void* stream) noexcept nogil
 cdef int ga_pool_detach_stream(ga_pool* pool, void* stream) noexcept nogil
 

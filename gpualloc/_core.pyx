@@ -321,6 +321,11 @@ cdef class Pool:
             raise ValueError(f"memory of {self.device!r} cannot be reached from {peer!r}")
         if engine.kind == DEVICE_MEMORY:    # whole allocations are opened between the contexts, and pages by the pool
             peer._reach(self.device, not engine.backing.has_pages)
+        self._add_peer(peer)
+
+    def _add_peer(self, BaseDevice peer not None):
+        """Leaves it to a library to open whole allocations: it would fail if they were open already."""
+        cdef PoolState* engine = internals_of(self).engine
         with nogil:
             check_status(pool_grant_peer(engine, &peer.context))
 

@@ -11,4 +11,4 @@ StreamLike = SupportsIndex | HasCudaStream
 Kind = Literal["device", "pinned", "managed"]
 Backing = Literal["paged", "slab", "exact"]
 KINDS: tuple[str, ...] = get_args(Kind)  # in the order of the driver table's MemoryKind
-BACKINGS: tuple[str, ...] = get_args(Backing)  # and of the engine's Backing
+BACKINGS: tuple[str, ...] = get_args(Backing)  # and of the engine's BackingKind

@@ -186,6 +186,7 @@ cdef struct Order:                  # the pool's one clock: see order/clock.pxd
     uint64_t progress               # rises whenever any work is seen to have finished
     uint64_t shared_at              # when the lanes last had to give up their long ranges
     size_t freed_since_poll         # under STREAMS_COMPETE
+    double wary_until               # a capture that nobody announced may be under way until then
     Reach home                      # the pool's own context, and after it those of its peers
 
 cdef struct Lane:                   # one stream, or one stream's part in a graph
@@ -333,6 +334,7 @@ cdef struct Idling:                 # when idle memory goes back with no trim: s
     bint spares_end_of_card
     size_t ceiling                  # what could be reserved short of the card's end, when the device was last asked
     size_t freed_while_crowding
+    uint64_t waited_for             # the last stamp that such a free has waited for
     bint has_set_aside              # idle ranges wait for their fences, to be released
 
 cdef struct Away:                   # pages that are not on the card: see backing/away.pyx

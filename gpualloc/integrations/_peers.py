@@ -1,4 +1,4 @@
-"""Access between GPUs. What a library does to enable it covers the driver's own allocations, but not mapped pages."""
+"""Access between GPUs. What a library does to enable it neither covers mapped pages, nor tells the pool's fences."""
 
 import weakref
 
@@ -18,7 +18,7 @@ def linked_pool(ordinal: int | None) -> Pool:
         with locked():
             for other in [other for other in _linked if other.device.ordinal != pool.device.ordinal]:
                 for owner, reader in (pool, other.device), (other, pool.device):
-                    if owner.backing == "paged" and other._is_usable() and reader._can_reach(owner.device):
-                        owner.grant_access(reader)
+                    if other._is_usable() and reader._can_reach(owner.device):
+                        owner._add_peer(reader)
             _linked.add(pool)
     return pool

@@ -33,16 +33,11 @@ def _set_resource(device: Any, resource: Any) -> None:
     _overridden[id(device)] = device
 
 
-class _DeviceResource(MemoryResource):  # type: ignore[misc]
+class _PoolResource(MemoryResource):  # type: ignore[misc]
     is_device_accessible = True
     is_host_accessible = False
     is_managed = False
 
-    def deallocate(self, ptr: Any, size: int, stream: Any = None) -> None:
-        """Has nothing to give back."""
-
-
-class _PoolResource(_DeviceResource):
     def __init__(self, ordinal: int) -> None:
         self._table = AddressTable(ordinal)
 
@@ -56,11 +51,8 @@ class _PoolResource(_DeviceResource):
                 f"stream must be a Stream or a GraphBuilder, such as device.default_stream, not {type(stream).__name__}"
             )
         ordered_on = {"stream": stream} if _BUFFERS_HOLD_STREAMS else {}
-        # The free needs this stream, even if it has been closed and the buffer is closed on another one.
-        # Only an empty Buffer can hold the handle of a stream through its close().
-        owner = Buffer.from_handle(0, 0, mr=_NO_MEMORY, **ordered_on) if ordered_on else stream
         try:
-            address = self._table.allocate(size, stream.__cuda_stream__()[1], owner)
+            address = self._table.allocate(size, stream.__cuda_stream__()[1])
         except OutOfMemoryError as error:
             raise CUDAError(f"CUDA_ERROR_OUT_OF_MEMORY: {error}") from error
         return Buffer.from_handle(address, size, mr=self, **ordered_on)
@@ -69,5 +61,4 @@ class _PoolResource(_DeviceResource):
         self._table.free(int(ptr), None if stream is None else stream.__cuda_stream__()[1])
 
 
-_NO_MEMORY = _DeviceResource()
 _resource = cache(_PoolResource)

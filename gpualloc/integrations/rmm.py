@@ -21,7 +21,7 @@ def install() -> None:
 
 @cache  # RMM's C++ side does not keep a resource's callbacks alive
 def _resource(ordinal: int) -> Any:
-    table = AddressTable(ordinal)
+    table = AddressTable(ordinal, like_cuda_malloc=True)  # which is RMM's default
 
     def allocate(nbytes: int, stream: Any) -> int:
         return table.allocate(nbytes, stream.__cuda_stream__()[1])  # RMM turns a MemoryError into its own

@@ -169,6 +169,7 @@ def test_live_blocks_may_use_the_end_of_the_card_but_idle_memory_does_not_keep_i
     buffers = fill(pool, nbytes, stream)
     assert mem_info(sim).free == 0
     kernels_for(sim).delay(stream)
+    threading.Timer(0.05, stream.synchronize).start()  # a simulated delay ends only when someone waits for it
     del buffers
     assert mem_info(sim).free >= END_OF_CARD
     assert nbytes == 4 * GIB or pool.stats().reserved_bytes >= 3 * GIB

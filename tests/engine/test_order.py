@@ -203,6 +203,38 @@ def test_no_call_breaks_a_capture_on_a_stream_that_the_pool_has_never_seen(make_
     assert pool.stats().reserved_bytes == 0
 
 
+def test_a_miss_leaves_alone_an_unannounced_capture_that_has_allocated(make_sim):
+    sim = make_sim(_watched=False)
+    pool, capturing, streams = Pool(sim), sim.stream(), [sim.stream(), sim.stream()]
+    with capturing.capture() as graph:
+        pool.allocate(MIB, capturing.handle)
+        for step in range(1, 9):
+            pool.allocate(step * 8 * MIB, streams[step % 2])
+    graph.launch()
+    graph.destroy()
+    pool.trim()
+    assert pool.stats().reserved_bytes == 0
+
+
+def test_memory_of_no_stream_does_not_pile_up(device):
+    pool = Pool(device)
+    for _ in range(50):
+        pool.allocate(16 * MIB, any_stream)
+        device.synchronize()
+    assert pool.stats().peak_reserved_bytes <= 64 * MIB
+
+
+def test_a_free_at_the_end_of_the_card_does_not_hang_on_a_kernel_that_waits_for_the_host(make_sim):
+    sim = make_sim("4GiB")
+    pool = Pool(sim)
+    _kept, crowding, signal = pool.allocate(3000 * MIB), pool.allocate(900 * MIB), stall(sim)
+    crowding.free()
+    assert host_waits(sim) == 0
+    sim.default_stream.set_signal(signal)
+    sim.synchronize()
+    assert pool.trim() >= 800 * MIB
+
+
 def test_a_request_that_would_fail_waits_for_another_threads_capture(make_sim):
     sim = make_sim()
     pool, has_begun, may_end = Pool(sim, limit=8 * MIB), threading.Event(), threading.Event()

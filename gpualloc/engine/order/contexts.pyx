@@ -90,7 +90,8 @@ cdef int await_context(SlowPath* slow, Reach* reach, uint64_t sequence) noexcept
 
 cdef void order_fence(SlowPath* slow, uint64_t sequence) noexcept nogil:
     """Gives that stamp its event, if it has none and no capture forbids it."""
-    if sequence > slow.pool.order.recorded and slow.may_fence:
+    cdef Order* order = &slow.pool.order
+    if sequence > order.recorded and slow.may_fence and (order.wary_until == 0 or seconds_now() > order.wary_until):
         order_visit(slow, fence_context, sequence)
 
 
@@ -111,6 +112,15 @@ cdef bint order_is_idle(SlowPath* slow) noexcept nogil:
     slow_path_pause(slow)           # even an idle device takes a moment to pass an event
     order_poll(slow)
     return now <= slow.pool.order.finished
+
+
+cdef void order_await_briefly(SlowPath* slow, uint64_t sequence, double seconds) noexcept nogil:
+    """For a caller that can do without, and so must not hang on work that is itself waiting for the caller."""
+    cdef double deadline = seconds_now() + seconds
+    order_fence(slow, sequence)
+    while slow.pool.order.finished < sequence <= slow.pool.order.recorded and seconds_now() < deadline:
+        slow_path_nap(slow)
+        order_poll(slow)
 
 
 cdef int stream_await(SlowPath* slow, Lane* waiter, Timeline* line, uint64_t sequence) noexcept nogil:

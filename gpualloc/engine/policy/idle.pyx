@@ -1,6 +1,7 @@
 cdef size_t SMALLEST_PAGE = 2 * MIB
 cdef size_t WORTH_RELEASING = 16        # a pool in use is left alone until one part in so many is unneeded
 cdef size_t WORTH_A_WAIT = 256 * MIB
+cdef double LONGEST_WAIT = 1            # seconds
 
 
 cdef int pool_sample(PoolState* pool, Sample* sample) noexcept nogil:
@@ -60,8 +61,8 @@ cdef int pool_release_unneeded(PoolState* pool, size_t needed, bint is_in_use) n
 
 cdef void idle_uncrowd(SlowPath* slow, size_t freed) noexcept nogil:
     """After a free under CROWDS_CARD. The program's next call may be to cuBLAS and not to the pool, so a free that can
-    end the crowding waits for that. Lesser ones release only what has finished, and so do not stall a job that lives at
-    the end of the card."""
+    end the crowding waits for that, unless the last such wait was in vain. Lesser ones release only what has finished,
+    and so do not stall a job that lives at the end of the card."""
     cdef PoolState* pool = slow.pool
     cdef size_t room
     pool.idling.freed_while_crowding += freed
@@ -71,9 +72,10 @@ cdef void idle_uncrowd(SlowPath* slow, size_t freed) noexcept nogil:
     if budget_room(slow, 0, &room) != OK:       # this also learns whether the card is still that full
         return
     trim_finished(slow, pool.idling.ceiling)
-    if pool.counters.reserved_bytes <= pool.idling.ceiling or not is_quiet(slow, &pool.order.home):
+    if pool.counters.reserved_bytes <= pool.idling.ceiling or pool.idling.waited_for > pool.order.finished:
         return
     cdef size_t worth = min(pool.counters.reserved_bytes - pool.idling.ceiling, WORTH_A_WAIT)
     if pool.counters.reserved_bytes >= live_on_card(pool) + worth and trim_foresee(pool).releasable >= worth:
-        lanes_await(slow)
+        pool.idling.waited_for = latest_stamp(pool)
+        order_await_briefly(slow, pool.idling.waited_for, LONGEST_WAIT)
         trim_finished(slow, pool.idling.ceiling)

@@ -48,6 +48,13 @@ cdef size_t bytes_of_others(PoolState* pool, Space* space, Lane* own) noexcept n
     return total
 
 
+cdef bint is_hoarding(PoolState* pool, Lane* lane) noexcept nogil:
+    """Memory of no stream comes back only by a fence, which a driver before CUDA 12.5 lacks. The libraries that ask
+    for such memory wait for the device whenever they free their own, so they lose nothing if the host does."""
+    cdef bint lacks_fence = lane == &pool.anywhere and pool.order.recorded < lane.stamped
+    return lacks_fence and pool.counters.reserved_bytes > 2 * pool.paging.demand
+
+
 cdef int find_with_room(SlowPath* slow, Heap* heap, Lane* lane, size_t size, Block** first) noexcept nogil:
     """Makes no stream wait. The work that it would wait for may itself be waiting for this stream."""
     cdef Lane* own = lane if lane_reuses_in_order(lane) else NULL
@@ -63,6 +70,10 @@ cdef int find_with_room(SlowPath* slow, Heap* heap, Lane* lane, size_t size, Blo
     # Others' memory that is about to finish is polled for, but for no longer than getting more would take.
     while patience > 0 and bytes_of_others(pool, heap.space, own) >= size:
         patience -= slow_path_pause(slow)
+        first[0] = find_finished(slow, heap, lane, size, requester)
+        if first[0] != NULL:
+            return OK
+    if is_hoarding(pool, lane) and is_quiet(slow, &pool.order.home) and lanes_await(slow) == OK:
         first[0] = find_finished(slow, heap, lane, size, requester)
         if first[0] != NULL:
             return OK

@@ -1,4 +1,5 @@
 cdef uint64_t UNKNOWN_STREAM_ID = UINT64_MAX
+cdef double UNSEEN_CAPTURE_SECONDS = 2      # that one is assumed to go on after its last request
 
 
 cdef Lane* lane_attached_to(PoolState* pool, void* stream) noexcept nogil:
@@ -80,8 +81,18 @@ cdef int resolve_stream(SlowPath* slow, void* stream, Lane** found) noexcept nog
     return OK
 
 
+cdef bint is_announced(SlowPath* slow) noexcept nogil:
+    if slow.pool.context.is_watched or not watch_enter(&slow.pool.context):
+        return True
+    watch_leave()
+    return False
+
+
 cdef int resolve_capture(SlowPath* slow, void* stream, uint64_t space_key, Lane** found) noexcept nogil:
     cdef Space* space
+    # Nothing will tell of its end, and its stream may be gone by the time that the pool would ask.
+    if not is_announced(slow) and lane_attached_to(slow.pool, stream) == NULL:
+        slow.pool.order.wary_until = seconds_now() + UNSEEN_CAPTURE_SECONDS
     cdef int status = space_of_capture(slow, stream, space_key, &space)
     if status != OK:
         return status

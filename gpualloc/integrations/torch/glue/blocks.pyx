@@ -158,7 +158,7 @@ cdef inline bint lock_if_owner(Ledger* ledger, void* ptr, Entry* entry) noexcept
 
 
 cdef void unlock_and_attach(Ledger* ledger, Source* source, Stream stream) noexcept nogil:
-    """Attaching spares each free an event. It fails while the stream captures, and is tried again at the next call."""
+    """Attaching spares each request a driver call. It fails while the stream captures, and is then tried again."""
     cdef bint is_due = (stream.immortal and stream.handle != NULL
                         and ledger.attached[0][<uintptr_t>stream.handle] != <uintptr_t>source)
     unlock_ledger(ledger)

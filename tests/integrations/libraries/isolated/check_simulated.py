@@ -12,6 +12,7 @@ import harness
 import pytest
 from harness import BLOCK, LIMIT, MIB
 from kernels import Span, kernels_for
+from support import read_slowly
 
 import gpualloc
 from gpualloc.devices import info
@@ -64,6 +65,32 @@ def test_an_address_is_reused_only_after_the_stream_of_its_free(pool):
         writer.launch(lambda: finished.append("writer"))
         writer.synchronize()
     assert finished == ["reader", "writer"]
+
+
+def test_memory_like_cuda_mallocs_may_be_dropped_under_any_streams_reader(pool):
+    table, kernels, maker = AddressTable(0, like_cuda_malloc=True), kernels_for(pool.device), pool.device.stream()
+    address = table.allocate(MIB, maker.handle)
+    read_slowly(kernels, pool.device.stream(), Span(address, MIB))
+    table.free(address, maker.handle)
+    kernels.fill(maker, Span(address := table.allocate(MIB, maker.handle), MIB), 9)
+    maker.synchronize()
+    assert kernels.mismatches() == 0
+    table.free(address, maker.handle)
+    with maker.capture() as graph:
+        table.free(table.allocate(MIB, maker.handle), maker.handle)
+    assert pool.stats().graph_bytes == MIB
+    graph.destroy()
+
+
+def test_a_peers_reader_is_waited_for_where_the_library_opens_the_memory_itself(devices):
+    owner, reader = devices[0], devices[1] = [gpualloc.SimulatedDevice(ordinal=ordinal) for ordinal in (0, 1)]
+    gpualloc.set_default_pool(gpualloc.Pool(owner, backing="slab"))
+    pool, kernels = _peers.linked_pool(0), kernels_for(reader)
+    _peers.linked_pool(1)
+    reader._reach(owner, True)
+    with pool.allocate(2 * MIB) as buffer:
+        read_slowly(kernels, reader.stream(), buffer)
+    assert (pool.trim(), kernels.mismatches()) == (2 * MIB, 0)
 
 
 def check_peer_access(devices, allocate):
