@@ -136,7 +136,9 @@ cdef class StreamCache:
         return 0
 
     cdef int let_go(self, uintptr_t handle) except -1:
-        """Not during its capture, of which the pool may know in no other way."""
-        if is_forked(self.pool) or not context_lives(self.pool) or not may_be_capturing(self.pool, <void*>handle):
+        """Not during its capture, of which the pool may know in no other way, unless nobody is left to end that."""
+        ref = self.held.get(handle)
+        cdef bint is_over = ref is None or is_abandoned(ref) or is_forked(self.pool) or not context_lives(self.pool)
+        if is_over or not may_be_capturing(self.pool, <void*>handle):
             self.held.pop(handle, None)
         return 0

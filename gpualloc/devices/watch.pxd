@@ -17,5 +17,7 @@ cdef void watch_stream_ends(uint64_t context_id, void* stream) noexcept nogil   
 
 cdef void watch_listen(Listener before_capture, Listener before_stream_ends) noexcept nogil
 cdef bint watch_enter(const Context* context) noexcept nogil        # False, and nothing to leave, during a capture
+# For an event on one stream, which is at risk only if another thread may join that stream to its capture meanwhile.
+cdef bint watch_enter_for(const Context* context, void* stream) noexcept nogil
 cdef void watch_leave() noexcept nogil
 cdef bint watch_may_clear(const Context* context) noexcept nogil    # there are captures, and none is this thread's

@@ -2,7 +2,7 @@ from libc.stdio cimport fputs, stderr
 from libc.stdlib cimport abort, free, malloc
 from libc.time cimport time, time_t
 
-from gpualloc._driver cimport DRIVER_OK, NOT_CAPTURING, PER_THREAD_STREAM, CaptureStatus, Scope
+from gpualloc._driver cimport DRIVER_OK, LEGACY_STREAM, NOT_CAPTURING, PER_THREAD_STREAM, CaptureStatus, Scope
 from gpualloc.devices.base cimport BaseDevice
 from gpualloc.devices.pthread cimport pthread_atfork, pthread_mutex_init, pthread_mutex_lock, pthread_mutex_t
 from gpualloc.devices.pthread cimport pthread_mutex_unlock, pthread_self
@@ -96,6 +96,18 @@ cdef bint watch_enter(const Context* context) noexcept nogil:
             watch_leave()
             return False
     return True
+
+
+cdef bint watch_enter_for(const Context* context, void* stream) noexcept nogil:
+    if watch_enter(context):
+        return True
+    lock()
+    cdef Capture* capture = captures if <size_t>stream > LEGACY_STREAM else NULL    # that one cannot join
+    while capture != NULL and (capture.context_id != context.id or capture.thread == pthread_self()):
+        capture = capture.next
+    if capture != NULL:
+        watch_leave()
+    return capture == NULL
 
 
 cdef bint watch_may_clear(const Context* context) noexcept nogil:

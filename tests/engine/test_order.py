@@ -216,6 +216,57 @@ def test_a_miss_leaves_alone_an_unannounced_capture_that_has_allocated(make_sim)
     assert pool.stats().reserved_bytes == 0
 
 
+def test_what_was_freed_before_a_peers_capture_serves_during_it(make_sim):
+    sim, peer = make_sim(), make_sim(ordinal=1)
+    pool = Pool(sim, limit=8 * MIB)
+    pool.grant_access(peer)
+    pool.allocate(8 * MIB, sim.stream()).free()
+    with peer.stream().capture():
+        assert pool.allocate(8 * MIB, sim.stream()).nbytes == 8 * MIB
+
+
+@pytest.mark.parametrize("obstacle", ["a peer captures", "the memory is another pool's"])
+def test_a_request_that_would_fail_outwaits_any_capture_in_its_way(make_sim, obstacle):
+    sim, has_begun, may_end = make_sim("256MiB"), threading.Event(), threading.Event()
+    pool = holder = Pool(capturing := sim)
+    if obstacle == "a peer captures":
+        pool.grant_access(capturing := make_sim(ordinal=1))
+    else:
+        holder = Pool(sim)
+
+    def capture():
+        with capturing.stream().capture():
+            has_begun.set()
+            may_end.wait()
+
+    (thread := threading.Thread(target=capture)).start()
+    has_begun.wait()
+    holder.allocate(200 * MIB, sim.stream()).free()
+    threading.Timer(0.05, may_end.set).start()
+    assert pool.allocate(200 * MIB).nbytes == 200 * MIB
+    thread.join()
+
+
+def test_a_request_that_would_fail_waits_for_a_destroyed_graphs_last_launch(make_sim):
+    sim = make_sim()
+    pool, stream = Pool(sim, limit=8 * MIB), sim.stream()
+    with stream.capture() as graph, pool.allocate(8 * MIB, stream) as buffer:
+        stream.launch(len, buffer)
+    pool.stats()
+    kernels_for(sim).delay(stream)
+    graph.launch()
+    graph.destroy()
+    assert pool.allocate(8 * MIB, sim.stream()).nbytes == 8 * MIB
+
+
+def test_pinned_memory_is_reused_during_a_capture(sim):
+    pool, idle = Pool(sim, kind="pinned"), sim.stream()
+    with sim.stream().capture():
+        for _ in range(20):
+            pool.allocate(8 * MIB, idle).free()
+    assert pool.stats().peak_reserved_bytes == 8 * MIB
+
+
 def test_memory_of_no_stream_does_not_pile_up(device):
     pool = Pool(device)
     for _ in range(50):

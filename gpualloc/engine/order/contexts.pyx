@@ -61,10 +61,18 @@ cdef bint is_quiet(SlowPath* slow, Reach* reach) noexcept nogil:
     return True
 
 
+cdef bint try_fence(SlowPath* slow, Reach* reach) noexcept nogil:
+    """False if a capture forbids it."""
+    if not quiet_begin(slow, reach):
+        return False
+    timeline_mark(slow.pool, &reach.events, &reach.context, NULL)
+    watch_leave()
+    return True
+
+
 cdef int fence_context(SlowPath* slow, Reach* reach, uint64_t sequence) noexcept nogil:
-    if reach.events.recorded < sequence and quiet_begin(slow, reach):
-        timeline_mark(slow.pool, &reach.events, &reach.context, NULL)
-        watch_leave()
+    if reach.events.recorded < sequence:
+        try_fence(slow, reach)
     return OK
 
 
@@ -76,8 +84,8 @@ cdef int poll_context(SlowPath* slow, Reach* reach, uint64_t sequence) noexcept 
 cdef int await_context(SlowPath* slow, Reach* reach, uint64_t sequence) noexcept nogil:
     """During a capture, it waits only for what was recorded before that began."""
     cdef Context* context = &reach.context
-    fence_context(slow, reach, sequence)
-    if reach.events.recorded >= sequence or not is_quiet(slow, reach):
+    cdef bint has_tried = reach.events.recorded < sequence and try_fence(slow, reach)
+    if reach.events.recorded >= sequence or not has_tried:
         return timeline_await(slow, &reach.events, context, min(sequence, reach.events.recorded))
     sequence = order_tick(slow.pool)    # a driver before CUDA 12.5 has no such event
     slow_path_unlock(slow)
@@ -132,9 +140,17 @@ cdef int stream_await(SlowPath* slow, Lane* waiter, Timeline* line, uint64_t seq
     return driver_status(context.driver.stream_wait_event(context, waiter.stream, event), "cuStreamWaitEvent")
 
 
-cdef bint order_has_peer(PoolState* pool, const Context* context) noexcept nogil:
+cdef bint order_reaches(PoolState* pool, uint64_t context_id) noexcept nogil:
     cdef Reach* reach = &pool.order.home
-    while reach != NULL and reach.context.id != context.id:
+    while reach != NULL and reach.context.id != context_id:
+        reach = reach.next
+    return reach != NULL
+
+
+cdef bint order_is_held_up_by_others(PoolState* pool) noexcept nogil:
+    """By a capture that another thread will end."""
+    cdef Reach* reach = &pool.order.home
+    while reach != NULL and not watch_may_clear(&reach.context):
         reach = reach.next
     return reach != NULL
 

@@ -29,12 +29,12 @@ cdef inline bint lane_lacks_event(Lane* lane) noexcept nogil:
 
 
 cdef void lane_publish(SlowPath* slow, Lane* lane) noexcept nogil:
-    """Gives its awaited stamp an event, if that is safe now. During any capture it is not: the stream may join it."""
+    """Gives its awaited stamp an event, if that is safe now."""
     cdef PoolState* pool = slow.pool
     cdef Context* context = &pool.context
     if lane.is_always_idle:
         timeline_finish(pool, &lane.events, order_tick(pool))
-    if not lane_lacks_event(lane) or not lane_can_be_asked(lane) or not watch_enter(context):
+    if not lane_lacks_event(lane) or not lane_can_be_asked(lane) or not watch_enter_for(context, lane.stream):
         return
     if stream_is_outside_capture(slow, lane.stream) and handle_means_lane(context, lane):
         if not pool.space.reuses_in_order and context.driver.stream_query(context, lane.stream) == DRIVER_OK:

@@ -97,7 +97,7 @@ cdef int pool_grant_peer(PoolState* pool, const Context* peer) noexcept nogil:
         return status
     while pool.away.is_in_transit or pool.chores.flights > 0:    # those read the peers without the lock
         slow_path_nap(&slow)
-    if status == OK and not order_has_peer(pool, peer):
+    if status == OK and not order_reaches(pool, peer.id):
         status = add_peer(&slow, peer)
     slow_path_end(&slow)
     return status

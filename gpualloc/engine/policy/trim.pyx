@@ -77,6 +77,7 @@ cdef int trim_with(PoolState* pool, size_t keep, bint takes_stacks, size_t* rele
         return OK
     cdef size_t before = pool.counters.reserved_bytes
     if takes_stacks:
+        slow.is_thorough = True
         stacks_give_back(pool)
     if status == OK or status == CONTEXT_LOST:
         status = trim_to(&slow, keep)

@@ -3,11 +3,20 @@
 ctypedef void (*Response)(SlowPath* slow, void* stream) noexcept nogil
 
 
+cdef bint is_concerned(PoolState* pool, uint64_t context_id) noexcept nogil:
+    if is_forked(pool):
+        return False
+    cdef int* ticket = lock_acquire(&pool.lock)
+    cdef bint reaches = order_reaches(pool, context_id)
+    lock_release(ticket)
+    return reaches
+
+
 cdef void tell_pools(uint64_t context_id, Response respond, void* stream) noexcept nogil:
     cdef PoolState* pool = registry_next(NULL) if not is_exiting() else NULL
     cdef SlowPath slow
     while pool != NULL:
-        if pool.context.id == context_id and slow_path_begin(&slow, pool) != FORKED:
+        if is_concerned(pool, context_id) and slow_path_begin(&slow, pool) != FORKED:
             respond(&slow, stream)
             slow_path_end(&slow)
         pool = registry_next(pool)

@@ -101,9 +101,11 @@ cdef int lanes_await(SlowPath* slow) noexcept nogil:
     cdef PoolState* pool = slow.pool
     cdef double deadline = seconds_now() + CAPTURE_PATIENCE
     spaces_vacate_released(pool)
+    if slow.is_thorough and pool.space.loan.next != NULL:   # a destroyed graph lasts until its last launch has run
+        lane_stamp(pool, &pool.anywhere)
     lanes_poll(slow, NULL)
     cdef uint64_t latest = latest_stamp(pool)
-    while slow.is_thorough and pool.order.recorded < latest and watch_may_clear(&pool.context):
+    while slow.is_thorough and pool.order.recorded < latest and order_is_held_up_by_others(pool):
         if seconds_now() > deadline:
             break
         slow_path_nap(slow)
