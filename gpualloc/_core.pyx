@@ -22,12 +22,13 @@ from gpualloc.devices.base cimport BaseDevice
 from gpualloc.devices.current cimport resolve_device
 from gpualloc.engine.api cimport ALIGNMENT, DEBUGGING, FORKED, INVALID_ARGUMENT, INVALID_STREAM, IN_FORKED_CHILD
 from gpualloc.engine.api cimport LONGEST_CELLS, LOST_CONTEXT, OUT_OF_HOST_MEMORY, OUT_OF_MEMORY, PAGED, SLAB
-from gpualloc.engine.api cimport SPILL_ALLOWED, SPILL_FAILED, SPILL_OFF, SPILL_POSSIBLE, BackingKind, BlockHandle
+from gpualloc.engine.api cimport SPILL_ALLOWED, SPILL_FAILED, SPILL_OFF, BackingKind, BlockHandle
 from gpualloc.engine.api cimport Choice, Counters, Failure, PoolState, Pressure, Recorder, Route, Sample, Site, Space
 from gpualloc.engine.api cimport StackState, Usage, has_eased, has_flag, is_exiting, is_forked, is_legacy, last_failure
 from gpualloc.engine.api cimport pool_align, pool_allocate, pool_attach_stream, pool_cap_idle, pool_check, pool_counters
 from gpualloc.engine.api cimport pool_create, pool_detach_stream, pool_find_tag, pool_free, pool_grant_peer
 from gpualloc.engine.api cimport pool_largest_allocatable, pool_pressure, pool_record_stream, pool_release
+from gpualloc.engine.api cimport pool_release_host_pages
 from gpualloc.engine.api cimport pool_release_unneeded, pool_reset_peaks, pool_sample, pool_set_budget, pool_set_slack
 from gpualloc.engine.api cimport pool_set_spill, pool_shrink_cutoffs, pool_sleep, pool_spare_end_of_card
 from gpualloc.engine.api cimport pool_start_debugging, pool_start_recording, pool_stop_recording, pool_trim, pool_usage
@@ -236,8 +237,14 @@ cdef class Pool:
         if is_forked(internals.engine):
             check_status(FORKED)
         watch = None if seconds is None else IdleWatch(self, seconds)
-        with cython.critical_section(internals):
-            watch, internals.idle_watch = internals.idle_watch, watch
+        try:
+            if watch is not None:
+                watch.begin()
+            with cython.critical_section(internals):
+                watch, internals.idle_watch = internals.idle_watch, watch
+        finally:                    # the former one, or the new one if it did not come to replace that
+            if watch is not None:
+                watch.stops.put(None)   # no Python code, where a Ctrl-C could be raised
         if watch is not None:
             watch.stop()
 
@@ -277,7 +284,7 @@ cdef class Pool:
         cdef Space* space = NULL if tag is None else find_tag(engine, tag)
         cdef Usage usage
         with nogil:
-            check_status(pool_usage(engine, space, &usage))
+            check_status(pool_usage(engine, space, &usage, True))
         return stats_of(&usage)
 
     def reset_peaks(self):
@@ -297,7 +304,14 @@ cdef class Pool:
         Waits for the work on freed blocks if it must.
         """
         cdef PoolInternals internals = internals_of(self)
-        return internals.trim(parse_size(keep, "keep", internals.device.context.total_bytes))
+        released = internals.trim(parse_size(keep, "keep", internals.device.context.total_bytes))
+        with nogil:
+            check_status(pool_release_host_pages(internals.engine))
+        return released
+
+    def _empty_cache(self):
+        """`trim()` for a library. Programs call that around every sleep, so the host pages for the next one stay."""
+        internals_of(self).trim(0)
 
     def free_all(self):
         """PyCUDA's name for `trim()`."""

@@ -18,6 +18,7 @@ class Stats(NamedTuple):
     graph_bytes: int
     pages_moved: int
     host_bytes: int = 0  # of its addresses, those that host memory backs: asleep or spilled
+    host_reserved_bytes: int = 0  # all the host memory that it keeps, unused pages included
 
     def __str__(self) -> str:
         return (

@@ -33,6 +33,7 @@ cdef object stats_of(Usage* usage):
         usage.graph_bytes,
         usage.counters.pages_moved,
         usage.counters.host_bytes,
+        usage.host_reserved_bytes,
     )
 
 

@@ -69,9 +69,7 @@ cdef class Reclaimer:
         failure.is_declined = failure.spill == SPILL_FAILED     # the callback has had its turn
         if not failure.is_declined and self.evict(pool, nbytes, failure, excess):
             return True
-        # A spike may spill hundreds of blocks, and only its first is worth a collection.
-        must_collect = must_collect if is_last_chance else failure.spill == SPILL_POSSIBLE
-        return must_collect and not collects_first and self.collect_all(excess)
+        return must_collect and is_last_chance and not collects_first and self.collect_all(excess)
 
     cdef bint collect_all(self, excess) except -1:
         cdef Pressure before = self.pressure(excess)
@@ -108,7 +106,7 @@ cdef class Reclaimer:
 
     cdef Pressure pressure(self, excess) except *:
         if excess is not None:
-            return Pressure(max(excess(), 0), 0, 0)
+            return Pressure(max(excess(), 0), 0, 0, 0)
         with nogil:
             return pool_pressure(self.engine)
 

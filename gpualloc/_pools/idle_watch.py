@@ -1,5 +1,6 @@
 """The thread behind `release_after`. It samples a pool's use, and tells the pool how much it has lately needed."""
 
+import _thread
 import atexit
 import queue
 import threading
@@ -42,16 +43,30 @@ class IdleWatch(threading.Thread):
     def __init__(self, pool: PoolLike, seconds: float) -> None:
         super().__init__(name="gpualloc release_after", daemon=True)
         self.seconds = seconds
-        self._stops: queue.SimpleQueue[object] = queue.SimpleQueue()  # unlike an Event, safe in a finalizer or a fork
-        self._pool = weakref.ref(pool, self._stops.put)
+        self.stops: queue.SimpleQueue[object] = queue.SimpleQueue()  # unlike an Event, safe in a finalizer or a fork
+        self._pool = weakref.ref(pool, self.stops.put)
+
+    def begin(self) -> None:
+        """A Ctrl-C inside `start` can leave a thread stuck for good, so that runs on a thread that gets no signals."""
+        outcome: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
+
+        def start() -> None:
+            try:
+                self.start()
+            except Exception as error:
+                outcome.put(error)
+            outcome.put(None)
+
         try:
-            self.start()
+            _thread.start_new_thread(start, ())
+            if error := outcome.get():
+                raise error
         except RuntimeError:
             if threading.main_thread().is_alive():  # else Python is exiting, and starts no more threads
                 raise
 
     def stop(self) -> None:
-        self._stops.put(None)
+        self.stops.put(None)
         if self.is_alive() and self is not threading.current_thread():
             self.join()
 
@@ -62,7 +77,7 @@ class IdleWatch(threading.Thread):
 
     def _is_stopped_within(self, seconds: float) -> bool:
         try:
-            self._stops.get(timeout=seconds)
+            self.stops.get(timeout=seconds)
         except queue.Empty:
             return False
         return True

@@ -13,12 +13,16 @@ cdef struct Controller:             # what one version of control groups calls t
     const char* mount
     const char* limit
     const char* usage
-    const char* idle_cache          # in memory.stat: files that the kernel drops before it kills
+    const char* idle_cache          # these two in memory.stat: files that the kernel drops before it kills
+    const char* active_cache
 
 cdef Controller VERSION_1 = Controller(
-    "/sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file "
+    "/sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file ",
+    "total_active_file ",
 )
-cdef Controller VERSION_2 = Controller("/sys/fs/cgroup", "memory.max", "memory.current", "inactive_file ")
+cdef Controller VERSION_2 = Controller(
+    "/sys/fs/cgroup", "memory.max", "memory.current", "inactive_file ", "active_file "
+)
 
 
 cdef FILE* open_in(const char* folder, const char* name) noexcept nogil:
@@ -47,13 +51,15 @@ cdef size_t room_within(size_t bound, size_t used) noexcept nogil:
 cdef size_t room_in_group(const char* root, const Controller* controller, char* group) noexcept nogil:
     """Each group above has a limit of its own. A container may see only the top one, whatever its group is called."""
     cdef char[LONGEST_PATH] folder
-    cdef size_t room = SIZE_MAX, limit, usage, idle
+    cdef size_t room = SIZE_MAX, limit, usage, cached
     cdef char* last_slash = group
     while last_slash != NULL:
         snprintf(folder, LONGEST_PATH, "%s%s%s", root, controller.mount, group)
         if read_number(folder, controller.limit, "", &limit) and read_number(folder, controller.usage, "", &usage):
-            if read_number(folder, "memory.stat", controller.idle_cache, &idle):
-                usage -= min(usage, idle)
+            if read_number(folder, "memory.stat", controller.idle_cache, &cached):
+                usage -= min(usage, cached)
+            if read_number(folder, "memory.stat", controller.active_cache, &cached):
+                usage -= min(usage, cached)
             room = min(room, room_within(limit, usage))
         last_slash = strrchr(group, c"/")
         if last_slash != NULL:

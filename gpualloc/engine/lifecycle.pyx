@@ -3,7 +3,6 @@ cdef extern from "<unistd.h>" nogil:
     enum:
         _SC_PAGESIZE
         _SC_PHYS_PAGES
-        _SC_AVPHYS_PAGES
 
 
 cdef size_t capacity_of(const Context* context, MemoryKind kind) noexcept nogil:
@@ -49,6 +48,7 @@ cdef PoolState* pool_create(const Context* context, MemoryKind kind, BackingKind
 cdef bint is_spent(PoolState* pool) noexcept nogil:
     cdef size_t released
     pool_trim(pool, 0, &released)
+    pool_release_host_pages(pool)
     cdef int* ticket = lock_acquire(&pool.lock)
     cdef bint is_empty = first_block(pool) == NULL and pool.space.loan.next == NULL and pool.chores.strays == NULL
     lock_release(ticket)

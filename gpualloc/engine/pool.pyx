@@ -122,6 +122,8 @@ cdef void pool_leave(SlowPath* slow) noexcept nogil:
     lanes_tidy(slow)
     if slow.pool.chores.due != NULL and slow.can_call:
         chores_do(slow)
+    if supply_has_stale_spike(&slow.pool.host) and slow.can_call:
+        supply_end_spike(slow)
     if has_flag(slow.pool, RECORDER_BEHIND):
         recording_pause(slow)
     slow_path_end(slow)
@@ -146,7 +148,7 @@ cdef int spill_or_fail(SlowPath* slow, Space* space, Lane* lane, size_t nbytes, 
     if status == OUT_OF_MEMORY:
         note_shortage(slow, nbytes, can_reclaim)
         if pool.away.spill > 0:
-            failure.spill = SPILL_FAILED if spills else SPILL_GOES_ON if pool.host.spilled_bytes else SPILL_POSSIBLE
+            failure.spill = SPILL_FAILED if spills else SPILL_POSSIBLE
     return status
 
 

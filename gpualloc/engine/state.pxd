@@ -155,6 +155,7 @@ cdef struct Heap:
     size_t reserved                 # on the card
     size_t loose_bytes              # of those, pages that are about to back its addresses, or have just stopped
     size_t away_bytes               # its addresses whose pages are not on the card, or not mapped
+    bint is_in_transit              # a sleep or a wake is moving its pages
     Region* regions
     uint64_t pending_swept          # the order's `progress` when every pending range was last looked at
     Index ready                     # free ranges that nothing uses any more
@@ -283,6 +284,8 @@ cdef struct HostSupply:
     size_t used_bytes
     size_t spilled_bytes            # of those
     size_t most_used
+    size_t most_asleep              # since the last `pool.trim()`
+    double spilled_at               # when a request last spilled; 0 if none has
 
 cdef struct Stray:                  # what the driver has refused to take back. Any part may be 0
     Stray* next
@@ -335,6 +338,7 @@ cdef struct Idling:                 # when idle memory goes back with no trim: s
     size_t ceiling                  # what could be reserved short of the card's end, when the device was last asked
     size_t freed_while_crowding
     uint64_t waited_for             # the last stamp that such a free has waited for
+    size_t demand                   # the most that was seen on the card. A trim or a wake hides that from `Paging`
     bint has_set_aside              # idle ranges wait for their fences, to be released
 
 cdef struct Away:                   # pages that are not on the card: see backing/away.pyx

@@ -178,7 +178,7 @@ class _DevicePool(cupy.cuda.MemoryPool):  # type: ignore[misc]
 
     def free_all_blocks(self, stream: object = None) -> None:
         self.former.free_all_blocks()
-        _current_pool().trim()
+        _current_pool()._empty_cache()
 
     def n_free_blocks(self) -> int:
         return _current_pool().snapshot()._count_idle_blocks()

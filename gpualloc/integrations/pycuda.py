@@ -36,7 +36,7 @@ class DeviceMemoryPool:
 
     def free_held(self) -> None:
         """Gives the pool's idle memory back to the driver."""
-        self._pool.trim()
+        self._pool._empty_cache()
 
     def stop_holding(self) -> None:
         """Does `free_held()` now, and after every later free."""
@@ -72,7 +72,7 @@ class DeviceMemoryPool:
         del self._active_sizes[id(buffer)]
         buffer.free()
         if not self._holding:
-            pool.trim()
+            pool._empty_cache()
 
 
 class _Allocation:

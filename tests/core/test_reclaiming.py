@@ -103,3 +103,30 @@ def test_a_librarys_cap_evicts_just_enough_for_one_collection(sim, collections):
     pool.on_out_of_memory = lambda *_: bool(cache.pop())
     assert pool._remove_excess(KIB, lambda: pool.stats().live_bytes - 100 * KIB, True)
     assert (len(cache), len(collections)) == (100, 1)
+
+
+@pytest.mark.filterwarnings("ignore:gpualloc has spilled")
+def test_spikes_do_not_each_pay_for_a_full_collection(sim, collections):
+    pool = Pool(sim, limit=4 * MIB, spill=4 * MIB)
+    for _ in range(5):
+        pool.allocate(8 * MIB)
+        sim.synchronize()
+        assert pool.stats().host_bytes == 0
+    assert len(collections) == 1
+
+
+@pytest.mark.parametrize("wakes", [False, True], ids=["allocate", "wake"])
+@pytest.mark.parametrize("is_own", [False, True], ids=["another pool", "the same pool"])
+def test_a_callback_makes_room_by_sleeping(make_sim, wakes, is_own):
+    sim = make_sim("64MiB")
+    pool, awake, blocks = Pool(sim), ["b", "c"], []
+    other = pool if is_own else Pool(sim)
+    with pool.tag("a"):
+        blocks.append(pool.allocate(64 * MIB))
+    pool.sleep("a")
+    for name in awake:
+        with other.tag(name):
+            blocks.append(other.allocate(32 * MIB))
+    pool.on_out_of_memory = lambda *_: other.sleep(awake.pop()) > 0
+    blocks.append(pool.wake("a") if wakes else pool.allocate(64 * MIB))
+    assert (awake, pool.stats().reserved_bytes) == ([], 64 * MIB)

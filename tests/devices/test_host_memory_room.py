@@ -21,9 +21,9 @@ def room(tmp_path):
     return read
 
 
-def group(folder, limit, usage, idle=0):
+def group(folder, limit, usage, cache=0):
     folder = f"sys/fs/cgroup/{folder}"
-    stat = f"anon 1\nactive_file 9\ninactive_file {idle}"
+    stat = f"anon 1\ninactive_file {cache // 4}\nactive_file {cache - cache // 4}"
     return {f"{folder}/memory.max": limit, f"{folder}/memory.current": usage, f"{folder}/memory.stat": stat}
 
 
@@ -31,7 +31,7 @@ def test_the_machine_keeps_a_gibibyte(room):
     assert room(MACHINE | {"proc/self/cgroup": "0::/job"} | group("job", "max", 5)) == 199 * GIB
 
 
-def test_a_containers_limit_counts_less_its_idle_file_cache(room):
+def test_a_containers_limit_counts_less_its_file_cache(room):
     assert room(MACHINE | {"proc/self/cgroup": "0::/"} | group(".", 8 * GIB, 5 * GIB, 2 * GIB)) == 4 * GIB + 512 * MIB
 
 
@@ -49,7 +49,7 @@ def test_version_1_in_a_container_that_sees_only_its_own_group(room):
         "proc/self/cgroup": "5:cpu:/docker/1f\n4:memory:/docker/1f",
         "sys/fs/cgroup/memory/memory.limit_in_bytes": 32 * GIB,
         "sys/fs/cgroup/memory/memory.usage_in_bytes": 12 * GIB,
-        "sys/fs/cgroup/memory/memory.stat": f"inactive_file 7\ntotal_inactive_file {2 * GIB}",
+        "sys/fs/cgroup/memory/memory.stat": f"inactive_file 7\ntotal_inactive_file {GIB}\ntotal_active_file {GIB}",
     }
     assert room(MACHINE | files) == 21 * GIB
 

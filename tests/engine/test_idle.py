@@ -214,3 +214,34 @@ def test_the_end_of_a_real_card(gpu):
     fill(pool, 128 * MIB)
     assert mem_info(gpu).free >= END_OF_CARD - 8 * MIB  # the driver's own records vary
     pool.trim()
+
+
+def trim_in_part(pool, look):
+    pool.allocate(GIB)
+    pool.trim(768 * MIB)
+
+
+def lower_the_limit(pool, look):
+    pool.allocate(GIB)
+    pool.limit = 768 * MIB
+    pool.limit = None
+
+
+def sleep_and_wake(pool, look):
+    with pool.tag("parked"), pool.allocate(GIB):
+        pool.sleep("parked", keep=False)
+        for _ in range(12):
+            look()
+        pool.wake()
+
+
+@pytest.mark.parametrize("history", [trim_in_part, lower_the_limit, sleep_and_wake])
+def test_a_busy_pool_releases_whatever_went_before(sim, history):
+    pool = Pool(sim)
+    look, held = watcher(pool), pool.allocate(KIB)
+    history(pool, look)
+    assert pool.stats().reserved_bytes >= 256 * MIB
+    for _ in range(12):
+        pool.allocate(KIB)
+        look()
+    assert held.nbytes < pool.stats().reserved_bytes <= 4 * MIB

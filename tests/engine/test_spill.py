@@ -1,6 +1,7 @@
 """Host pages as the last remedy."""
 
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from kernels import kernels_for
@@ -155,7 +156,7 @@ def test_a_stack_overflows_into_spilled_memory(sim):
     assert Stack(2 * MIB, pool).allocate(8 * MIB).nbytes == 8 * MIB
 
 
-def test_a_later_spike_makes_no_host_pages(sim):
+def test_a_spike_that_follows_at_once_makes_no_host_pages(sim):
     pool = Pool(sim, limit=8 * GIB, spill="1GiB")
     pool.allocate(8 * GIB + 206 * MIB)
     made = sim._counts()["host_page_create"]
@@ -206,3 +207,43 @@ def test_a_spilled_block_does_not_join_a_sleeping_page(sim):
     pool.sleep("parked")
     with pool.allocate(64 * MIB), pool.tag("parked"):
         assert abs(pool.allocate(4096).ptr - parked.ptr) >= 2 * MIB
+
+
+def test_a_gap_that_fits_is_found_behind_many_that_do_not(sim):
+    pool = Pool(sim, limit=2 * MIB, spill=2 * MIB)
+    with pool.allocate(2 * MIB):
+        sizes = [33 * KIB - 256, 256] + [32 * KIB, 256] * 20  # the long ones are of one size class
+        blocks = [pool.allocate(nbytes) for nbytes in sizes]
+        blocks += [pool.allocate(nbytes) for nbytes in [(2 * MIB - sum(sizes) - MIB // 2), MIB // 2]]
+        address = blocks[0].ptr
+        for gap in blocks[: len(sizes) : 2]:
+            gap.free()
+            sim.synchronize()
+            pool.stats()
+        assert pool.allocate(sizes[0]).ptr == address
+        pool.check()
+
+
+def test_sleeping_gaps_do_not_make_each_small_block_take_a_page(sim):
+    pool = Pool(sim, limit=8 * MIB, spill="1GiB")
+    parked = [pool.allocate(4 * KIB) for _ in range(400)][::2]
+    pool.sleep()
+    with pool.allocate(8 * MIB):
+        spilled = [pool.allocate(4 * KIB) for _ in range(100)]
+        assert pool.stats().host_bytes == 4 * MIB
+    del parked, spilled
+
+
+@pytest.mark.parametrize("tags", [["parked"], []], ids=["another tag", "everything"])
+def test_spilling_goes_on_beside_a_sleep(sim, tags):
+    pool = Pool(sim, limit=128 * MIB, spill=2 * MIB)
+    with pool.tag("parked"):
+        parked = pool.allocate(128 * MIB)
+    kernels_for(sim).fill(0, parked, 1)
+    spilled = [pool.allocate(256)]
+    with ThreadPoolExecutor(1) as executor:
+        sleep = executor.submit(pool.sleep, *tags)
+        while not sleep.done() and len(spilled) < 8000:
+            spilled.append(pool.allocate(256))
+    assert sleep.result() > 0
+    pool.check()

@@ -4,13 +4,15 @@ import contextlib
 import gc
 import itertools
 import sys
+import threading
 import weakref
 
 import numpy
 import pytest
-from support import KIB, run_program
+from support import KIB, eventually, run_program
 
 from gpualloc import Nursery, Pool, copy_async, host_register, host_unregister
+from gpualloc._pools.idle_watch import IdleWatch
 
 
 def interrupt_at(step, call):
@@ -123,3 +125,20 @@ def test_real_signals_leave_no_registration_and_no_source(sim):
         sim,
     )
     assert (child.stdout, child.stderr) == ("0 0 True\n", "")
+
+
+@pytest.mark.parametrize("seconds", [None, 2000])
+def test_setting_release_after_leaves_just_the_thread_that_it_reads_as(sim, seconds):
+    def periods():
+        return [each.seconds for each in threading.enumerate() if isinstance(each, IdleWatch) and each._pool() is pool]
+
+    pool, threads = Pool(sim), []
+    for step in itertools.count():
+        pool.release_after = 1000
+        threads += threading.enumerate()  # Python itself loses an interrupt while any Thread is collected
+        was_interrupted = interrupt_at(step, lambda: setattr(pool, "release_after", seconds))
+        assert eventually(lambda: periods() == ([pool.release_after] if pool.release_after else [])), step
+        if not was_interrupted:
+            break
+    pool.release_after = None
+    assert step > 20

@@ -73,10 +73,10 @@ cdef bint sort_range(PoolState* pool, Block* block) noexcept nogil:
 
 cdef void away_sort(PoolState* pool) noexcept nogil:
     """It leaves chores."""
-    cdef Heap* heap = first_heap(pool) if pool.flags & PAGES_AWAY and not pool.away.is_in_transit else NULL
+    cdef Heap* heap = first_heap(pool) if pool.flags & PAGES_AWAY else NULL
     cdef Block* block
     while heap != NULL:
-        while heap.unsorted != NULL:
+        while heap.unsorted != NULL and not heap.is_in_transit:
             block, heap.unsorted = heap.unsorted, heap.unsorted.next
             block = heap_merge_into(pool, &heap.stranded, block)
             if not sort_range(pool, block):
@@ -85,3 +85,10 @@ cdef void away_sort(PoolState* pool) noexcept nogil:
                 return
         heap = next_heap(heap)
     set_flag(pool, PAGES_AWAY, pool.away.bytes > 0 or pool.away.is_in_transit)
+
+
+cdef void away_settle(SlowPath* slow) noexcept nogil:
+    """After a poll: gives up the pages of freed blocks, and leaves the card's ranges as they are. Releases the lock."""
+    heaps_settle_pending(slow.pool)
+    away_sort(slow.pool)
+    chores_do(slow)

@@ -34,7 +34,9 @@ cdef int slabs_add(SlowPath* slow, Heap* heap, size_t size, Block** first) noexc
     cdef void* node = store_take(&pool.blocks)      # kept from the other threads, so that nothing can fail afterwards
     budget_reserve(pool, heap, size)
     flight_begin(slow)
-    status = memory_status(context.driver.allocate(context, pool.kind, size, &region.base), allocating_call(pool))
+    status = host_allows_growth(slow, size) or memory_status(
+        context.driver.allocate(context, pool.kind, size, &region.base), allocating_call(pool)
+    )
     flight_end(slow)
     store_give(&pool.blocks, node)
     if status != OK:

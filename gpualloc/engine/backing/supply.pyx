@@ -1,5 +1,8 @@
 # New pages of the card or of the host. Host pages take 0.3 s a GiB to make, so those
-# that fall out of use are kept, up to the most that were ever in use at once.
+# that fall out of use are kept: a sleep's for the next one, and a spike's until it is over.
+
+cdef double PINNED_IN_A_SECOND = 3e9    # bytes, roughly
+cdef double KEPT_PER_SECOND_TO_PIN = 10     # so a job that spills in every step loses at most a tenth to pinning again
 
 
 cdef inline bint is_on_host(Page page) noexcept nogil:
@@ -65,6 +68,32 @@ cdef int supply_trim(SlowPath* slow, size_t keep) noexcept nogil:
     return status
 
 
+cdef inline size_t supply_worth_keeping(HostSupply* supply) noexcept nogil:
+    """Of the unused bytes: what the next sleep will want, and as much again as is still spilled."""
+    return surplus(supply.most_asleep, supply.used_bytes - supply.spilled_bytes) + supply.spilled_bytes
+
+
+cdef int supply_end_spike(SlowPath* slow) noexcept nogil:
+    return supply_trim(slow, supply_worth_keeping(&slow.pool.host))
+
+
+cdef bint supply_has_stale_spike(HostSupply* supply) noexcept nogil:
+    cdef size_t spare = surplus(supply.unused_bytes, supply_worth_keeping(supply)) if supply.spilled_at else 0
+    return spare > 0 and seconds_now() - supply.spilled_at > KEPT_PER_SECOND_TO_PIN * spare / PINNED_IN_A_SECOND
+
+
+cdef int pool_release_host_pages(PoolState* pool) noexcept nogil:
+    cdef SlowPath slow
+    cdef int status = slow_path_begin(&slow, pool)
+    if status == FORKED:
+        return OK
+    if status == OK or status == CONTEXT_LOST:
+        pool.host.most_asleep = pool.host.used_bytes - pool.host.spilled_bytes
+        status = supply_trim(&slow, 0)
+    slow_path_end(&slow)
+    return status
+
+
 cdef void count_use(HostSupply* supply, Page page, int sign) noexcept nogil:
     supply.used_bytes += sign * page.size
     if page.place == SPILLED:
@@ -72,20 +101,31 @@ cdef void count_use(HostSupply* supply, Page page, int sign) noexcept nogil:
 
 
 cdef bint host_has(SlowPath* slow, size_t nbytes) noexcept nogil:
-    slow_path_unlock(slow)
-    cdef size_t room = slow.pool.context.driver.pinnable_bytes(&slow.pool.context)
-    slow_path_relock(slow)
-    return nbytes <= room
+    """Without the lock. Linux does not refuse to pin too much, but kills the process. Unused host pages make way."""
+    cdef Context* context = &slow.pool.context
+    slow.host_is_short = nbytes > context.driver.pinnable_bytes(context)
+    cdef PoolState* other = registry_next(NULL) if slow.host_is_short else NULL
+    while other != NULL:
+        if other.kind == DEVICE_MEMORY and other.context.driver == context.driver:
+            pool_release_host_pages(other)
+        other = registry_next(other)
+    slow.host_is_short = slow.host_is_short and nbytes > context.driver.pinnable_bytes(context)
+    return not slow.host_is_short
+
+
+cdef inline int host_allows_growth(SlowPath* slow, size_t nbytes) noexcept nogil:
+    """Without the lock."""
+    return OK if slow.pool.kind != PINNED_MEMORY or nbytes == 0 or host_has(slow, nbytes) else OUT_OF_MEMORY
 
 
 cdef int make_room_on_host(SlowPath* slow, size_t nbytes) noexcept nogil:
     """What is still unused has other sizes than are wanted."""
     cdef HostSupply* supply = &slow.pool.host
     supply_trim(slow, supply.most_used - min(supply.most_used, supply.used_bytes))
-    if host_has(slow, nbytes):
-        return OK
-    supply_trim(slow, 0)
-    return OK if host_has(slow, nbytes) else OUT_OF_MEMORY
+    slow_path_unlock(slow)
+    cdef bint has_room = host_has(slow, nbytes)
+    slow_path_relock(slow)
+    return OK if has_room else OUT_OF_MEMORY
 
 
 cdef int create_on_host(SlowPath* slow, Page* page) noexcept nogil:
@@ -120,19 +160,21 @@ cdef int obtain_on_host(SlowPath* slow, Page* pages, size_t count) noexcept nogi
             if status != OK:
                 count_use(supply, pages[position], -1)
     supply.most_used = max(supply.most_used, supply.used_bytes)
+    supply.most_asleep = max(supply.most_asleep, supply.used_bytes - supply.spilled_bytes)
     slow.host_is_short = status == OUT_OF_MEMORY
     return status
 
 
 cdef int create_on_card(SlowPath* slow, Page* pages, size_t count) noexcept nogil:
     """A pinned pool's pages count as the card's here: they are what its limit is about."""
-    cdef size_t position
-    cdef int status = OK
+    cdef size_t position, nbytes = 0
     for position in range(count):
         if pages[position].place == ON_CARD:
+            nbytes += pages[position].size
             budget_reserve(slow.pool, pages[position].heap, pages[position].size)
             pages[position].heap.loose_bytes += pages[position].size
     flight_begin(slow)
+    cdef int status = host_allows_growth(slow, nbytes)
     for position in range(count):
         if pages[position].place == ON_CARD:
             status = status or create_page(slow.pool, &pages[position])

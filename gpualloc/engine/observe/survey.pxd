@@ -12,6 +12,7 @@ cdef struct Usage:
     size_t idle_bytes
     size_t pending_bytes
     size_t graph_bytes
+    size_t host_reserved_bytes
     size_t limit
     size_t spill
     size_t spilled_bytes
@@ -22,6 +23,7 @@ cdef struct Pressure:               # what a failed request is up against
     size_t own_bytes                # that callers hold in its pool
     size_t rival_bytes              # and in the others on the same memory
     size_t ceiling
+    size_t asleep_bytes             # in all those pools: still held, but out of the way
 
 cdef struct BlockRecord:
     uintptr_t address
@@ -37,10 +39,12 @@ cdef struct BlockRecord:
 cdef int pool_counters(PoolState* pool, Counters* counters) noexcept nogil      # no driver call
 cdef Pressure pool_pressure(PoolState* pool) noexcept nogil
 cdef int pool_reset_peaks(PoolState* pool) noexcept nogil
-cdef int pool_usage(PoolState* pool, Space* only, Usage* usage) noexcept nogil     # of all spaces if that is NULL
+# Of all spaces if `only` is NULL. With `ends_spike`, the host pages that a spike has left unused are released first.
+cdef int pool_usage(PoolState* pool, Space* only, Usage* usage, bint ends_spike=*) noexcept nogil
 cdef int pool_shortage(PoolState* pool, Usage* usage, BlockRecord* largest, size_t count) noexcept nogil
 cdef int pool_records(PoolState* pool, BlockRecord** records, size_t* count) noexcept nogil     # free() the records
 
 
 cdef inline bint has_eased(Pressure before, Pressure now) noexcept nogil:
-    return now.own_bytes < before.own_bytes or now.rival_bytes < before.rival_bytes or now.ceiling > before.ceiling
+    return (now.own_bytes < before.own_bytes or now.rival_bytes < before.rival_bytes or now.ceiling > before.ceiling
+            or now.asleep_bytes > before.asleep_bytes)

@@ -31,12 +31,13 @@ cdef size_t held_bytes(PoolState* pool) noexcept nogil:
 
 
 cdef Pressure pool_pressure(PoolState* pool) noexcept nogil:
-    cdef Pressure pressure = Pressure(0, 0, 0)
+    cdef Pressure pressure = Pressure(0, 0, 0, 0)
     cdef int* ticket
     cdef PoolState* other = registry_next(NULL)
     while other != NULL:
         if pools_compete(other, pool):
             ticket = lock_acquire(&other.lock)
+            pressure.asleep_bytes += surplus(other.away.bytes, other.host.spilled_bytes)
             if other == pool:
                 pressure.own_bytes, pressure.ceiling = held_bytes(pool), most_possible(pool)
             else:
@@ -113,7 +114,7 @@ cdef void survey_poll(SlowPath* slow) noexcept nogil:
     lanes_poll(slow, NULL)
 
 
-cdef void measure(SlowPath* slow, Space* only, Usage* usage) noexcept nogil:
+cdef void measure(SlowPath* slow, Space* only, Usage* usage, bint ends_spike) noexcept nogil:
     """Leaves the ranges on the card where they are, so that watching a pool does not change its layout."""
     cdef PoolState* pool = slow.pool
     cdef Space* space = &pool.space
@@ -121,11 +122,15 @@ cdef void measure(SlowPath* slow, Space* only, Usage* usage) noexcept nogil:
     cdef int number
     survey_poll(slow)
     if pool.away.bytes > 0:         # so that freed blocks no longer count as on the host
-        heaps_settle_pending(pool)
-        away_sort(pool)
-        chores_do(slow)
+        away_settle(slow)
+    if slow.can_call and (ends_spike or supply_has_stale_spike(&pool.host)):
+        supply_end_spike(slow)
     memset(usage, 0, sizeof(Usage))
     usage.counters = counters_of(pool) if only == NULL else only.tag.counters
+    if pool.kind == PINNED_MEMORY:
+        usage.host_reserved_bytes = usage.counters.reserved_bytes
+    else:
+        usage.host_reserved_bytes = usage.counters.host_bytes if only else pool.host.used_bytes + pool.host.unused_bytes
     usage.limit, usage.spill, usage.spilled_bytes = pool.budget.limit, pool.away.spill, pool.host.spilled_bytes
     tally_list(usage, only, pool.debug.oldest_quarantined)
     while heap != NULL:
@@ -140,11 +145,11 @@ cdef void measure(SlowPath* slow, Space* only, Usage* usage) noexcept nogil:
         space = space.loan.next
 
 
-cdef int pool_usage(PoolState* pool, Space* only, Usage* usage) noexcept nogil:
+cdef int pool_usage(PoolState* pool, Space* only, Usage* usage, bint ends_spike=False) noexcept nogil:
     cdef SlowPath slow
     if slow_path_begin(&slow, pool) == FORKED:
         return FORKED
-    measure(&slow, only, usage)
+    measure(&slow, only, usage, ends_spike)
     slow_path_end(&slow)
     return OK
 
@@ -169,7 +174,7 @@ cdef int pool_shortage(PoolState* pool, Usage* usage, BlockRecord* largest, size
     cdef size_t position
     if slow_path_begin(&slow, pool) == FORKED:
         return FORKED
-    measure(&slow, NULL, usage)
+    measure(&slow, NULL, usage, False)
     if slow.can_call:
         pool.context.driver.memory_info(&pool.context, &usage.device_free_bytes, &usage.device_total_bytes)
     memset(largest, 0, count * sizeof(BlockRecord))

@@ -27,7 +27,9 @@ cdef int release_share(SlowPath* slow, size_t needed) noexcept nogil:
     """The pool came to reserve what it has for its greatest demand, so a smaller one keeps the same proportion. For a
     program that goes on as before, that is all of it."""
     cdef PoolState* pool = slow.pool
-    cdef size_t demand = pool.paging.demand, reserved = pool.counters.reserved_bytes
+    cdef size_t reserved = pool.counters.reserved_bytes
+    cdef size_t demand = min(max(pool.paging.demand, pool.idling.demand, needed), reserved)
+    pool.idling.demand = demand
     if needed >= demand - demand // WORTH_RELEASING:
         pool.idling.has_set_aside = False
         return OK
@@ -39,6 +41,7 @@ cdef int release_share(SlowPath* slow, size_t needed) noexcept nogil:
             pool.idling.has_set_aside = True
             needed = <size_t>(<double>demand * pool.counters.reserved_bytes / reserved)     # the rest follows later
     if status == OK:
+        pool.idling.demand = needed
         demand_reset(pool, needed)
     return status
 
@@ -54,7 +57,14 @@ cdef int pool_release_unneeded(PoolState* pool, size_t needed, bint is_in_use) n
         status = status or release_share(&slow, surplus(needed, pool.away.bytes))
     elif status == OK:
         status = trim_finished(&slow, 0)
+        pool.idling.demand = live_on_card(pool)
         demand_reset(pool, live_on_card(pool))
+    if status == OK and pool.host.spilled_bytes > 0:
+        slow.may_fence = pool.context.is_watched
+        lanes_poll(&slow, NULL)
+        away_settle(&slow)
+    if needed <= pool.counters.reserved_bytes + pool.away.bytes:    # or else the spike was within the period
+        status = status or supply_end_spike(&slow)
     slow_path_end(&slow)
     return status
 

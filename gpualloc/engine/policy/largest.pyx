@@ -5,7 +5,9 @@ cdef int certain_room(SlowPath* slow, size_t released, size_t* room) noexcept no
     cdef size_t free_bytes = SIZE_MAX - released, total_bytes
     cdef int status = budget_room(slow, released, room)
     if slow.pool.kind == PINNED_MEMORY:
-        free_bytes = sysconf(_SC_AVPHYS_PAGES) * sysconf(_SC_PAGESIZE)
+        slow_path_unlock(slow)
+        free_bytes = min(free_bytes, context.driver.pinnable_bytes(context))
+        slow_path_relock(slow)
     elif slow.pool.kind == MANAGED_MEMORY and status == OK:
         status = driver_status(context.driver.memory_info(context, &free_bytes, &total_bytes), "cuMemGetInfo")
     room[0] = min(room[0], free_bytes + released)

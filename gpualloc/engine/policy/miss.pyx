@@ -1,6 +1,5 @@
 # The one slow path of allocation: ever costlier ways to find memory, in order.
 
-cdef double PINNED_IN_A_SECOND = 3e9    # bytes, roughly
 cdef double IDLE_DEVICE_LAG = 40e-6     # seconds in which a device with no work passes an event
 
 

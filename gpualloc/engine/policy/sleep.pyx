@@ -88,7 +88,7 @@ cdef void seal_off(PoolState* pool, Journey* journey) noexcept nogil:
 
 cdef void forget_guards(PoolState* pool, Choice choice) noexcept nogil:
     """Or debug mode would take their loss for an overrun."""
-    cdef Block* block = first_block(pool)
+    cdef Block* block = first_block(pool) if has_flag(pool, DEBUGGING) else NULL
     while block != NULL:
         if block.state == LIVE and is_chosen(choice, block.heap):
             block.is_guarded = False
@@ -160,6 +160,14 @@ cdef int refuse_exported(PoolState* pool, Journey* journey) noexcept nogil:
     return OK if heap == NULL else INVALID_ARGUMENT
 
 
+cdef void mark_transit(PoolState* pool, Choice choice, bint is_in_transit) noexcept nogil:
+    cdef Heap* heap = first_heap(pool)
+    pool.away.is_in_transit = is_in_transit
+    while heap != NULL:
+        heap.is_in_transit = is_in_transit and is_chosen(choice, heap)
+        heap = next_heap(heap)
+
+
 cdef int journey_send(SlowPath* slow, Journey* journey) noexcept nogil:
     cdef PoolState* pool = slow.pool
     if not is_quiet(slow, &pool.order.home):
@@ -167,7 +175,7 @@ cdef int journey_send(SlowPath* slow, Journey* journey) noexcept nogil:
     cdef int status = shed_idle(slow, journey) or refuse_exported(pool, journey)
     if status != OK:
         return status
-    pool.away.is_in_transit = True
+    mark_transit(pool, journey.choice, True)
     status = journey_plan(slow, journey)
     if status == OK and journey.count > 0:
         if journey.goal != ON_CARD:
@@ -175,10 +183,11 @@ cdef int journey_send(SlowPath* slow, Journey* journey) noexcept nogil:
         if journey.goal == DROPPED:
             forget_guards(pool, journey.choice)
         status = journey_travel(slow, journey)
-    pool.away.is_in_transit = False
+    mark_transit(pool, journey.choice, False)
     journey_relist(pool, journey.choice, False)
     away_sort(pool)
     chores_do(slow)
+    supply_end_spike(slow)
     free(journey.pages)
     return status
 

@@ -27,14 +27,17 @@ cdef Block* run_through(PoolState* pool, Block* first, Lane* lane, size_t size) 
     return first if last.address + last.size - first.address >= size else NULL
 
 
-cdef Block* take_stranded(PoolState* pool, Index* index, Space* space, Lane* lane, size_t size) noexcept nogil:
-    """Reuses free spilled ranges. Otherwise each small block would take a page, and so would a graph's temporaries."""
-    cdef Block* block = index_first(index, 0) if not pool.away.is_in_transit else NULL
+cdef Block* take_stranded(PoolState* pool, Index* index, Space* space, Lane* lane, size_t size,
+                          size_t looks) noexcept nogil:
+    """It examines the latest `looks` ranges of each size class, so that gaps of one size hide none of another."""
+    cdef Block* block = index_first(index, 0)
     cdef Block* first = NULL
+    cdef size_t seen = 0
     while block != NULL and first == NULL:
         if block.state == STRANDED and block.heap.space == space and can_serve(pool, block, lane):
             first = run_through(pool, block, lane, size)
-        block = index_following(block)
+        seen = seen + 1 if block.next != NULL and seen + 1 < looks else 0
+        block = block.next if seen > 0 else index_first(index, block.size_class + 1)
     if first == NULL or not heap_reserve_splits(pool, 1, 0):
         return NULL
     return run_carve(pool, first, first.address, size)
@@ -89,19 +92,24 @@ cdef int spill_assemble(SlowPath* slow, Heap* heap, size_t size, size_t on_card,
     return status
 
 
-cdef int spill_obtain(SlowPath* slow, Heap* heap, Lane* lane, size_t size, Block** found) noexcept nogil:
-    """Gives an unlisted block of `size` bytes, safe to use on `lane`, which has a keeper. May release the lock."""
+cdef Block* spill_reuse(SlowPath* slow, Heap* heap, Lane* lane, size_t size, size_t looks) noexcept nogil:
+    """Free spilled ranges. Otherwise each small block would take a page, and so would a graph's temporaries."""
     cdef PoolState* pool = slow.pool
-    cdef size_t room = 0
     cdef int number
     lanes_gather(slow, NULL)
+    while heap.is_in_transit:
+        slow_path_nap(slow)
     away_sort(pool)
-    found[0] = take_stranded(pool, &heap.stranded, heap.space, lane, size)
+    cdef Block* block = take_stranded(pool, &heap.stranded, heap.space, lane, size, looks)
     for number in range(HEAP_COUNT if lane.is_graph else 0):    # a graph keeps what it frees, so any heap's will do
-        if found[0] == NULL:
-            found[0] = take_stranded(pool, &lane.space.heaps[number].pending, heap.space, lane, size)
-    if found[0] != NULL:
-        return OK
+        if block == NULL:
+            block = take_stranded(pool, &lane.space.heaps[number].pending, heap.space, lane, size, looks)
+    return block
+
+
+cdef int spill_grow(SlowPath* slow, Heap* heap, size_t size, Block** found) noexcept nogil:
+    cdef PoolState* pool = slow.pool
+    cdef size_t room = 0
     cdef int status = budget_room(slow, trim_foresee(pool).releasable, &room)
     if status == OK and pool.host.spilled_bytes + size > pool.away.spill + room:
         return OUT_OF_MEMORY        # and the idle pages stay, or the program would map them all again
@@ -111,4 +119,15 @@ cdef int spill_obtain(SlowPath* slow, Heap* heap, Lane* lane, size_t size, Block
         status = spill_assemble(slow, heap, size, 0, found)
     if status != OK:
         regions_drop_unused(slow, heap)
+    return status
+
+
+cdef int spill_obtain(SlowPath* slow, Heap* heap, Lane* lane, size_t size, Block** found) noexcept nogil:
+    """Gives an unlisted block of `size` bytes, safe to use on `lane`, which has a keeper. May release the lock."""
+    found[0] = spill_reuse(slow, heap, lane, size, slow.pool.cutoffs.quick_look)
+    cdef int status = OK if found[0] != NULL else spill_grow(slow, heap, size, found)
+    if status == OUT_OF_MEMORY:
+        found[0] = spill_reuse(slow, heap, lane, size, SIZE_MAX)
+        status = OK if found[0] != NULL else status
+    slow.pool.host.spilled_at = seconds_now()
     return status

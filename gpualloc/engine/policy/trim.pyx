@@ -82,7 +82,7 @@ cdef int trim_with(PoolState* pool, size_t keep, bint takes_stacks, size_t* rele
     if status == OK or status == CONTEXT_LOST:
         status = trim_to(&slow, keep)
     if not takes_stacks:            # else another pool wants the card, and these are not on it
-        status = status or supply_trim(&slow, 0)
+        status = status or supply_end_spike(&slow)
     released[0] = before - min(before, pool.counters.reserved_bytes)
     slow_path_end(&slow)
     return status

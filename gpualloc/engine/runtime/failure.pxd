@@ -3,7 +3,6 @@
 cdef enum Spill:                    # how far a failed request has come towards its last remedy
     SPILL_OFF
     SPILL_POSSIBLE                  # once the collector and the callback have had their turn
-    SPILL_GOES_ON                   # the same, and other blocks have spilled already
     SPILL_ALLOWED                   # they have had it: this thread's next attempt may spill
     SPILL_FAILED
 

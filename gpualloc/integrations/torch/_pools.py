@@ -47,7 +47,7 @@ def open_pinned(device: int) -> Pool | None:
 def trim() -> None:
     for pool in pools_used:
         if pool._is_usable():
-            pool.trim()
+            pool._empty_cache()
 
 
 def fraction_of(device: int) -> float:

@@ -57,6 +57,14 @@ def pool(monkeypatch, devices):
     assert pool.stats().live_blocks == usage().blocks[ANY_SIZE].current == 0
 
 
+def test_emptying_the_cache_keeps_the_host_pages_for_the_next_sleep(pool):
+    assert _pools.pool_of(0) is pool
+    with pool.allocate(8 * MIB):
+        pool.sleep(), pool.wake()
+    assert hooks.trim() == DONE
+    assert (pool.stats().reserved_bytes, pool.stats().host_reserved_bytes) == (0, 8 * MIB)
+
+
 def test_only_torchs_bytes_count_as_allocated(pool):
     with pool.allocate(32 * MIB):
         small, large = allocate(1000), allocate(2 * MIB)

@@ -55,7 +55,7 @@ cdef bint make_room(Ledger* ledger, Source* source, uint64_t space, size_t nbyte
     if nbytes > glimpse(&ledger.cap):
         return False
     if glimpse(&ledger.set_aside) != 0 and space == 0:
-        pool.trim()                 # takes back the private pools that their graphs have outlived
+        pool._empty_cache()         # takes back the private pools that their graphs have outlived
     return _caps.make_room(pool, <uintptr_t>stream, nbytes, lambda: excess(device, space, nbytes), must_collect=False)
 
 
