@@ -284,7 +284,7 @@ cdef class Pool:
         cdef Space* space = NULL if tag is None else find_tag(engine, tag)
         cdef Usage usage
         with nogil:
-            check_status(pool_usage(engine, space, &usage, True))
+            check_status(pool_usage(engine, space, &usage))
         return stats_of(&usage)
 
     def reset_peaks(self):

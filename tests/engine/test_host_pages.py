@@ -36,7 +36,7 @@ def test_the_statistic_counts_unused_pages_too(sim):
     assert host.stats().host_reserved_bytes == pinned(sim) == 4 * MIB
 
 
-@pytest.mark.parametrize("call", [Pool.stats, Pool.wake, Pool._empty_cache])
+@pytest.mark.parametrize("call", [Pool.wake, Pool._empty_cache])
 def test_a_spikes_pages_go_back_and_a_sleeps_stay(sim, call):
     pool = Pool(sim, limit=16 * MIB, spill="1GiB")
     with slept_once(pool, 8 * MIB):
@@ -52,7 +52,18 @@ def test_a_block_that_outlives_the_spike_keeps_few_of_its_pages(sim):
     with pool.allocate(116 * MIB):
         survivor = pool.allocate(2 * MIB)
     sim.synchronize()
+    pool._empty_cache()
     assert survivor.nbytes <= pool.stats().host_reserved_bytes == pinned(sim) <= 2 * survivor.nbytes
+
+
+def test_a_job_that_spills_and_reads_its_figures_in_every_step_pins_its_pages_once(sim):
+    pool = Pool(sim, limit=16 * MIB, spill="8GiB")
+    for _ in range(2):
+        made = sim._counts()["host_page_create"]
+        pool.allocate(4096 * MIB)
+        sim.synchronize()
+        assert pool.stats().host_bytes == 0
+    assert sim._counts()["host_page_create"] == made > 0
 
 
 def test_a_later_miss_ends_the_spike(sim):

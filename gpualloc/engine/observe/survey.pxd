@@ -39,8 +39,7 @@ cdef struct BlockRecord:
 cdef int pool_counters(PoolState* pool, Counters* counters) noexcept nogil      # no driver call
 cdef Pressure pool_pressure(PoolState* pool) noexcept nogil
 cdef int pool_reset_peaks(PoolState* pool) noexcept nogil
-# Of all spaces if `only` is NULL. With `ends_spike`, the host pages that a spike has left unused are released first.
-cdef int pool_usage(PoolState* pool, Space* only, Usage* usage, bint ends_spike=*) noexcept nogil
+cdef int pool_usage(PoolState* pool, Space* only, Usage* usage) noexcept nogil     # of all spaces if that is NULL
 cdef int pool_shortage(PoolState* pool, Usage* usage, BlockRecord* largest, size_t count) noexcept nogil
 cdef int pool_records(PoolState* pool, BlockRecord** records, size_t* count) noexcept nogil     # free() the records
 

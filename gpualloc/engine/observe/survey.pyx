@@ -114,7 +114,7 @@ cdef void survey_poll(SlowPath* slow) noexcept nogil:
     lanes_poll(slow, NULL)
 
 
-cdef void measure(SlowPath* slow, Space* only, Usage* usage, bint ends_spike) noexcept nogil:
+cdef void measure(SlowPath* slow, Space* only, Usage* usage) noexcept nogil:
     """Leaves the ranges on the card where they are, so that watching a pool does not change its layout."""
     cdef PoolState* pool = slow.pool
     cdef Space* space = &pool.space
@@ -123,7 +123,7 @@ cdef void measure(SlowPath* slow, Space* only, Usage* usage, bint ends_spike) no
     survey_poll(slow)
     if pool.away.bytes > 0:         # so that freed blocks no longer count as on the host
         away_settle(slow)
-    if slow.can_call and (ends_spike or supply_has_stale_spike(&pool.host)):
+    if slow.can_call and supply_has_stale_spike(&pool.host):
         supply_end_spike(slow)
     memset(usage, 0, sizeof(Usage))
     usage.counters = counters_of(pool) if only == NULL else only.tag.counters
@@ -145,11 +145,11 @@ cdef void measure(SlowPath* slow, Space* only, Usage* usage, bint ends_spike) no
         space = space.loan.next
 
 
-cdef int pool_usage(PoolState* pool, Space* only, Usage* usage, bint ends_spike=False) noexcept nogil:
+cdef int pool_usage(PoolState* pool, Space* only, Usage* usage) noexcept nogil:
     cdef SlowPath slow
     if slow_path_begin(&slow, pool) == FORKED:
         return FORKED
-    measure(&slow, only, usage, ends_spike)
+    measure(&slow, only, usage)
     slow_path_end(&slow)
     return OK
 
@@ -174,7 +174,7 @@ cdef int pool_shortage(PoolState* pool, Usage* usage, BlockRecord* largest, size
     cdef size_t position
     if slow_path_begin(&slow, pool) == FORKED:
         return FORKED
-    measure(&slow, NULL, usage, False)
+    measure(&slow, NULL, usage)
     if slow.can_call:
         pool.context.driver.memory_info(&pool.context, &usage.device_free_bytes, &usage.device_total_bytes)
     memset(largest, 0, count * sizeof(BlockRecord))
