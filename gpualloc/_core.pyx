@@ -6,6 +6,7 @@ from cpython.contextvars cimport PyContext_CopyCurrent
 from cpython.number cimport PyIndex_Check, PyNumber_Index
 from cpython.object cimport PyObject
 from cpython.pycapsule cimport PyCapsule_New
+from cpython.pystate cimport PyThreadState
 from cpython.ref cimport Py_INCREF, Py_XDECREF
 from libc.errno cimport ENOMEM
 from libc.stdint cimport SIZE_MAX, uint64_t, uintptr_t
@@ -18,23 +19,24 @@ from gpualloc._driver cimport CAPTURING, DEVICE_MEMORY, DRIVER_OK, NOT_CAPTURING
 from gpualloc._driver cimport MemoryKind, Scope
 from gpualloc._objects.buffer cimport Allocation, Buffer, Internals, allocate_buffer, empty_array, share_of
 from gpualloc._objects.cpython cimport caller_of, can_be_suspended, current_call, current_context
+from gpualloc._objects.cpython cimport depth_of, find_in_context, generator_of, is_coroutine
 from gpualloc.devices.base cimport BaseDevice
 from gpualloc.devices.current cimport resolve_device
-from gpualloc.engine.api cimport ALIGNMENT, DEBUGGING, FORKED, INVALID_ARGUMENT, INVALID_STREAM, IN_FORKED_CHILD
-from gpualloc.engine.api cimport LONGEST_CELLS, LOST_CONTEXT, OUT_OF_HOST_MEMORY, OUT_OF_MEMORY, PAGED, SLAB
-from gpualloc.engine.api cimport SPILL_ALLOWED, SPILL_FAILED, SPILL_OFF, BackingKind, BlockHandle
-from gpualloc.engine.api cimport Choice, Counters, Failure, PoolState, Pressure, Recorder, Route, Sample, Site, Space
+from gpualloc.engine.api cimport ALIGNMENT, DEBUGGING, FORKED, HAS_ROUTES, INVALID_ARGUMENT, INVALID_STREAM
+from gpualloc.engine.api cimport IN_FORKED_CHILD, LONGEST_CELLS, LOST_CONTEXT, OUT_OF_HOST_MEMORY, OUT_OF_MEMORY, PAGED
+from gpualloc.engine.api cimport SLAB, SPILL_ALLOWED, SPILL_FAILED, SPILL_OFF, BackingKind, BlockHandle, Choice
+from gpualloc.engine.api cimport Counters, Failure, PoolState, Pressure, Recorder, Route, Router, Sample, Site, Space
 from gpualloc.engine.api cimport StackState, Usage, has_eased, has_flag, is_exiting, is_forked, is_legacy, last_failure
 from gpualloc.engine.api cimport pool_align, pool_allocate, pool_attach_stream, pool_cap_idle, pool_check, pool_counters
 from gpualloc.engine.api cimport pool_create, pool_detach_stream, pool_find_tag, pool_free, pool_grant_peer
 from gpualloc.engine.api cimport pool_largest_allocatable, pool_pressure, pool_record_stream, pool_release
-from gpualloc.engine.api cimport pool_release_host_pages
-from gpualloc.engine.api cimport pool_release_unneeded, pool_reset_peaks, pool_sample, pool_set_budget, pool_set_slack
-from gpualloc.engine.api cimport pool_set_spill, pool_shrink_cutoffs, pool_sleep, pool_spare_end_of_card
-from gpualloc.engine.api cimport pool_start_debugging, pool_start_recording, pool_stop_recording, pool_trim, pool_usage
-from gpualloc.engine.api cimport pool_wake, pools_reap, recorder_close, recorder_open, registry_next, route_close
-from gpualloc.engine.api cimport route_of_this_thread, route_open, stack_allocate, stack_copy, stack_create
-from gpualloc.engine.api cimport stack_destroy, stack_free, stack_reset_peaks, stack_trim, unlikely
+from gpualloc.engine.api cimport pool_release_host_pages, pool_release_unneeded, pool_reset_peaks, pool_sample
+from gpualloc.engine.api cimport pool_set_budget, pool_set_slack, pool_set_spill, pool_shrink_cutoffs, pool_sleep
+from gpualloc.engine.api cimport pool_space_of_caller, pool_spare_end_of_card, pool_start_debugging
+from gpualloc.engine.api cimport pool_start_recording, pool_stop_recording, pool_trim, pool_usage, pool_wake, pools_reap
+from gpualloc.engine.api cimport recorder_close, recorder_open, registry_next, route_close, route_open
+from gpualloc.engine.api cimport space_has_pages_away, stack_allocate, stack_copy, stack_create, stack_destroy
+from gpualloc.engine.api cimport stack_free, stack_reset_peaks, stack_trim, unlikely
 
 import atexit
 import gc
@@ -54,7 +56,7 @@ from gpualloc._base.sizes import format_size, parse_size
 from gpualloc._base.stacks import cells_of, python_frame
 from gpualloc._base.stats import format_blocks
 from gpualloc._memory import borrowing, clean_ups, in_flight, lending
-from gpualloc._pools import defaults, recording
+from gpualloc._pools import defaults, inheritance, recording
 from gpualloc._pools.idle_watch import IdleWatch
 from gpualloc._pools.snapshot import Snapshot
 
@@ -64,6 +66,7 @@ include "_objects/frames.pyx"
 include "_objects/reclaim.pyx"
 include "_objects/internals.pyx"
 include "_objects/elastic.pyx"
+include "_objects/tags.pyx"
 include "_objects/open_recordings.pyx"
 include "_objects/default_pools.pyx"
 include "_objects/nursery.pyx"
@@ -264,7 +267,7 @@ cdef class Pool:
             _former, reclaimer.callback = reclaimer.callback, callback    # it dies once out of sight
 
     def tag(self, name):
-        """A context manager inside which this thread's allocations, from any library, get pages of their own."""
+        """A context manager inside which allocations, from any library, get pages of their own."""
         return Tag(self, name)
 
     def sleep(self, *tags, keep=True):

@@ -1,6 +1,7 @@
 # What gpualloc needs from CPython that Cython cannot say.
 
 from cpython.object cimport PyObject
+from cpython.pystate cimport PyThreadState
 
 cdef extern from *:
     """
@@ -25,6 +26,34 @@ cdef extern from *:
         Py_DECREF(code);
         return (flags & (CO_GENERATOR | CO_COROUTINE | CO_ASYNC_GENERATOR)) != 0;
     }
+    #if PY_VERSION_HEX < 0x030B0000
+    #define PyFrame_GetGenerator(call) Py_XNewRef((call)->f_gen)
+    #endif
+    #define ga_generator_of(call) ga_or_none(PyFrame_GetGenerator((PyFrameObject*)(call)))
+
+    /* A generator has a record for the exception that it is handling, which is in the thread's list while it runs. */
+    static inline size_t ga_depth_of(PyThreadState* thread, void* generator) {
+        size_t depth = 0;
+        for (_PyErr_StackItem* item = thread->exc_info; item != NULL; item = item->previous_item, depth++)
+            if ((size_t)((char*)item - (char*)generator) < (size_t)PyGen_Type.tp_basicsize) return depth;
+        return SIZE_MAX;
+    }
+
+    /* A context keeps its variables in an immutable tree, whose types are all called "hamt...". Only the thread that
+       is in the context can replace the tree, and the collector's way to walk it writes nothing. */
+    typedef struct { void* type; PyObject* found; } ga_search;
+    static inline int ga_search_node(PyObject* node, void* data) {
+        ga_search* search = (ga_search*)data;
+        PyTypeObject* type = Py_TYPE(node);
+        if (type == search->type) return search->found = node, 1;
+        if (type->tp_flags & Py_TPFLAGS_HEAPTYPE || strncmp(type->tp_name, "hamt", 4) != 0) return 0;
+        return type->tp_traverse(node, ga_search_node, data);
+    }
+    static inline PyObject* ga_find_in_context(PyThreadState* thread, void* type) {
+        ga_search search = {type, NULL};
+        if (thread->context != NULL) PyContext_Type.tp_traverse(thread->context, ga_search_node, &search);
+        return search.found;
+    }
     """
     Py_ssize_t small_int "ga_small_int"(object value)   # its value if that is below 2**30, else negative
     object adopt "ga_adopt"(PyObject* reference)        # takes it over, where a cast would count another
@@ -39,3 +68,9 @@ cdef extern from *:
     object current_call "ga_current_call"()
     object caller_of "ga_caller_of"(object call)
     bint can_be_suspended "ga_can_be_suspended"(object call)
+    object generator_of "ga_generator_of"(object call)
+    bint is_coroutine "PyCoro_CheckExact"(object generator)
+
+    # These two need no GIL, but `thread` must be the state of the calling thread.
+    size_t depth_of "ga_depth_of"(PyThreadState* thread, void* generator) nogil     # SIZE_MAX unless it is running
+    PyObject* find_in_context "ga_find_in_context"(PyThreadState* thread, void* type) nogil     # a variable's value

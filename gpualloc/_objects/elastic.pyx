@@ -1,4 +1,4 @@
-# Tags, sleeping, waking and spilling, as Python sees them.
+# Naming tags, sleeping, waking and spilling, as Python sees them.
 
 
 cdef Space* space_named(PoolState* pool, name, bint makes) except? NULL:
@@ -20,45 +20,6 @@ cdef Space* find_tag(PoolState* pool, name) except NULL:
         known = sorted([repr((<Space*><uintptr_t>tag).tag.name.decode()) for tag in tags_of(pool)])
         raise ValueError(f"the pool has no tag {name!r}: it has {', '.join(known) or 'none'}")
     return space
-
-
-@cython.final
-@cython.no_gc_clear
-@cython.internal
-cdef class Tag:
-    """What `Pool.tag` returns. Inside its `with`, this thread's allocations get pages of the tag's own."""
-
-    cdef Internals internals
-    cdef Space* space
-    cdef Route route
-    cdef bint is_entered
-    cdef cython.pymutex mutex
-
-    def __cinit__(self, Pool pool, name):
-        self.internals = internals_of(pool)
-        self.space = space_named(self.internals.engine, name, True)
-
-    def __dealloc__(self):
-        self.leave()
-
-    cdef void leave(self) noexcept:
-        if self.is_entered:
-            with nogil:
-                route_close(self.internals.engine, &self.route)
-            self.is_entered = False
-
-    def __enter__(self):
-        with self.mutex:
-            if self.is_entered:
-                raise RuntimeError("this tag object is in use: call pool.tag() for each `with`")
-            self.route = route_of_this_thread(self.space)
-            with nogil:
-                check_status(route_open(self.internals.engine, &self.route))
-            self.is_entered = True
-
-    def __exit__(self, *exception):
-        with self.mutex:
-            self.leave()
 
 
 cdef int require_pages(PoolState* pool, str action) except -1:
@@ -102,6 +63,14 @@ cdef object put_to_sleep(PoolState* pool, tuple names, keep):
     if status == INVALID_ARGUMENT:
         raise RuntimeError(f"memory cannot sleep while another process has it open: {describe_exported(pool)}")
     check_journey(status, "sleep")
+    empty = [repr(name) for name in names if not space_has_pages_away(find_tag(pool, name))]
+    if empty or pool.away.bytes == 0:
+        where = f"under the tag {' or '.join(empty)}" if empty else "in the pool"
+        warnings.warn(
+            f"gpualloc found nothing to put to sleep {where}. Was the memory allocated elsewhere, or by a library "
+            f"for which `install()` was refused or came too late?",
+            RuntimeWarning,
+        )
     return released
 
 

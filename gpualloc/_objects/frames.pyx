@@ -22,6 +22,14 @@ cdef bint is_entering(call) except -1:
     return call.f_code.co_name in ENTERING or (caller is not None and caller.f_code.co_name in ENTERING)
 
 
+cdef object generator_of_with():
+    """From an `__enter__`: the call of the generator or coroutine that can be suspended inside the block, or None."""
+    generator = generator_from(current_call())
+    while generator is not None and is_entering(generator):
+        generator = generator_from(caller_of(generator))
+    return generator
+
+
 @cython.final
 @cython.internal
 cdef class Frame:
@@ -47,9 +55,7 @@ cdef class Frame:
     def __enter__(self):
         if self.shares is not None:
             raise RuntimeError("this frame is already open: call frame() again for another")
-        generator = generator_from(current_call())
-        while generator is not None and is_entering(generator):
-            generator = generator_from(caller_of(generator))
+        generator = generator_of_with()
         if current_context() is None:
             PyContext_CopyCurrent()     # a thread gets its context on first use
         self.context = current_context()

@@ -1,9 +1,9 @@
-# One weakly held workspace for each thread, pool and stream.
+# One weakly held workspace for each thread, pool, stream and tag.
 
 
 class _ThreadState(threading.local):
     def __init__(self):
-        self.workspaces = {}        # (id of the pool, queue) -> WeakBuffer; a live workspace keeps that id taken
+        self.workspaces = {}        # of WeakBuffers. A live one keeps the pool's id, which is in its key, taken
         self.prune_at = 0
 
 
@@ -49,7 +49,11 @@ def scratch(nbytes, stream=None, pool=None):
         return pool.allocate(size, stream)
 
     cdef dict workspaces = this_thread.workspaces
-    key = id(pool), queue
+    cdef Space* space = &internals.engine.space
+    if has_flag(internals.engine, HAS_ROUTES):
+        with nogil:
+            space = pool_space_of_caller(internals.engine)
+    key = id(pool), queue, space.number, space.tag.sleeps       # one from before a sleep may have no pages
     known = workspaces.get(key)
     cdef Buffer workspace = None if known is None else known.lock()
     if workspace is not None and size <= workspace.block.nbytes:

@@ -58,7 +58,7 @@ cdef bint try_allocate_widely(PoolState* pool, size_t nbytes, void* stream, Bloc
     if ticket == NULL:
         return False
     cdef Lane* lane = lane_find(pool, stream)
-    cdef Space* space = space_routed_to(pool, stream)
+    cdef Space* space = space_routed_to(pool)
     cdef Cache* cache = cache_of(lane, space) if lane != NULL else NULL
     cdef Block* block = take_cached(pool, space, lane, cache, rounded(pool, nbytes)) if cache != NULL else NULL
     if block != NULL:
@@ -192,7 +192,7 @@ cdef int pool_allocate_in_space(PoolState* pool, size_t nbytes, void* stream, ui
     cdef bint is_padded = has_flag(pool, MISALIGNED) and is_sane_size(nbytes)
     size += pool.space.rounding + 1 if is_padded else 0
     if status == OK:
-        space = space_of_request(lane)
+        space = space_routed_to(pool)
         status = pool_obtain(&slow, space, lane, size, &block)
     if status == OUT_OF_MEMORY:
         status = spill_or_fail(&slow, space, lane, nbytes, size, &block)
@@ -209,7 +209,10 @@ cdef int pool_allocate_in_space(PoolState* pool, size_t nbytes, void* stream, ui
     elif status == OUT_OF_MEMORY:
         record_row(pool, ACTION_FAILURE, 0, nbytes, lane.stream, site)
     cdef SpillWarning warn = pool.away.warn_of_spill
+    cdef bint warns_of_sleep = status == OK and is_first_request_in_sleep(space)
     pool_leave(&slow)
+    if warns_of_sleep:
+        pool.router.warn_of_sleep(space.tag.name)
     if news > 0:
         warn(news, allowed)
     return status

@@ -211,8 +211,8 @@ cdef uint64_t private_borrow(PoolState* pool, size_t nbytes, void* stream, Block
     if space != NULL:
         ordinary.keepers += 1          # or looking at a space's pending ranges could retire it
     while space != NULL and block == NULL:
-        lane = lane_in_space(space, ordinary) if space.ownership.lends and space.loan.lender != NULL else NULL
-        block = take_borrowed(&slow, space.loan.lender, lane, rounded(pool, nbytes)) if lane != NULL else NULL
+        lane = lane_in_space(space, ordinary) if space.ownership.lends else NULL
+        block = take_borrowed(&slow, space_routed_to(pool), lane, rounded(pool, nbytes)) if lane != NULL else NULL
         key = space.by_key.key if block != NULL else 0
         space = space.loan.next
     if ordinary != NULL:

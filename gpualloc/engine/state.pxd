@@ -229,7 +229,6 @@ cdef struct Counters:
     size_t host_bytes
 
 cdef struct Loan:                   # a space that borrows: a graph's, or a private one
-    Space* lender                   # whose ranges. NULL until its first request
     size_t holders                  # graphs that keep it open, and one more for the owners of a private space
     uint64_t last_use               # eager work that was queued by then may touch its ranges
     Space* next                     # the default space heads this list
@@ -244,6 +243,9 @@ cdef struct Ownership:              # of a private space: see private.pxd
 cdef struct Tag:                    # a space with memory of its own
     char* name
     size_t exported_bytes           # that other processes have open, counted for each. It cannot sleep meanwhile
+    bint is_asleep                  # between `sleep` and `wake`
+    bint has_warned                 # of a request meanwhile
+    size_t sleeps                   # how many it has had, so that whoever keeps a block for reuse can tell
     Counters counters               # its share of the pool's; not kept for the default space
     Space* next                     # which heads this list
 
@@ -264,11 +266,15 @@ cdef struct Space:                  # memory that shares a fate: the pool's ordi
     Table free_by_size              # for an exact one
     Heap heaps[HEAP_COUNT]
 
-cdef struct Route:                  # sends the requests that it matches to a space: see routes.pxd
+cdef struct Route:                  # sends the requests that are made inside it to a space: see routes.pxd
     Space* space
-    bint (*matches)(void* data, void* stream) noexcept nogil    # called under the lock, on the thread that asks
-    void* data
+    void* owner                     # for the router
+    bint is_open
     Route* next
+
+cdef struct Router:                 # both are called on the thread that asks, which may not hold the GIL
+    Route* (*choose)(PoolState* pool) noexcept nogil    # under the lock. NULL for none
+    void (*warn_of_sleep)(const char* tag) noexcept nogil
 
 cdef struct HostPage:               # one that is not in use
     Link by_size                    # comes first, so it can be cast to its page
@@ -390,6 +396,7 @@ cdef struct PoolState:              # what a hit reads comes first
     Lane anywhere                   # that of ANY_STREAM
     Lanes lanes
     Route* routes                   # the newest first
+    const Router* router            # NULL until the first is opened
     Context context
     MemoryKind kind
     const Backing* backing

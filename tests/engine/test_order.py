@@ -1,5 +1,6 @@
 """Memory leaves its stream only after all streams' earlier work, and nobody is made to wait while there is room."""
 
+import contextvars
 import ctypes
 import threading
 
@@ -342,7 +343,7 @@ def test_a_hit_does_not_wait_for_another_threads_driver_call(sim, kind, backing)
 
     def hit_from_another_thread():
         thread = threading.Thread(target=lambda: pool.allocate(256).free())
-        thread.start()
+        contextvars.Context().run(thread.start)  # outside the tag, in which it would miss
         thread.join(5)
         outcomes.append(not thread.is_alive())
 

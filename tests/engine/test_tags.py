@@ -64,7 +64,7 @@ def test_the_innermost_tag_wins_and_tags_may_end_in_any_order(sim):
     assert tag_of(pool, pool.allocate(1)) is None
 
 
-def test_a_tag_is_one_threads_and_one_pools(sim):
+def test_threads_have_their_own_tags_and_so_do_pools(sim):
     pool, other, together = Pool(sim), Pool(sim), threading.Barrier(8)
 
     def work(number):
@@ -76,7 +76,7 @@ def test_a_tag_is_one_threads_and_one_pools(sim):
 
     with pool.tag("main"), ThreadPoolExecutor(8) as workers:
         assert [tag_of(pool, buffer) for buffer in workers.map(work, range(8))] == [f"thread {n}" for n in range(8)]
-        assert tag_of(pool, workers.submit(pool.allocate, KIB).result()) is None
+        assert tag_of(pool, workers.submit(pool.allocate, KIB).result()) == "main"
         assert tag_of(other, other.allocate(KIB)) is None
 
 
@@ -137,16 +137,20 @@ def test_a_tagged_block_waits_for_its_recorded_streams(device, kernels):
     assert kernels.mismatches() == 0
 
 
-def test_a_graph_keeps_to_the_tag_of_its_first_request(device, kernels):
+def test_a_graph_reuses_a_block_only_under_its_tag(device, kernels):
     pool, stream = Pool(device), device.stream()
-    with kernels.capture(stream) as graph, ThreadPoolExecutor(1) as worker:
+    with kernels.capture(stream) as graph:
         with pool.tag("model"):
             temporary = span_of(pool.allocate(4 * MIB, stream))
-        result = worker.submit(pool.allocate, 4 * MIB, stream).result()
+        with pool.tag("kv"):
+            assert tag_of(pool, pool.allocate(4 * MIB, stream)) == "kv"
+        assert tag_of(pool, pool.allocate(4 * MIB, stream)) is None
+        with pool.tag("model"):
+            result = pool.allocate(4 * MIB, stream)
         kernels.fill(stream, result, 1)
         assert (result.ptr, tag_of(pool, result)) == (temporary.ptr, "model")
         del result
-    assert pool.stats("model").graph_bytes == pool.stats().graph_bytes == 4 * MIB
+    assert 3 * pool.stats("model").graph_bytes == pool.stats().graph_bytes == 12 * MIB
     pool.check()
     graph.destroy()
     assert eventually(lambda: pool.stats("model").graph_bytes == 0)

@@ -16,7 +16,7 @@ SHARED_TAGS = ("weights", "cache")
 class ElasticWorker(Worker):
     def __init__(self, run, number, seed):
         super().__init__(run, number, seed)
-        warnings.filterwarnings("ignore", "gpualloc has spilled")
+        warnings.filterwarnings("ignore", "gpualloc (has spilled|has allocated under|found nothing)")
         self.own_tag, self.tag = f"worker {number}", None
         for name in (*SHARED_TAGS, self.own_tag):
             run.pool.tag(name)

@@ -201,6 +201,15 @@ cdef size_t reserved_by(PoolState* pool, Choice choice) noexcept nogil:
     return total
 
 
+cdef void mark_tags(PoolState* pool, Choice choice, bint are_asleep) noexcept nogil:
+    cdef Space* space = &pool.space
+    while space != NULL:
+        if is_chosen(choice, &space.heaps[0]):
+            space.tag.is_asleep = are_asleep
+            space.tag.sleeps += are_asleep
+        space = space.tag.next
+
+
 cdef int pool_send(PoolState* pool, Choice choice, Place goal, size_t* released) noexcept nogil:
     cdef SlowPath slow
     cdef Journey journey = Journey(choice, goal, NULL, NULL, 0, 0)
@@ -209,6 +218,8 @@ cdef int pool_send(PoolState* pool, Choice choice, Place goal, size_t* released)
         return status
     cdef size_t before = reserved_by(pool, choice)
     status = status or journey_send(&slow, &journey)
+    if status == OK:
+        mark_tags(pool, choice, goal != ON_CARD)
     released[0] = before - min(before, reserved_by(pool, choice))
     if status == OUT_OF_MEMORY:
         note_shortage(&slow, journey.nbytes, goal == ON_CARD and journey.nbytes <= most_possible(pool))

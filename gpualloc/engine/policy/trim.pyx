@@ -20,7 +20,7 @@ cdef int trim_finished(SlowPath* slow, size_t keep) noexcept nogil:
 cdef Idle trim_foresee(PoolState* pool) noexcept nogil:
     """Keeps the lock, and changes nothing."""
     cdef Idle idle = Idle(pool.chores.releasing_bytes, 0)
-    cdef Space* routed = space_routed_to(pool, NULL)
+    cdef Space* routed = space_routed_to(pool)
     cdef Heap* heap = first_heap(pool)
     cdef Cursor cursor
     cdef Block* block

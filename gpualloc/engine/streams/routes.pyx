@@ -1,32 +1,24 @@
-cdef inline Space* space_routed_to(PoolState* pool, void* stream) noexcept nogil:
-    cdef Route* route = pool.routes
-    while route != NULL and not route.matches(route.data, stream):
-        route = route.next
+cdef inline Space* space_routed_to(PoolState* pool) noexcept nogil:
+    cdef Route* route = pool.router.choose(pool) if pool.routes != NULL else NULL
     return route.space if route != NULL else &pool.space
 
 
-cdef inline Space* space_of_request(Lane* lane) noexcept nogil:
-    if not lane.is_graph:
-        return space_routed_to(lane.pool, lane.stream)
-    if lane.space.loan.lender == NULL:
-        lane.space.loan.lender = space_routed_to(lane.pool, lane.stream)
-    return lane.space.loan.lender
+cdef Space* pool_space_of_caller(PoolState* pool) noexcept nogil:
+    if not has_flag(pool, HAS_ROUTES) or is_forked(pool):
+        return &pool.space
+    cdef int* ticket = lock_acquire(&pool.lock)
+    cdef Space* space = space_routed_to(pool)
+    lock_release(ticket)
+    return space
 
 
-cdef bint is_this_thread(void* thread, void* stream) noexcept nogil:
-    return thread == this_thread()
-
-
-cdef Route route_of_this_thread(Space* space) noexcept nogil:
-    return Route(space, is_this_thread, this_thread(), NULL)
-
-
-cdef int route_open(PoolState* pool, Route* route) noexcept nogil:
+cdef int route_open(PoolState* pool, Route* route, const Router* router) noexcept nogil:
     if is_forked(pool):
         return FORKED
     cdef int* ticket = lock_acquire(&pool.lock)
     route.next = pool.routes
-    pool.routes = route
+    route.is_open = True
+    pool.routes, pool.router = route, router
     set_flag(pool, HAS_ROUTES, True)
     lock_release(ticket)
     return OK
@@ -40,6 +32,7 @@ cdef void route_close(PoolState* pool, Route* route) noexcept nogil:
     while link[0] != route:
         link = &link[0].next
     link[0] = route.next
+    route.is_open = False
     set_flag(pool, HAS_ROUTES, pool.routes != NULL)
     lock_release(ticket)
 

@@ -1,7 +1,7 @@
 # A space is memory that shares a fate. It has heaps, and a cache for each lane that uses it.
 #
 # The default space is part of the pool. Like it, a tag's has addresses and pages of its own. A graph's space has none,
-# or every graph would take at least one page: it borrows ranges of one of those. While it is open, no other request
+# or every graph would take at least one page: it borrows ranges of those. While it is open, no other request
 # sees them, so they are neither handed out, moved nor released.
 
 
@@ -49,6 +49,22 @@ cdef Space* space_open_backed(PoolState* pool, const char* name) noexcept nogil:
     pool.space.tag.next = space
     set_flag(pool, HAS_SPACES, True)
     return space
+
+
+cdef bint space_has_pages_away(Space* space) noexcept nogil:
+    cdef int number
+    for number in range(HEAP_COUNT):
+        if space.heaps[number].away_bytes > 0:
+            return True
+    return False
+
+
+cdef bint is_first_request_in_sleep(Space* space) noexcept nogil:
+    """True once for a tag. Sleep leaves it no idle page, so that request is never a hit."""
+    if not space.tag.is_asleep or space.tag.has_warned or space.tag.name == NULL:
+        return False
+    space.tag.has_warned = space_has_pages_away(space)
+    return space.tag.has_warned
 
 
 cdef void return_ranges_of(PoolState* pool, Space* space, Index* index) noexcept nogil:
