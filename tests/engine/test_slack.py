@@ -25,9 +25,9 @@ def test_more_slack_takes_more_memory_and_moves_less(make_sim):
 
 
 def test_moves_earn_slack_and_more_of_it_under_a_limit(make_sim):
-    none, earned = (ragged_steps(Pool(make_sim("80GiB"), slack=slack), 1, 4000) for slack in (0, None))
+    none, earned = (ragged_steps(Pool(make_sim("80GiB"), slack=slack), 1, 16000) for slack in (0, None))
     capped = Pool(make_sim("80GiB"), limit=2 * earned.peak_live_bytes)
-    warm = ragged_steps(capped, 1, 4000)
+    warm = ragged_steps(capped, 1, 16000)
     assert earned.pages_moved < none.pages_moved
     assert earned.peak_reserved_bytes < 1.15 * earned.peak_live_bytes < warm.peak_reserved_bytes
     assert ragged_steps(capped, 2, 4000).pages_moved == warm.pages_moved

@@ -3,7 +3,7 @@
 
 # The driver takes about 60 us to make or move a page of any size. Sparing it one page is worth one part in so many of
 # the live bytes, and at most one part in so many of the limit or the card, where idle bytes may cost a failure.
-cdef double PAGE_PRICES_IN_LIVE = 400
+cdef double PAGE_PRICES_IN_LIVE = 200
 cdef double PAGE_PRICES_IN_BOUND = 2048
 # Short blocks, and a large model's activations, come in crowds that fill a page together. The large heap's blocks do
 # not: they are about a page long and die one by one, as conversations' caches do.
@@ -15,8 +15,8 @@ cdef size_t LARGE_PAGES_IN_BOUND = 1024     # programs have up to hundreds of ga
 cdef size_t HUGE_PAGE = 512 * MIB
 cdef size_t HUGE_PAGES_IN_BOUND = 400       # and tens between these
 
-# Moves earn slack, as a share of the demand: all of it once they have cost some 30 ms.
-cdef double MOVES_FOR_ALL_SLACK = 500
+# Moves earn slack, as a share of the demand: all of it once they have cost some 60 ms.
+cdef double MOVES_FOR_ALL_SLACK = 1000
 cdef double SLACK_ON_CARD = 0.125           # which other programs may want
 cdef double SLACK_UNDER_LIMIT = 1           # the user has set that memory aside
 cdef double SLACK_ON_HOST = 0.5             # at once, since the host charges by the byte: a move costs milliseconds
@@ -48,8 +48,9 @@ cdef size_t page_size_for(PoolState* pool, int heap_number, size_t size) noexcep
 
 
 cdef Heap* heap_to_grow(PoolState* pool, Heap* heap, size_t size) noexcept nogil:
-    """The huge heap only for pages that need it, since idle memory in two heaps serves fewer requests than in one."""
-    if heap.number == LARGE_HEAP and may_be_huge(pool, size) and page_size_for(pool, HUGE_HEAP, size) > LARGE_PAGE:
+    """The huge heap only if it halves the pages, as idle memory in two heaps serves fewer requests than in one."""
+    cdef size_t least = max(2 * largest_page_of(pool, LARGE_HEAP), LARGE_PAGE)
+    if heap.number == LARGE_HEAP and may_be_huge(pool, size) and page_size_for(pool, HUGE_HEAP, size) > least:
         return &heap.space.heaps[<int>HUGE_HEAP]
     return heap
 

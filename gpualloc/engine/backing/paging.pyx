@@ -10,15 +10,15 @@ cdef inline size_t pages_in(size_t nbytes, size_t page_size) noexcept nogil:
 cdef int carry_out(SlowPath* slow, Lane* lane, Plan* plan, size_t size, size_t most, Block** first) noexcept nogil:
     """With at most `most` bytes of new pages.
 
-    A short request gets whole pages, whose rest is for the next. A long one gets equal pages that end where it does,
-    since a page that two blocks share is kept by whichever lives longer.
+    A short request gets up to half a page more, which is for the next. A long one gets equal pages that end where it
+    does, since a page that two blocks share is kept by whichever lives longer.
     """
     cdef PoolState* pool = slow.pool
     cdef size_t page_size = page_size_for(pool, plan.heap.number, size), least = plan_fresh_bytes(plan)
     cdef size_t pages = pages_in(least, page_size), fresh = least
     if size < 2 * page_size:
-        fresh = min(pages * page_size, plan.hole.size - plan.moved, in_granules(pool, budget_short_of_end(pool)))
-        fresh = max(fresh, least)
+        fresh = min(pages * page_size, least + in_granules(pool, page_size // 2), plan.hole.size - plan.moved)
+        fresh = max(min(fresh, in_granules(pool, budget_short_of_end(pool))), least)
     elif pages > 0:
         page_size = round_up(pages_in(least, pages), pool.context.granularity)
     if fresh > most:
