@@ -192,7 +192,7 @@ cdef int pool_allocate_in_space(PoolState* pool, size_t nbytes, void* stream, ui
     cdef bint is_padded = has_flag(pool, MISALIGNED) and is_sane_size(nbytes)
     size += pool.space.rounding + 1 if is_padded else 0
     if status == OK:
-        space = space_routed_to(pool)
+        space = space_routed_in_capture(pool, &lane.space.loan) if slow.is_captured else space_routed_to(pool)
         status = pool_obtain(&slow, space, lane, size, &block)
     if status == OUT_OF_MEMORY:
         status = spill_or_fail(&slow, space, lane, nbytes, size, &block)

@@ -231,6 +231,8 @@ cdef struct Counters:
 cdef struct Loan:                   # a space that borrows: a graph's, or a private one
     size_t holders                  # graphs that keep it open, and one more for the owners of a private space
     uint64_t last_use               # eager work that was queued by then may touch its ranges
+    void* capturer                  # the thread of its first request in a capture
+    Space* capturers_space          # where that thread's latest went
     Space* next                     # the default space heads this list
     Space* previous
 

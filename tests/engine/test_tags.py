@@ -2,6 +2,7 @@
 
 import gc
 import pickle
+import queue
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -155,6 +156,21 @@ def test_a_graph_reuses_a_block_only_under_its_tag(device, kernels):
     graph.destroy()
     assert eventually(lambda: pool.stats("model").graph_bytes == 0)
     pool.check()
+
+
+def test_a_thread_that_works_for_a_capture_has_its_tag_until_that_ends(sim):
+    pool, stream = Pool(sim), sim.stream()
+    orders, blocks = queue.Queue(), queue.Queue()
+    worker = threading.Thread(target=lambda: [blocks.put(pool.allocate(n, stream)) for n in iter(orders.get, None)])
+    worker.start()
+    with stream.capture() as graph:
+        with pool.tag("step"):
+            pool.allocate(KIB, stream), orders.put(KIB)
+            assert tag_of(pool, blocks.get()) == "step"
+        orders.put(KIB), orders.put(None)
+        assert tag_of(pool, blocks.get()) is None
+    worker.join()
+    graph.destroy()
 
 
 def test_a_graph_does_not_reuse_another_tags_block_that_it_has_read(sim):

@@ -64,6 +64,7 @@ cdef int space_of_capture(SlowPath* slow, void* stream, uint64_t key, Space** fo
     capture.pool = pool
     capture.space = found[0]
     capture.space.loan.holders += 1
+    capture.space.loan.capturer = NULL
     table_add(&pool.graphs.captures_by_id, &capture.by_id, capture_id)
     status = driver_status(
         context.driver.capture_retain(context, stream, on_graph_destroyed, capture), "cuGraphRetainUserObject"

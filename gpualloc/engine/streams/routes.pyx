@@ -3,6 +3,18 @@ cdef inline Space* space_routed_to(PoolState* pool) noexcept nogil:
     return route.space if route != NULL else &pool.space
 
 
+cdef Space* space_routed_in_capture(PoolState* pool, Loan* graph) noexcept nogil:
+    """Other threads, such as those of a backward pass, work for the one that captures. So they have its tag, while that
+    is open, unless they are inside one themselves."""
+    cdef Space* space = space_routed_to(pool)
+    cdef Route* route = pool.routes
+    if graph.capturer == NULL or graph.capturer == this_thread():
+        graph.capturer, graph.capturers_space = this_thread(), space
+    while route != NULL and route.space != graph.capturers_space:
+        route = route.next
+    return route.space if route != NULL and space == &pool.space else space
+
+
 cdef Space* pool_space_of_caller(PoolState* pool) noexcept nogil:
     if not has_flag(pool, HAS_ROUTES) or is_forked(pool):
         return &pool.space
