@@ -187,6 +187,7 @@ cdef struct Order:                  # the pool's one clock: see order/clock.pxd
     uint64_t progress               # rises whenever any work is seen to have finished
     uint64_t shared_at              # when the lanes last had to give up their long ranges
     size_t freed_since_poll         # under STREAMS_COMPETE
+    uint64_t outwaited              # the stamp for which a request last waited in vain for a capture to end
     double wary_until               # a capture that nobody announced may be under way until then
     Reach home                      # the pool's own context, and after it those of its peers
 

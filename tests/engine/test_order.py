@@ -3,12 +3,13 @@
 import contextvars
 import ctypes
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from kernels import kernels_for
 from support import BACKINGS, KIB, MIB, host_waits, overlap, read_slowly, span_of
 
-from gpualloc import DriverError, Pool, SimulatedDevice, Stack, default_pool, set_default_pool
+from gpualloc import DriverError, OutOfMemoryError, Pool, SimulatedDevice, Stack, default_pool, set_default_pool
 from gpualloc._bridge.streams import any_stream
 
 
@@ -246,6 +247,16 @@ def test_a_request_that_would_fail_outwaits_any_capture_in_its_way(make_sim, obs
     threading.Timer(0.05, may_end.set).start()
     assert pool.allocate(200 * MIB).nbytes == 200 * MIB
     thread.join()
+
+
+def test_a_capture_that_outlasts_the_wait_fails_requests_only_while_it_lasts(make_sim):
+    sim = make_sim()
+    pool = Pool(sim, limit=8 * MIB)
+    with ThreadPoolExecutor(1) as other, sim.stream().capture():
+        pool.allocate(8 * MIB, sim.stream()).free()
+        errors = [type(other.submit(pool.allocate, 8 * MIB).exception()) for _ in range(40)]
+    assert errors == [OutOfMemoryError] * 40
+    assert pool.allocate(8 * MIB).nbytes == 8 * MIB
 
 
 def test_a_request_that_would_fail_waits_for_a_destroyed_graphs_last_launch(make_sim):

@@ -58,11 +58,6 @@ class Worker(Stepper):
                 executable = capturing.enter_context(self.work.capture(lane.handle))
             with gate.passing(self.number):
                 survivors = self.fill_capture(lane, earlier)
-            with gate.closed():
-                capturing.close()
-                # Blocks that were freed on a borrowed stream during its capture get their event at its next free.
-                if block := self.obtain(1, lane):
-                    self.free(block)
         self.counts["captures"] += 1
         self.graphs.append(Graph(executable, lane, survivors))
         self.replay()

@@ -99,15 +99,17 @@ cdef uint64_t latest_stamp(PoolState* pool) noexcept nogil:
 cdef int lanes_await(SlowPath* slow) noexcept nogil:
     """Blocks until every free so far has finished, except those that a capture or a graph holds up."""
     cdef PoolState* pool = slow.pool
+    cdef Order* order = &pool.order
     cdef double deadline = seconds_now() + CAPTURE_PATIENCE
     spaces_vacate_released(pool)
     if slow.is_thorough and pool.space.loan.next != NULL:   # a destroyed graph lasts until its last launch has run
         lane_stamp(pool, &pool.anywhere)
     lanes_poll(slow, NULL)
     cdef uint64_t latest = latest_stamp(pool)
-    while slow.is_thorough and pool.order.recorded < latest and order_is_held_up_by_others(pool):
+    # Once that has been in vain, the capture may well be waiting for these requests.
+    while slow.is_thorough and order.outwaited <= order.recorded < latest and order_is_held_up_by_others(pool):
         if seconds_now() > deadline:
-            break
+            order.outwaited = latest
         slow_path_nap(slow)
         order_fence(slow, latest)
     return order_await(slow, latest)
