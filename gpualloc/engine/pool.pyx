@@ -8,7 +8,7 @@ cdef Block* take_otherwise(PoolState* pool, Space* space, Lane* lane, size_t siz
     cdef Cache* cache = cache_of(lane, space)
     cdef Block* block
     if space.is_exact:
-        block = exact_find(space, size, Requester(own, False), pool.cutoffs.quick_look)
+        block = exact_find(space, size, Requester(own, FOR_NOTHING), pool.cutoffs.quick_look)
         if block != NULL:
             index_remove(block)
         return block

@@ -25,7 +25,7 @@ cdef Block* find_run(SlowPath* slow, Heap* heap, size_t size, Requester requeste
     return first
 
 
-cdef Block* find_finished(SlowPath* slow, Heap* heap, Lane* lane, size_t size, Requester requester) noexcept nogil:
+cdef Block* find_finished(SlowPath* slow, Heap* heap, size_t size, Requester requester) noexcept nogil:
     lanes_gather(slow, requester.lane)
     away_sort(slow.pool)
     return find_run(slow, heap, size, requester)
@@ -60,7 +60,7 @@ cdef int find_with_room(SlowPath* slow, Heap* heap, Lane* lane, size_t size, Blo
     cdef Requester requester = Requester(own, FOR_NOTHING)
     cdef PoolState* pool = slow.pool
     cdef double patience = IDLE_DEVICE_LAG if pool.space.reuses_in_order else size / PINNED_IN_A_SECOND
-    first[0] = find_finished(slow, heap, lane, size, requester)
+    first[0] = find_finished(slow, heap, size, requester)
     if first[0] != NULL:
         return OK
     cdef int status = pool.backing.grow(slow, heap, lane, size, requester, slack_of(pool, heap), first)
@@ -69,11 +69,11 @@ cdef int find_with_room(SlowPath* slow, Heap* heap, Lane* lane, size_t size, Blo
     # Others' memory that is about to finish is polled for, but for no longer than getting more would take.
     while patience > 0 and bytes_of_others(pool, heap.space, own) >= size:
         patience -= slow_path_pause(slow)
-        first[0] = find_finished(slow, heap, lane, size, requester)
+        first[0] = find_finished(slow, heap, size, requester)
         if first[0] != NULL:
             return OK
     if is_hoarding(pool, lane) and is_quiet(slow, &pool.order.home) and lanes_await(slow) == OK:
-        first[0] = find_finished(slow, heap, lane, size, requester)
+        first[0] = find_finished(slow, heap, size, requester)
         if first[0] != NULL:
             return OK
     if patience <= 0 and pool.space.reuses_in_order:
