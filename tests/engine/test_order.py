@@ -1,5 +1,6 @@
 """Memory leaves its stream only after all streams' earlier work, and nobody is made to wait while there is room."""
 
+import contextlib
 import contextvars
 import ctypes
 import threading
@@ -32,6 +33,25 @@ def hand_over(pool, kernels, maker, nbytes):
         kernels.synchronize(maker)
         read_slowly(kernels, pool.device.stream(), buffer)
         return span_of(buffer)
+
+
+@contextlib.contextmanager
+def capturing_on_another_thread(device):
+    """Gives a function that ends the capture a moment later."""
+    has_begun, may_end = threading.Event(), threading.Event()
+
+    def capture():
+        with device.stream().capture():
+            has_begun.set()
+            may_end.wait()
+
+    (thread := threading.Thread(target=capture)).start()
+    has_begun.wait()
+    try:
+        yield threading.Timer(0.05, may_end.set).start
+    finally:
+        may_end.set()
+        thread.join()
 
 
 def stall(device):
@@ -229,24 +249,16 @@ def test_what_was_freed_before_a_peers_capture_serves_during_it(make_sim):
 
 @pytest.mark.parametrize("obstacle", ["a peer captures", "the memory is another pool's"])
 def test_a_request_that_would_fail_outwaits_any_capture_in_its_way(make_sim, obstacle):
-    sim, has_begun, may_end = make_sim("256MiB"), threading.Event(), threading.Event()
+    sim = make_sim("256MiB")
     pool = holder = Pool(capturing := sim)
     if obstacle == "a peer captures":
         pool.grant_access(capturing := make_sim(ordinal=1))
     else:
         holder = Pool(sim)
-
-    def capture():
-        with capturing.stream().capture():
-            has_begun.set()
-            may_end.wait()
-
-    (thread := threading.Thread(target=capture)).start()
-    has_begun.wait()
-    holder.allocate(200 * MIB, sim.stream()).free()
-    threading.Timer(0.05, may_end.set).start()
-    assert pool.allocate(200 * MIB).nbytes == 200 * MIB
-    thread.join()
+    with capturing_on_another_thread(capturing) as end_soon:
+        holder.allocate(200 * MIB, sim.stream()).free()
+        end_soon()
+        assert pool.allocate(200 * MIB).nbytes == 200 * MIB
 
 
 def test_a_capture_that_outlasts_the_wait_fails_requests_only_while_it_lasts(make_sim):
@@ -300,20 +312,11 @@ def test_a_free_at_the_end_of_the_card_does_not_hang_on_a_kernel_that_waits_for_
 
 def test_a_request_that_would_fail_waits_for_another_threads_capture(make_sim):
     sim = make_sim()
-    pool, has_begun, may_end = Pool(sim, limit=8 * MIB), threading.Event(), threading.Event()
-
-    def capture():
-        with sim.stream().capture():
-            has_begun.set()
-            may_end.wait()
-
-    thread = threading.Thread(target=capture)
-    thread.start()
-    has_begun.wait()
-    pool.allocate(8 * MIB, sim.stream()).free()
-    threading.Timer(0.05, may_end.set).start()
-    assert pool.allocate(8 * MIB).nbytes == 8 * MIB
-    thread.join()
+    pool = Pool(sim, limit=8 * MIB)
+    with capturing_on_another_thread(sim) as end_soon:
+        pool.allocate(8 * MIB, sim.stream()).free()
+        end_soon()
+        assert pool.allocate(8 * MIB).nbytes == 8 * MIB
 
 
 def test_busy_streams_share_their_idle_memory(make_sim):

@@ -41,8 +41,8 @@ class Gate:
 class Run:
     """What the workers share.
 
-    Two locks keep the caller's duties. No pool call may overlap the start or the end of a capture, so those close
-    `gate`. CUDA forbids waiting on the host during a global capture, so both hold `no_capture`.
+    Two locks keep the caller's duties. No pool call may overlap the start of a capture, which may go unseen, so that
+    closes `gate`. CUDA forbids waiting on the host during a global capture, so both hold `no_capture`.
     """
 
     def __init__(self, device, options, threads, shrinks_cutoffs):
