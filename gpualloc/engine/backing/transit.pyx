@@ -33,11 +33,15 @@ cdef inline bint has_copy(Page* page, Page* other) noexcept nogil:
     return page.place != DROPPED and other.place != DROPPED
 
 
+cdef bint stays_unmapped(PoolState* pool, Page* page) noexcept nogil:
+    """A pinned copy cannot be mapped. A parked page need not be, as no work gets past the gate; that saves a third."""
+    if page.place == DROPPED or page.place == PARKED and pool.away.parked_behind != NULL:
+        return True
+    return page.place != ON_CARD and not pool.context.has_host_pages
+
+
 cdef int transit_install(PoolState* pool, Page* pages, size_t count) noexcept nogil:
-    """Dropped pages, and pinned copies, leave their addresses empty."""
-    if pages.place == DROPPED or (pages.place != ON_CARD and not pool.context.has_host_pages):
-        return OK
-    return pages_install(pool, pages, count)
+    return OK if stays_unmapped(pool, pages) else pages_install(pool, pages, count)
 
 
 cdef void trade_records(Group* group) noexcept nogil:

@@ -105,13 +105,13 @@ cdef int journey_plan(PoolState* pool, Journey* journey) noexcept nogil:
     return OK
 
 
-cdef int remap_card_pages(SlowPath* slow, Heap* heap) noexcept nogil:
-    """Those that the driver once refused to map again."""
+cdef int map_unmapped(SlowPath* slow, Heap* heap) noexcept nogil:
+    """The pages that a parking left on the host, and those that the driver once refused to map again."""
     cdef size_t position, count = regions_list_pages(slow.pool, heap, NULL) if heap.away_bytes > 0 else 0
     cdef Page* pages = <Page*>malloc((count + 1) * sizeof(Page))
     cdef int status = OK if pages != NULL else OUT_OF_HOST_MEMORY
     for position in range(regions_list_pages(slow.pool, heap, pages) if count > 0 and status == OK else 0):
-        if status == OK and pages[position].place == ON_CARD and not pages[position].is_mapped:
+        if status == OK and not pages[position].is_mapped and not stays_unmapped(slow.pool, &pages[position]):
             flight_begin(slow)
             status = pages_install(slow.pool, &pages[position], 1)
             flight_end(slow)
@@ -271,7 +271,7 @@ cdef int journey_make(SlowPath* slow, Journey* journey) noexcept nogil:
         return status
     mark_transit(pool, journey.itinerary, True)
     for position in range(0 if is_leaving(journey) else heap_count_of(journey.itinerary)):
-        status = status or remap_card_pages(slow, heap_on(journey.itinerary, position))
+        status = status or map_unmapped(slow, heap_on(journey.itinerary, position))
     journey.pages = NULL
     status = status or journey_plan(pool, journey)
     if status == OK and journey.count > 0:

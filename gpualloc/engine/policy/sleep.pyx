@@ -72,19 +72,25 @@ cdef int pool_send(PoolState* pool, Choice choice, Place goal, double patience, 
     return status
 
 
-cdef int travel_parked(SlowPath* slow, Place origin, Place goal, size_t* released) noexcept nogil:
-    cdef Journey journey = journey_of(slow.pool, everything(), 1 << origin, goal, CAPTURE_PATIENCE)
+cdef int travel_parked(SlowPath* slow, int origins, Place goal, size_t* released) noexcept nogil:
+    cdef Journey journey = journey_of(slow.pool, everything(), origins, goal, CAPTURE_PATIENCE)
     cdef int status = travel(slow, &journey, released)
     free(journey.itinerary.stops)
     return status
 
 
-cdef void end_parking(PoolState* pool) noexcept nogil:
-    if pool.away.parked_behind != NULL:
-        pool.away.parked_behind.open()
+cdef void end_parking(SlowPath* slow) noexcept nogil:
+    """Pages that are still on the host are mapped first, by a journey that moves none. That works on a full card."""
+    cdef PoolState* pool = slow.pool
+    cdef const Gate* gate = pool.away.parked_behind
+    cdef size_t released = 0
     pool.away.parked_behind = NULL
     if pool.away.parked_bytes > 0:
+        if slow.can_call and travel_parked(slow, 0, ON_CARD, &released) != OK:
+            travel_parked(slow, 0, ON_CARD, &released)
         homecoming_expect(pool)
+    if gate != NULL:
+        gate.open()
 
 
 cdef int pool_park(PoolState* pool, double patience, size_t* released) noexcept nogil:
@@ -101,9 +107,9 @@ cdef int pool_park(PoolState* pool, double patience, size_t* released) noexcept 
         gate_release(&slow)
     elif status == OK:
         pool.away.parked_behind = slow.gate
-        status = travel_parked(&slow, ON_CARD, PARKED, released)
+        status = travel_parked(&slow, 1 << ON_CARD, PARKED, released)
         if status != OK:
-            end_parking(pool)
+            end_parking(&slow)
     slow_path_end(&slow)
     return status
 
@@ -115,9 +121,9 @@ cdef int pool_unpark(PoolState* pool, bint even_without_room) noexcept nogil:
     if status == FORKED:
         return status
     if status == OK and pool.away.parked_behind != NULL and not even_without_room:
-        status = travel_parked(&slow, PARKED, ON_CARD, &released)
+        status = travel_parked(&slow, 1 << PARKED, ON_CARD, &released)
     if status == OK or even_without_room:
-        end_parking(pool)
+        end_parking(&slow)
     slow_path_end(&slow)
     return status
 
