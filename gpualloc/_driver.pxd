@@ -96,6 +96,7 @@ cdef struct Driver:
     int (*page_release)(const Context*, uint64_t page) noexcept nogil           # takes effect at its last unmap
     int (*page_map)(const Context*, uintptr_t address, size_t nbytes, uint64_t page) noexcept nogil
     int (*page_unmap)(const Context*, uintptr_t address, size_t nbytes) noexcept nogil  # whole mappings; no wait
+    # If a page is unmapped elsewhere between its `page_map` and this call, driver 580 fails its every later mapping.
     int (*set_access)(const Context*, uintptr_t address, size_t nbytes, int ordinal) noexcept nogil
 
     # Streams. The two questions may be asked anywhere, but streams 0 to 2 then may give DRIVER_INVALID_CONTEXT.

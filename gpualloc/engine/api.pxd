@@ -4,6 +4,7 @@ from libc.stdint cimport uint16_t, uint32_t, uint64_t, uint8_t, uintptr_t
 
 from gpualloc._driver cimport DRIVER_OK, LEGACY_STREAM, NOT_CAPTURING, CaptureStatus, Context, MemoryKind, Scope
 from gpualloc._driver cimport Gate
+from gpualloc.devices.pthread cimport pthread_mutex_t
 
 include "runtime/platform.pxd"
 include "ledger/recorder.pxd"

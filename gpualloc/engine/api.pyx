@@ -18,8 +18,8 @@ from gpualloc._driver cimport CAPTURING, DEVICE_MEMORY, DRIVER_CAPTURE_INVALIDAT
 from gpualloc._driver cimport DRIVER_INVALID_HANDLE, DRIVER_OUT_OF_MEMORY, HOST_LOCATION, MANAGED_MEMORY
 from gpualloc._driver cimport DRIVER_NOT_SUPPORTED, PER_THREAD_STREAM, PINNED_MEMORY
 from gpualloc.devices.appeals cimport Appeal, appeal_end, appeal_next
-from gpualloc.devices.pthread cimport pthread_atfork, pthread_mutex_init, pthread_mutex_lock, pthread_mutex_t
-from gpualloc.devices.pthread cimport pthread_mutex_unlock, pthread_self
+from gpualloc.devices.pthread cimport pthread_atfork, pthread_mutex_init, pthread_mutex_lock, pthread_mutex_unlock
+from gpualloc.devices.pthread cimport pthread_self
 from gpualloc.devices.watch cimport watch_enter, watch_enter_for, watch_leave, watch_listen, watch_may_clear
 
 # A folder uses only those above it.

@@ -45,6 +45,7 @@ cdef PoolState* pool_create(const Context* context, MemoryKind kind, BackingKind
     table_init(&pool.exports.by_key)
     table_init(&pool.exports.serials)
     lock_init(&pool.lock)
+    pthread_mutex_init(&pool.chores.mapping_turn, NULL)
     context.driver.retain(context)
     registry_add(pool)
     return pool

@@ -122,7 +122,7 @@ cdef void pool_leave(SlowPath* slow) noexcept nogil:
     """Ends a slow path that may have woken a lane or recorded a row."""
     lanes_tidy(slow)
     if slow.pool.chores.due != NULL and slow.can_call:
-        chores_do(slow)
+        chores_do_in_passing(slow)
     if supply_has_stale_spike(&slow.pool.host) and slow.can_call:
         supply_end_spike(slow)
     if has_flag(slow.pool, RECORDER_BEHIND):

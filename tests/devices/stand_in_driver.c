@@ -15,12 +15,6 @@ static int note(word stream) { printf("%lu\n", stream); return fflush(stdout); }
 static int note_2nd(word a, word stream) { return note(stream); }
 static int note_4th(word a, word b, word c, word stream) { return note(stream); }
 
-// Fails as many times as the page's number says, with the address as its error.
-static int map(word address, word size, word offset, word page) {
-    static word failures;
-    return failures++ < page ? address : (failures = 0);
-}
-
 // Streams are even numbers of the primary context, and odd ones of a green context; 7 is of another GPU.
 static int get_owner(word stream, word* context) { *context = CONTEXT + stream % 2; return 0; }
 static int get_primary(word stream, word* context, word* green) { *context = CONTEXT + (stream == 7); return 0; }
@@ -72,7 +66,6 @@ int cuGetProcAddress_v2(const char* name, void** entry, int version, uint64_t fl
         {"cuStreamIsCapturing", note}, {"cuStreamGetId", note}, {"cuStreamQuery", note}, {"cuStreamSynchronize", note},
         {"cuStreamWaitEvent", note}, {"cuEventRecord", note_2nd}, {"cuMemcpyAsync", note_4th},
         {"cuMemsetD8Async", note_4th}, {"cuStreamDestroy", cuStreamDestroy_v2}, {"cuMissing", NULL},
-        {"cuMemMap", map},
         {"cuStreamBeginCapture", flags == 2 ? cuStreamBeginCapture_v2_ptsz : cuStreamBeginCapture_v2},
     };
     static word others;

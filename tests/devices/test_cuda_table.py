@@ -1,4 +1,4 @@
-"""What only the CUDA table has to get right: the legacy stream's handle, green contexts, and the driver's quirks."""
+"""What only the CUDA table has to get right: the legacy stream's handle, and green contexts."""
 
 import pytest
 from kernels import cuda_call, kernels_for
@@ -29,11 +29,6 @@ def test_the_driver_is_never_given_a_null_stream(with_stand_in):
 
 def test_a_stream_is_accepted_if_its_primary_context_is_ours(with_stand_in):
     assert with_stand_in("for s in (4, 5, 7): print(call('stream_check_context', s)[0])") == ["0", "0", "201"]
-
-
-@pytest.mark.parametrize(("error", "failures", "outcome"), [(999, 5, 0), (999, 100, 999), (2, 1, 2)])
-def test_a_mapping_that_fails_for_no_reason_is_repeated_for_a_while(with_stand_in, error, failures, outcome):
-    assert with_stand_in(f"print(call('page_map', {error}, 0, {failures})[0])") == [str(outcome)]
 
 
 def test_stream_0_is_the_legacy_stream_when_the_bindings_default_to_per_thread(gpu, monkeypatch):

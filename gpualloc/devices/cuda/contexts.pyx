@@ -17,7 +17,6 @@ from gpualloc._driver cimport (
     DRIVER_NOT_INITIALIZED,
     DRIVER_NOT_SUPPORTED,
     DRIVER_OK,
-    DRIVER_UNKNOWN,
     HOST_LOCATION,
     IPC_HANDLE_BYTES,
     LEGACY_STREAM,
@@ -36,8 +35,7 @@ from gpualloc._driver cimport (
 )
 from gpualloc.devices cimport host_memory
 from gpualloc.devices.base cimport BaseDevice, check_driver
-from gpualloc.devices.pthread cimport pthread_atfork, pthread_mutex_init, pthread_mutex_lock, pthread_mutex_t
-from gpualloc.devices.pthread cimport pthread_mutex_unlock
+from gpualloc.devices.pthread cimport pthread_atfork
 
 from gpualloc._base.errors import DriverError
 from gpualloc.devices.cuda import interposer

@@ -36,22 +36,6 @@ cdef DirectCalls direct
 cdef Driver table
 cdef bint forked = False            # checked by `enter`, and by each call that may be made without it
 
-# The driver (580) fails cuMemMap with error 999 now and then, while other threads use it. That is rarer if those that
-# move pages take turns, and a mapping that still fails so is tried again. None of these calls waits for a kernel.
-# Making a host page needs no turn, and would keep one for very long.
-cdef unsigned FIRST_PAUSE_US = 100, LONGEST_PAUSE_US = 500_000
-cdef pthread_mutex_t paging_turn
-pthread_mutex_init(&paging_turn, NULL)
-
-
-cdef inline int begin_turn() noexcept nogil:
-    return DRIVER_NOT_INITIALIZED if forked else pthread_mutex_lock(&paging_turn)
-
-
-cdef inline int end_turn(int code) noexcept nogil:
-    pthread_mutex_unlock(&paging_turn)
-    return code
-
 
 cdef void note_fork() noexcept nogil:
     global forked
@@ -211,12 +195,11 @@ cdef int pointer_kind(const Context* context, uintptr_t address, MemoryKind* kin
 
 
 cdef int address_reserve(const Context* context, size_t nbytes, uintptr_t* address) noexcept nogil:
-    cdef size_t alignment = context.granularity
-    return begin_turn() or end_turn(cu.cuMemAddressReserve(<cu.CUdeviceptr*>address, nbytes, alignment, 0, 0))
+    return cu.cuMemAddressReserve(<cu.CUdeviceptr*>address, nbytes, context.granularity, 0, 0)
 
 
 cdef int address_free(const Context* context, uintptr_t address, size_t nbytes) noexcept nogil:
-    return begin_turn() or end_turn(cu.cuMemAddressFree(address, nbytes))
+    return DRIVER_NOT_INITIALIZED if forked else cu.cuMemAddressFree(address, nbytes)
 
 
 cdef void page_properties(const Context* context, cu.CUmemAllocationProp* properties) noexcept nogil:
@@ -234,7 +217,7 @@ cdef void page_properties(const Context* context, cu.CUmemAllocationProp* proper
 cdef int page_create(const Context* context, size_t nbytes, uint64_t* page) noexcept nogil:
     cdef cu.CUmemAllocationProp properties
     page_properties(context, &properties)
-    return begin_turn() or end_turn(direct.page_create(page, nbytes, &properties, 0))
+    return direct.page_create(page, nbytes, &properties, 0)
 
 
 cdef void host_page_properties(const Context* context, cu.CUmemAllocationProp* properties) noexcept nogil:
@@ -267,22 +250,15 @@ cdef size_t pinnable_bytes(const Context* context) noexcept nogil:
 
 
 cdef int page_release(const Context* context, uint64_t page) noexcept nogil:
-    return begin_turn() or end_turn(cu.cuMemRelease(page))
+    return DRIVER_NOT_INITIALIZED if forked else cu.cuMemRelease(page)
 
 
 cdef int page_map(const Context* context, uintptr_t address, size_t nbytes, uint64_t page) noexcept nogil:
-    cdef unsigned pause = FIRST_PAUSE_US
-    cdef int code
-    while True:
-        code = begin_turn() or end_turn(direct.page_map(address, nbytes, 0, page, 0))
-        if code != DRIVER_UNKNOWN or pause > LONGEST_PAUSE_US:
-            return code
-        usleep(pause)
-        pause *= 2
+    return direct.page_map(address, nbytes, 0, page, 0)
 
 
 cdef int page_unmap(const Context* context, uintptr_t address, size_t nbytes) noexcept nogil:
-    return begin_turn() or end_turn(cu.cuMemUnmap(address, nbytes))
+    return DRIVER_NOT_INITIALIZED if forked else cu.cuMemUnmap(address, nbytes)
 
 
 cdef int set_access(const Context* context, uintptr_t address, size_t nbytes, int ordinal) noexcept nogil:
@@ -295,7 +271,7 @@ cdef int set_access(const Context* context, uintptr_t address, size_t nbytes, in
         host_page_properties(context, &host)
         grant.location = host.location
     grant.flags = cu.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
-    return begin_turn() or end_turn(direct.set_access(address, nbytes, &grant, 1))
+    return direct.set_access(address, nbytes, &grant, 1)
 
 
 cdef int check_askable(const Context* context, void* stream) noexcept nogil:

@@ -134,7 +134,7 @@ cdef int create_page(Sim* sim, const char* name, bint is_on_host, size_t nbytes,
     if nbytes > (card.host_bytes if is_on_host else card.total_bytes) - used[0]:
         return end_call(sim, DRIVER_OUT_OF_MEMORY)
     cdef Page* page = <Page*>zeroed(sizeof(Page))
-    page[0] = Page(0, nbytes, 1, is_on_host, False, 0)
+    page[0] = Page(0, nbytes, 1, is_on_host, False, 0, 0, False)
     used[0] += nbytes
     card.pages += 1
     handle[0] = handle_add(&card.page_handles, page)
@@ -185,12 +185,15 @@ cdef int page_map(const Context* context, uintptr_t address, size_t nbytes, uint
         return end_call(sim, DRIVER_INVALID_VALUE)
     if nbytes != page.nbytes:
         return end_call(sim, DRIVER_NOT_SUPPORTED)
+    if page.is_spoiled:
+        return end_call(sim, DRIVER_UNKNOWN)
     if not page_place(card, page) or MAP_FAILED == mmap(
         <void*>address, nbytes, PROT_NONE, MAP_SHARED | MAP_FIXED, page_file(card, page), page.offset
     ):
         return end_call(sim, DRIVER_OUT_OF_MEMORY)
     page.refs += 1
-    region_add(sim, MAPPING, DEVICE_MEMORY, address, nbytes).page = page
+    cdef Region* mapping = region_add(sim, MAPPING, DEVICE_MEMORY, address, nbytes)
+    mapping.page, mapping.unmappings = page, page.unmappings
     return end_call(sim, DRIVER_OK)
 
 
@@ -216,6 +219,7 @@ cdef int page_unmap(const Context* context, uintptr_t address, size_t nbytes) no
     while address < end:
         mapping = region_at(&sim.card.mappings, address)
         address = mapping.span.end
+        mapping.page.unmappings += 1
         region_remove(sim.card, mapping)
     return end_call(sim, DRIVER_OK)
 
@@ -235,6 +239,7 @@ cdef int set_access(const Context* context, uintptr_t address, size_t nbytes, in
         return end_call(sim, DRIVER_OUT_OF_MEMORY)
     while address < end:
         mapping = region_at(&sim.card.mappings, address)
+        mapping.page.is_spoiled |= not mapping.readable and mapping.unmappings != mapping.page.unmappings
         if ordinal == context.ordinal:
             mapping.readable = mapping.writable = True
         elif ordinal != HOST_LOCATION:

@@ -34,7 +34,7 @@ cdef int page_import(const Context* context, int descriptor, size_t nbytes, uint
     if file < 0:
         return end_call(sim, DRIVER_INVALID_VALUE)
     cdef Page* page = <Page*>zeroed(sizeof(Page))
-    page[0] = Page(offset, nbytes, 1, False, True, file + 1)
+    page[0] = Page(offset, nbytes, 1, False, True, file + 1, 0, False)
     sim.card.pages += 1
     handle[0] = handle_add(&sim.card.page_handles, page)
     return end_call(sim, DRIVER_OK)

@@ -46,6 +46,8 @@ cdef struct Page:
     bint is_on_host                 # it counts as pinned memory
     bint is_shared                  # exported or imported: its bytes stay for as long as the file does
     int foreign_file                # 1 more than an imported one's descriptor; 0 for the card's own
+    size_t unmappings
+    bint is_spoiled                 # it can be mapped no more: see `set_access` in _driver.pxd
 
 cdef enum RegionKind:
     RESERVATION
@@ -59,6 +61,7 @@ cdef struct Region:
     MemoryKind memory
     Sim* owner                      # of an allocation or a registration
     Page* page                      # of a mapping
+    size_t unmappings               # that page's, when this one was made
     bint readable, writable
     Numbers peers                   # of a mapping: the ordinals of the other cards that may use it
 

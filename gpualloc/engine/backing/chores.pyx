@@ -83,7 +83,7 @@ cdef int stray_undo(PoolState* pool, Stray* stray) noexcept nogil:
     cdef Context* context = &pool.context
     cdef int status = OK
     if stray.mapped_bytes:
-        status = driver_status(context.driver.page_unmap(context, stray.address, stray.mapped_bytes), "cuMemUnmap")
+        status = unmap(pool, stray.address, stray.mapped_bytes)
         stray.mapped_bytes *= status != OK
     if stray.reserved_bytes and status == OK:
         status = driver_status(context.driver.address_free(context, stray.address, stray.reserved_bytes),
@@ -129,6 +129,12 @@ cdef int chores_do(SlowPath* slow) noexcept nogil:
         block, chores.due = chores.due, chores.due.next
         status = slow.pool.backing.give_back(slow, block)
     return status
+
+
+cdef inline void chores_do_in_passing(SlowPath* slow) noexcept nogil:
+    """For a caller that may need no driver call of its own, and so must not queue behind another thread's."""
+    if slow.pool.chores.flights == 0:
+        chores_do(slow)
 
 
 cdef int chores_do_all(SlowPath* slow) noexcept nogil:

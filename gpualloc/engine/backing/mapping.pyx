@@ -1,4 +1,5 @@
-# Mapping and unmapping pages. These touch no record of the pool's, so they need no lock.
+# Mapping and unmapping pages. These touch no record of the pool's, so they do without its lock. But they take turns:
+# no page may be unmapped from an old address while it is half mapped at a new one (see `set_access` in _driver.pxd).
 
 
 cdef int grant_access(PoolState* pool, uintptr_t address, size_t size) noexcept nogil:
@@ -27,26 +28,34 @@ cdef int pages_install(PoolState* pool, Page* pages, size_t count) noexcept nogi
     cdef int status = OK
     if pages[0].is_mapped:
         return OK
+    pthread_mutex_lock(&pool.chores.mapping_turn)
     while status == OK and mapped < count:
         page = &pages[mapped]
         status = memory_status(context.driver.page_map(context, page.address, page.size, page.handle), "cuMemMap")
         page.is_mapped = status == OK
         mapped += page.is_mapped
     status = status or grant_access(pool, pages[0].address, span_of(pages, count))
+    pthread_mutex_unlock(&pool.chores.mapping_turn)
     if status != OK:
         pages_withdraw(pool, pages, mapped)
     return status
 
 
+cdef int unmap(PoolState* pool, uintptr_t address, size_t size) noexcept nogil:
+    pthread_mutex_lock(&pool.chores.mapping_turn)
+    cdef int code = pool.context.driver.page_unmap(&pool.context, address, size)
+    pthread_mutex_unlock(&pool.chores.mapping_turn)
+    return driver_status(code, "cuMemUnmap")
+
+
 cdef int pages_vacate(PoolState* pool, Page* pages, size_t count) noexcept nogil:
-    cdef Context* context = &pool.context
     cdef size_t position
     if not pages[0].is_mapped:
         return OK
-    cdef int code = context.driver.page_unmap(context, pages[0].address, span_of(pages, count))
-    for position in range(count if code == DRIVER_OK else 0):
+    cdef int status = unmap(pool, pages[0].address, span_of(pages, count))
+    for position in range(count if status == OK else 0):
         pages[position].is_mapped = False
-    return driver_status(code, "cuMemUnmap")
+    return status
 
 
 cdef int pages_withdraw(PoolState* pool, Page* pages, size_t count) noexcept nogil:

@@ -62,6 +62,7 @@ cdef int find_with_room(SlowPath* slow, Heap* heap, Lane* lane, size_t size, Blo
     first[0] = find_finished(slow, heap, size, requester)
     if first[0] != NULL:
         return OK
+    chores_do(slow)                 # what fails stays queued
     cdef int status = pool.backing.grow(slow, heap, lane, size, requester, slack_of(pool, heap), first)
     if status != OUT_OF_MEMORY:
         return status
@@ -95,7 +96,7 @@ cdef int find_behind_waits(SlowPath* slow, Heap* heap, Lane* lane, size_t size, 
 cdef int obtain(SlowPath* slow, Heap* heap, Lane* lane, size_t size, Block** found) noexcept nogil:
     demand_note(slow.pool, size)
     order_poll(slow)
-    chores_do(slow)                 # what fails stays queued
+    chores_do_in_passing(slow)
     cdef int status = find_with_room(slow, heap, lane, size, found)
     if status == OUT_OF_MEMORY and slow.can_wait and lane_reuses_in_order(lane):
         status = find_behind_waits(slow, heap, lane, size, found)
