@@ -79,16 +79,23 @@ cdef int highest_first(const void* one, const void* other) noexcept nogil:
     return -1 if (<const Source*>one).page.address > (<const Source*>other).page.address else 1
 
 
+cdef inline bint lies_just_over(Page page, Page other) noexcept nogil:
+    return page.address == other.address + other.size and not page.starts_region
+
+
 cdef Block* claim_sources(Lane* lane, Plan* plan) noexcept nogil:
-    """From the highest address down, since carving keeps only the ranges beneath it as they were."""
-    cdef size_t position
+    """From the highest address down, since carving keeps only the ranges beneath it as they were. Pages that adjoin
+    become one range, which the driver unmaps in half the time."""
+    cdef size_t position, size = 0
     cdef Source* source
     cdef Block* claimed = NULL
     if plan.source_count > 1:
         qsort(plan.sources, plan.source_count, sizeof(Source), highest_first)
     for position in range(plan.source_count):
         source = &plan.sources[position]
-        claimed = claim(lane, source.first, source.page.address, source.page.size, claimed)
+        size += source.page.size
+        if position + 1 == plan.source_count or not lies_just_over(source.page, source[1].page):
+            claimed, size = claim(lane, source.first, source.page.address, size, claimed), 0
     return claimed
 
 
@@ -108,8 +115,6 @@ cdef uint64_t retire_sources(PoolState* pool, Heap* taker, Block* claimed) noexc
         latest = max(latest, block.freed_at if block.lane != NULL else 0)
         budget_pass(block.heap, taker, block.size)
         chores_add(pool, block, RETIRING, block.lane != NULL)
-        pool.counters.pages_moved += 1
-        taker.space.tag.counters.pages_moved += 1
     return latest
 
 
@@ -170,6 +175,8 @@ cdef int pages_carry_out(SlowPath* slow, Lane* lane, Plan* plan, size_t fresh, s
     cdef bint is_lanes = not lane.is_graph and lane_reuses_in_order(lane)
     cdef Index* index = &cache_of(lane, plan.heap.space).indexes[plan.heap.number] if is_lanes else &plan.heap.ready
     block.state, block.lane, block.freed_at = FREE, lane if is_lanes else NULL, retire_sources(pool, plan.heap, sources)
+    pool.counters.pages_moved += plan.source_count
+    plan.heap.space.tag.counters.pages_moved += plan.source_count
     count_peak_reserved(plan.heap)
     order_fence(slow, block.freed_at)   # for the old addresses
     first[0] = block_at(heap_merge_into(pool, index, block), start - plan.below)
