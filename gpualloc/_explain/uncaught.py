@@ -4,11 +4,10 @@ The hooks are set when a request is first refused. By then a program has set its
 shell exists. Until an error gets that far, nothing is examined.
 """
 
-import functools
-import os
 import re
 import sys
 import threading
+import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -39,16 +38,14 @@ def note_refusal(card: tuple[int, int] | None = None, is_capped: bool = False) -
     if (shell := _shell()) is not None:
         # Its events come too late: showing this error drops the last one, which may be what held the memory.
         _wrap(shell, "showtraceback", lambda *_, **__: sys.exc_info()[1])
-    if "multiprocessing.util" in sys.modules:
-        _watch_worker(os.getpid())
+    if (process := sys.modules.get("multiprocessing.process")) is not None and process.parent_process() is not None:
+        _wrap(traceback, "print_exc", _error_that_ends_worker)
 
 
-@functools.cache
-def _watch_worker(_pid: int) -> None:
-    """A multiprocessing worker calls no hook. Before Python 3.13, its finalizers run while its error is on its way."""
-    if sys.modules["multiprocessing.process"].parent_process() is not None:
-        explain = _Hook(lambda: None, lambda: sys.exc_info()[1])
-        sys.modules["multiprocessing.util"].Finalize(None, explain, exitpriority=sys.maxsize)
+def _error_that_ends_worker(*_: object, **__: object) -> BaseException | None:
+    """A multiprocessing worker calls no hook: that module catches its error, and prints it."""
+    _kind, error, trace = sys.exc_info()
+    return error if trace and trace.tb_frame.f_globals.get("__name__") == "multiprocessing.process" else None
 
 
 def _shell() -> object:

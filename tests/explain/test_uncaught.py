@@ -125,12 +125,17 @@ def test_a_program_finds_its_own_hook_again():
     assert errors_of(source) == "same\nmine 1\n"
 
 
-@pytest.mark.skipif(sys.version_info >= (3, 13), reason="its finalizers run once the error is gone")
 def test_a_multiprocessing_worker():
     source = (
         "import multiprocessing as m\nif __name__ == '__main__': m.get_context('spawn').Process(target=train).start()"
     )
     assert errors_of(source, 0).count("Next: train.py:6 losses[*] holds") == 1
+
+
+def test_a_worker_that_prints_an_error_that_it_caught_gets_no_explanation():
+    source = "import multiprocessing as m, traceback\ndef work():\n try: train()\n except: traceback.print_exc()\n"
+    printed = errors_of(source + "if __name__ == '__main__': m.get_context('spawn').Process(target=work).start()", 0)
+    assert "OutOfMemoryError" in printed and "Next:" not in printed
 
 
 def test_a_kept_traceback_is_named():
