@@ -29,7 +29,7 @@ extern "C" __attribute__((visibility("default"))) size_t gpualloc_workspaces(voi
     for (auto* name : {"_ZN2at4cuda33cublas_handle_stream_to_workspaceEv",
                        "_ZN2at4cuda35cublaslt_handle_stream_to_workspaceEv"}) {
         auto find = reinterpret_cast<gpualloc::Workspaces& (*)()>(dlsym(RTLD_DEFAULT, name));
-        if (find == nullptr || !GPUALLOC_TORCH_SINCE(8) || GPUALLOC_TORCH_SINCE(15)) continue;
+        if (find == nullptr || !GPUALLOC_TORCH_SINCE(8) || GPUALLOC_TORCH_SINCE(17)) continue;
 #if GPUALLOC_TORCH_SINCE(10)  // before that, there is only the map
         std::shared_lock guard(find().mutex, std::try_to_lock);  // its holder may be a parked thread
         if (!guard) continue;
