@@ -4,7 +4,7 @@
 cimport cython
 from cpython.exc cimport PyErr_CheckSignals
 from libc cimport errno
-from libc.stdint cimport uint64_t, uintptr_t
+from libc.stdint cimport SIZE_MAX, uint64_t, uintptr_t
 from libc.stdio cimport fprintf, snprintf, stderr
 from libc.stdlib cimport atexit, calloc, free, malloc
 from libc.string cimport memcmp, memcpy, memset, strlen

@@ -217,6 +217,16 @@ def test_a_free_unmaps_only_what_no_other_opened_buffer_is_on(make_sim):
     assert pages_on(receiver) == 0
 
 
+def test_a_free_leaves_the_pages_that_a_library_has_cached(make_sim):
+    pool, receiver = Pool(make_sim(), limit="1GiB"), make_sim()
+    cached, other = pool.allocate(4 * MIB), pool.allocate(4 * MIB)
+    read_as_a_library(cached, receiver, [0])
+    with receiver:
+        open_buffer(other.export()).free()
+    read_as_a_library(cached, receiver, [0])
+    assert (pages_on(receiver), receiver._counts()["page_import"]) == (2, 4)
+
+
 def test_pages_are_fetched_once_until_their_owner_releases_them(make_sim):
     pool, receiver = Pool(make_sim()), make_sim()
     for round_ in range(3):

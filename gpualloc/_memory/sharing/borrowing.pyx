@@ -39,11 +39,11 @@ cdef void mirrors_leave(Lender* lender, Visit* visit) noexcept nogil:
         visit.gate.exempt(-1)
 
 
-cdef bint visit_to_sweep(Lender* lender, uint64_t recalled, bint drops_idle) noexcept nogil:
+cdef bint visit_to_sweep(Lender* lender, Sweep asked) noexcept nogil:
     """False if the driver has refused something."""
     cdef Visit visit
     mirrors_enter(lender, &visit)
-    sweep(lender, recalled, drops_idle)
+    sweep(lender, asked)
     cdef bint is_done = not lender.needs_sweep
     mirrors_leave(lender, &visit)
     return is_done
@@ -95,7 +95,7 @@ cdef Outcome place(Opening* opening, Message* opened, Mirror** mirror) noexcept 
         opening.address, opening.nbytes = mirrored(mirror[0], opened.address), opened.nbytes
         openings_made += 1
         opening.serial = openings_made
-        opening_list(opening, granule_at(mirror[0], opened.address))
+        opening_list(opening, mirror[0])
     mirrors_leave(lender, &visit)
     return outcome
 
@@ -174,8 +174,9 @@ cdef bint try_close(Opening* opening) noexcept nogil:
     lender.needs_sweep |= lender.is_gone or not opening.is_usable
     opening.is_usable = False
     pthread_mutex_unlock(&mirrors_mutex)
-    if opening.unmaps and not visit_to_sweep(lender, 0, True):
-        visit_to_sweep(lender, 0, True)
+    cdef Sweep own_pages = Sweep(opening.address, opening.address + opening.nbytes, 0, True)
+    if opening.unmaps and not visit_to_sweep(lender, own_pages):
+        visit_to_sweep(lender, own_pages)
     pthread_mutex_lock(&lender.asking)
     cdef bint is_told = opening.loan == 0 or channel_tell(&lender.questions, CLOSE, opening.loan, True)
     pthread_mutex_unlock(&lender.asking)
@@ -209,7 +210,7 @@ cdef bint tend(Lender* lender, uint64_t recalled, bint has_gone) noexcept nogil:
     lender.closing = NULL
     pthread_mutex_unlock(&mirrors_mutex)
     if is_due:
-        visit_to_sweep(lender, recalled, has_gone or lender.may_miss_recalls)
+        visit_to_sweep(lender, Sweep(0, SIZE_MAX, recalled, has_gone or lender.may_miss_recalls))
     while closing != NULL:
         opening, closing = closing, closing.next_closing
         opening_close(opening)

@@ -16,6 +16,7 @@ cdef struct Page:
 cdef struct Granule:
     Page* page
     Opening* openings               # that start here, the latest first
+    size_t users                    # all that have some of it
 
 cdef struct Mirror:
     uintptr_t start                 # the lender's
@@ -23,6 +24,7 @@ cdef struct Mirror:
     uintptr_t base                  # ours
     size_t unit
     Granule* granules
+    size_t contents                 # its pages and openings
     Mirror* next
 
 cdef struct Lender:                 # another process, as one context of this one sees it
@@ -50,10 +52,16 @@ cdef struct Opening:
     uint64_t serial
     bint is_usable                  # from when all its pages are mapped, until no work uses them
     bint is_legacy                  # cuIpcCloseMemHandle may close it
-    bint unmaps                     # its close drops the lender's pages that are not open
+    bint unmaps                     # its close drops those of its pages that no other has
     Opening* next
-    Opening** referrer              # NULL while it is in no mirror
+    Opening** referrer
+    Mirror* mirror                  # or NULL
     Opening* next_closing
+
+cdef struct Sweep:                  # which pages to drop, besides those that the driver would not take before
+    uintptr_t start, end            # of our addresses
+    uint64_t recalled               # this one,
+    bint drops_idle                 # and all that are not open
 
 cdef pthread_mutex_t mirrors_mutex
 
@@ -71,7 +79,7 @@ cdef Outcome mirror_make(Context* context, uintptr_t start, size_t size, Mirror*
     cdef Granule* granules = <Granule*>calloc(size // context.granularity, sizeof(Granule))
     cdef Outcome outcome = refused(NO_RESOURCES, errno.ENOMEM)
     if mirror != NULL and granules != NULL:
-        mirror[0] = Mirror(start, size, 0, context.granularity, granules, NULL)
+        mirror[0] = Mirror(start, size, 0, context.granularity, granules, 0, NULL)
         outcome = outcome_of(context.driver.address_reserve(context, size, &mirror.base), "cuMemAddressReserve")
     if outcome.refusal == ACCEPTED:
         out[0] = mirror
@@ -98,6 +106,7 @@ cdef void mirror_note(Mirror* mirror, Page* page, Page* noted) noexcept nogil:
     cdef size_t position
     for position in range(page.size // mirror.unit):
         granule_at(mirror, page.address)[position].page = noted
+    mirror.contents += 1 if noted != NULL else -1
 
 
 cdef Outcome page_drop(Lender* lender, Mirror* mirror, Page* page) noexcept nogil:
@@ -151,49 +160,66 @@ cdef Outcome mirror_add(Lender* lender, Mirror* mirror, ExportedPage* wanted, in
     return outcome
 
 
-cdef void opening_list(Opening* opening, Granule* granule) noexcept nogil:
-    opening.next, opening.referrer = granule.openings, &granule.openings
+cdef inline size_t position_in(Mirror* mirror, uintptr_t address) noexcept nogil:
+    """Of the granule with that address of ours."""
+    return (address - mirror.base) // mirror.unit
+
+
+cdef void count_opening(Opening* opening, int sign) noexcept nogil:
+    cdef Mirror* mirror = opening.mirror
+    cdef size_t position, last = position_in(mirror, opening.address + max(opening.nbytes, 1) - 1)
+    for position in range(position_in(mirror, opening.address), last + 1):
+        mirror.granules[position].users += sign
+    mirror.contents += sign
+
+
+cdef void opening_list(Opening* opening, Mirror* mirror) noexcept nogil:
+    cdef Granule* granule = &mirror.granules[position_in(mirror, opening.address)]
+    opening.mirror, opening.next, opening.referrer = mirror, granule.openings, &granule.openings
     granule.openings = opening
     if opening.next != NULL:
         opening.next.referrer = &opening.next
+    count_opening(opening, 1)
 
 
 cdef void opening_unlist(Opening* opening) noexcept nogil:
-    if opening.referrer != NULL:
+    if opening.mirror != NULL:
         opening.referrer[0] = opening.next
         if opening.next != NULL:
             opening.next.referrer = opening.referrer
-    opening.referrer = NULL
+        count_opening(opening, -1)
+    opening.mirror = NULL
 
 
-cdef bint sweep_mirror(Lender* lender, Mirror* mirror, uint64_t recalled, bint drops_idle) noexcept nogil:
-    """Gives whether anything is left in it."""
-    cdef uintptr_t address = mirror.start, opened_until = 0
-    cdef bint has_pages = False
-    cdef Opening* opening
+cdef bint is_open(Mirror* mirror, Page* page) noexcept nogil:
+    cdef size_t position
+    for position in range(page.size // mirror.unit):
+        if granule_at(mirror, page.address)[position].users > 0:
+            return True
+    return False
+
+
+cdef void sweep_mirror(Lender* lender, Mirror* mirror, Sweep asked) noexcept nogil:
+    cdef uintptr_t address = max(asked.start, mirror.base)
     cdef Page* page
-    while address < mirror.start + mirror.size:
-        opening, page = granule_at(mirror, address).openings, granule_at(mirror, address).page
-        while opening != NULL:
-            opened_until, opening = max(opened_until, opening.address + opening.nbytes), opening.next
-        address += mirror.unit
-        if page == NULL or page.address + page.size != address:
-            continue
-        if page.serial in (0, recalled) or (drops_idle and opened_until <= mirrored(mirror, page.address)):
-            has_pages |= page_drop(lender, mirror, page).refusal != ACCEPTED
-        else:
-            has_pages = True
-    return has_pages or opened_until != 0
+    while address < min(asked.end, mirror.base + mirror.size):
+        page = mirror.granules[position_in(mirror, address)].page
+        address = address - address % mirror.unit + mirror.unit
+        if page != NULL:
+            address = mirrored(mirror, page.address) + page.size
+            if page.serial in (0, asked.recalled) or (asked.drops_idle and not is_open(mirror, page)):
+                page_drop(lender, mirror, page)
 
 
-cdef void sweep(Lender* lender, uint64_t recalled, bint drops_idle) noexcept nogil:
-    """Drops that page, empty mirrors, and with `drops_idle` all the pages that are not open."""
+cdef void sweep(Lender* lender, Sweep asked) noexcept nogil:
+    """Empty mirrors go too."""
     cdef Mirror** link = &lender.mirrors
     cdef Mirror* mirror
-    lender.needs_sweep = False
+    lender.needs_sweep &= asked.end != SIZE_MAX
     while link[0] != NULL:
         mirror = link[0]
-        if sweep_mirror(lender, mirror, recalled, drops_idle):
+        sweep_mirror(lender, mirror, asked)
+        if mirror.contents > 0:
             link = &mirror.next
         elif lender.context.driver.address_free(&lender.context, mirror.base, mirror.size) != DRIVER_OK:
             lender.needs_sweep, link = True, &mirror.next
@@ -206,7 +232,7 @@ cdef void sweep(Lender* lender, uint64_t recalled, bint drops_idle) noexcept nog
 cdef Opening* opening_in(Mirror* mirror, uintptr_t address, bint is_to_close) noexcept nogil:
     """The latest that has this address of ours. Or for cuIpcCloseMemHandle the oldest that starts there: a cache may
     still have a stale one, and the one that is left then keeps the memory."""
-    cdef Granule* granule = &mirror.granules[(address - mirror.base) // mirror.unit]
+    cdef Granule* granule = &mirror.granules[position_in(mirror, address)]
     cdef Opening* opening
     cdef Opening* oldest = NULL
     while True:
