@@ -54,14 +54,36 @@ cdef void chores_release(PoolState* pool, Block* block, Page page) noexcept nogi
     chores_add(pool, block, RELEASING, False)
 
 
+cdef inline bint is_mapped_release(PoolState* pool, Block* block) noexcept nogil:
+    return block.state == RELEASING and page_at(pool, block.heap, block.address).is_mapped
+
+
+cdef int unmap_due(SlowPath* slow, Block* first) noexcept nogil:
+    """With a page go those that follow it in the queue and in addresses, as one call is quicker. They stay queued."""
+    cdef PoolState* pool = slow.pool
+    cdef Block* last = first
+    cdef Page page
+    while first.state == RELEASING and last.after == pool.chores.due and is_mapped_release(pool, last.after):
+        last, pool.chores.due = last.after, last.after.next
+    cdef size_t size = last.address + last.size - first.address
+    flight_begin(slow)
+    cdef int status = unmap(pool, first.address, size)
+    flight_end(slow)
+    while last != first:
+        page = page_at(pool, last.heap, last.address)
+        page.is_mapped = status != OK
+        page_note(pool, page)
+        last.next, pool.chores.due = pool.chores.due, last
+        last = last.before
+    return status
+
+
 cdef int unmap_range(SlowPath* slow, Block* block) noexcept nogil:
     cdef PoolState* pool = slow.pool
     cdef Page page = card_page(block.heap, 0, block.address, block.size)
     if block.state == RELEASING:
         page = page_at(pool, block.heap, block.address)
-    flight_begin(slow)
-    cdef int status = pages_vacate(pool, &page, 1)
-    flight_end(slow)
+    cdef int status = unmap_due(slow, block) if page.is_mapped else OK
     if status != OK:
         block.next, pool.chores.due = pool.chores.due, block
         return status
