@@ -128,6 +128,27 @@ def test_without_room_it_stays_parked_unless_it_must_go_on(make_sim):
     assert kernels.read(0, buffer) == b"\1" * buffer.nbytes
 
 
+def test_parking_maps_no_page_unless_the_pool_must_go_on_whichever_call_then_fails(make_sim):
+    sim = make_sim("64MiB")
+    pool, kernels = Pool(sim), kernels_for(sim)
+    buffer = pool.allocate(40 * MIB)
+    kernels.fill(0, buffer.view(0, 8), 1)
+    pool._park(5), pool._unpark()  # which makes the host's pages
+    for call in range(1, 16):
+        mappings = sim._counts()["page_map"]
+        pool._park(5)
+        assert sim._counts()["page_map"] == mappings
+        usurper = Pool(sim).allocate(mem_info(sim).free)
+        sim._fail_only_this_thread()
+        sim.fail_call(call)
+        pool._unpark(True)
+        assert sim._failure_fired
+        sim.fail_call(None)
+        assert kernels.read(0, buffer.view(0, 8)) == b"\1" * 8
+        del usurper
+        assert eventually(lambda: pool.stats().host_bytes == 0)
+
+
 def test_a_host_without_room_leaves_the_program_running(make_sim):
     sim = make_sim(_host_memory="2MiB")
     pool = Pool(sim)

@@ -1,5 +1,6 @@
 """`gpualloc sleep` and `wake`."""
 
+import contextlib
 import itertools
 import select
 import signal
@@ -7,8 +8,10 @@ import sys
 from pathlib import Path
 
 import pytest
+from kernels import cuda_call
 from support import MIB, eventually
 
+from gpualloc import DriverError
 from gpualloc._jobs import client
 
 WORKER = """
@@ -150,6 +153,22 @@ def test_a_signal_ends_a_parked_job_that_has_no_room(start, command, device, num
     assert job.result() == 0 and is_waiting(job)
     job.process.send_signal(number)
     assert job.process.wait(20) == status
+
+
+@pytest.mark.whole_card
+def test_a_handler_reads_a_parked_jobs_memory_though_another_has_filled_the_card(start, command, gpu):
+    job = start(device=gpu).hold(1024)
+    assert job(f"{WRITE}; signal.signal(signal.SIGINT, lambda *_: None); 0") == 0
+    command("sleep", job.pid)
+    with gpu, contextlib.ExitStack() as taken:
+        for power in range(37, 20, -1):
+            with contextlib.suppress(DriverError):
+                while True:
+                    taken.callback(cuda_call, "cuMemFree", cuda_call("cuMemAlloc", 2**power))
+        job.begin(f"tell(0); {READ}")
+        assert job.result() == 0 and is_waiting(job)
+        job.process.send_signal(signal.SIGINT)
+        assert job.result() == b"kept" and figures(command)[0][2] >= 1000 * MIB
 
 
 def test_after_a_ctrl_c_that_it_handles_a_job_goes_on_and_comes_home(start, command):

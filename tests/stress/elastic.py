@@ -168,5 +168,5 @@ class ElasticWorker(Worker):
 
     EVENTS = Worker.EVENTS + weighted(
         {sleep_shared: 4, wake_shared: 12, nap_beside_the_others: 8, drop: 5, spike: 8, release_unneeded: 8}
-        | {move_under_the_others: 12, drop_a_block: 8, park: 3}
+        | {move_under_the_others: 12, drop_a_block: 8, park: 8}
     )

@@ -120,6 +120,9 @@ cdef int pool_unpark(PoolState* pool, bint even_without_room) noexcept nogil:
     cdef int status = slow_path_begin(&slow, pool)
     if status == FORKED:
         return status
+    if status != OK and even_without_room:      # this is the last chance to map its pages
+        slow_path_end(&slow)
+        status = slow_path_begin(&slow, pool)
     if status == OK and pool.away.parked_behind != NULL and not even_without_room:
         status = travel_parked(&slow, 1 << PARKED, ON_CARD, &released)
     if status == OK or even_without_room:
