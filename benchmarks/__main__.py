@@ -18,7 +18,7 @@ from benchmarks.steps import TRACES, is_long, traces_in
 from benchmarks.workers import Workers
 
 GROUPS = {"gpu": ON_A_GPU, "host": ON_THE_HOST}
-ROUNDS = 9  # on a shared host one round can take twice as long as the next, and the best of a few is often a slow one
+ROUNDS = 20  # on a shared host one round can take twice as long as the next, and the best of a few is often a slow one
 SEED = 101  # no trace was recorded with it
 EPILOG = """
 `gpu` and `host` name the sections that use a GPU, and those that need none.

@@ -12,7 +12,7 @@ from benchmarks.results import Table, Target
 
 PAGE = ["workloads", "long_workloads", "server", "batches", "loops", "bulk"]
 PAGE += ["trace_memory", "limits", "trace_time", "pairs", "arrays", "jax", "launch", "sharing"]
-PAGE += ["sleep", "trainer", "spill", "parking", "share", "explain"]
+PAGE += ["sleep", "trainer", "spill", "homecoming", "parking", "share", "explain"]
 ONLY_SUMMED_UP = ["trace_time"]  # on that page
 
 

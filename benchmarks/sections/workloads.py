@@ -20,6 +20,7 @@ TORCH_WORKERS = {OURS: TORCH_ON_OURS, DEFAULT: TORCH, BASELINE: TORCH_ON_BASELIN
 CUPY_WORKERS = {OURS: "CuPy on gpualloc", DEFAULT: "CuPy", BASELINE: "CuPy on the baseline", TIGHT: "CuPy async"}
 CONTENDERS = [*TORCH_WORKERS.values(), *CUPY_WORKERS.values()]
 RUN_SECONDS, WARM_UP_SECONDS = 45, 120
+BRIEF_SECONDS = 4.5  # a shared host can be slow for as long as such a run lasts, so it gets a second round
 NOISE_MARGIN = 10
 WARM_UP_SEED = 100  # its first steps are small enough for all the allocators to take them at once
 WARM_UP_FIGURES = 4
@@ -122,11 +123,15 @@ def one_round(workers: Workers, name: str, by_allocator: dict[str, str], options
     return row
 
 
+def is_brief(row: Row) -> bool:
+    return row[f"{DEFAULT}: first"] < BRIEF_SECONDS
+
+
 def measure(workers: Workers, options: Namespace) -> Measured:
     """The order changes from round to round, since whoever follows the warm-up meets a busier host."""
     for name in options.workloads:
-        by_allocator, rows = workers_of(name), []
-        for _ in range(options.repeats):
+        by_allocator, rows = workers_of(name), list[Row]()
+        while len(rows) < options.repeats or (len(rows) == 1 and is_brief(rows[0]) and not options.quick):
             rows.append(one_round(workers, name, by_allocator, options))
             by_allocator = dict(reversed(by_allocator.items()))
         timed = [who for who in by_allocator if f"{who}: first" in rows[0]]
