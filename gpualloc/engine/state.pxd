@@ -354,7 +354,8 @@ cdef struct Chores:                 # what is to go back to the driver: see back
     size_t releasing_bytes          # of all these, what still counts as reserved
     Stray* strays
     size_t flights                  # threads that are calling the driver without the lock
-    pthread_mutex_t mapping_turn    # among those, and never with the lock
+    size_t releasers                # those of them that have taken memory to release from the queue
+    pthread_mutex_t mapping_turn    # among the flights, and never with the lock
     bint is_granting                # one of them is opening the pages to a peer, so they must stay where they are
 
 cdef struct Capture:                # one captured graph's hold on its space

@@ -149,6 +149,21 @@ def test_parking_maps_no_page_unless_the_pool_must_go_on_whichever_call_then_fai
         assert eventually(lambda: pool.stats().host_bytes == 0)
 
 
+def test_a_pool_that_must_go_on_says_if_its_pages_cannot_be_mapped_and_keeps_their_bytes(sim, capfd):
+    pool, kernels = Pool(sim), kernels_for(sim)
+    buffer = pool.allocate(8 * MIB)
+    kernels.fill(0, buffer, 1)
+    pool._park(5)
+    sim._make_mapping_failures_last()
+    sim._call_before_mapping(lambda: sim._failure_fired or sim.fail_call(1))
+    pool._unpark(True)
+    sim._call_before_mapping(None)
+    sim.fail_call(None)
+    assert "refuses to map" in capfd.readouterr().err
+    pool.wake()
+    assert kernels.read(0, buffer) == b"\1" * buffer.nbytes
+
+
 def test_a_host_without_room_leaves_the_program_running(make_sim):
     sim = make_sim(_host_memory="2MiB")
     pool = Pool(sim)

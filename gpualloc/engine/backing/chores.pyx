@@ -137,6 +137,7 @@ cdef int chores_do(SlowPath* slow) noexcept nogil:
     cdef Chores* chores = &slow.pool.chores
     cdef Block* block
     cdef Stray stray
+    cdef bint is_release
     cdef int status = OK
     while chores.oldest_waiting != NULL and chores.oldest_waiting.freed_at <= slow.pool.order.finished:
         block, chores.oldest_waiting = chores.oldest_waiting, chores.oldest_waiting.next
@@ -149,7 +150,10 @@ cdef int chores_do(SlowPath* slow) noexcept nogil:
         status = stray_give_back(slow, stray)
     while chores.due != NULL and status == OK:
         block, chores.due = chores.due, chores.due.next
+        is_release = block.state == RELEASING
+        chores.releasers += is_release
         status = slow.pool.backing.give_back(slow, block)
+        chores.releasers -= is_release
     return status
 
 
@@ -160,7 +164,12 @@ cdef inline void chores_do_in_passing(SlowPath* slow) noexcept nogil:
 
 
 cdef int chores_do_all(SlowPath* slow) noexcept nogil:
-    """For a caller that needs the bytes: those that wait for a fence too, if the device is idle."""
+    """For a caller that needs the bytes: those in other threads' hands too, and on an idle device those that wait for a
+    fence."""
     if slow.pool.chores.oldest_waiting != NULL and slow.pool.chores.releasing_bytes > 0:
         order_is_idle(slow)
-    return chores_do(slow)
+    cdef int status = chores_do(slow)
+    while status == OK and slow.pool.chores.releasers > 0:
+        slow_path_nap(slow)
+        status = chores_do(slow)
+    return status

@@ -111,9 +111,9 @@ cdef int map_unmapped(SlowPath* slow, Heap* heap) noexcept nogil:
     cdef Page* pages = <Page*>malloc((count + 1) * sizeof(Page))
     cdef int status = OK if pages != NULL else OUT_OF_HOST_MEMORY
     for position in range(regions_list_pages(slow.pool, heap, pages) if count > 0 and status == OK else 0):
-        if status == OK and not pages[position].is_mapped and not stays_unmapped(slow.pool, &pages[position]):
+        if not pages[position].is_mapped and not stays_unmapped(slow.pool, &pages[position]):
             flight_begin(slow)
-            status = pages_install(slow.pool, &pages[position], 1)
+            status = pages_install(slow.pool, &pages[position], 1) or status
             flight_end(slow)
             away_replace(slow.pool, pages[position])
     free(pages)
@@ -271,7 +271,7 @@ cdef int journey_make(SlowPath* slow, Journey* journey) noexcept nogil:
         return status
     mark_transit(pool, journey.itinerary, True)
     for position in range(0 if is_leaving(journey) else heap_count_of(journey.itinerary)):
-        status = status or map_unmapped(slow, heap_on(journey.itinerary, position))
+        status = map_unmapped(slow, heap_on(journey.itinerary, position)) or status
     journey.pages = NULL
     status = status or journey_plan(pool, journey)
     if status == OK and journey.count > 0:

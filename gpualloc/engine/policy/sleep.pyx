@@ -79,18 +79,24 @@ cdef int travel_parked(SlowPath* slow, int origins, Place goal, size_t* released
     return status
 
 
+cdef bint maps_host_pages(SlowPath* slow) noexcept nogil:
+    """By a journey that moves none. It works on a full card."""
+    cdef size_t released = 0
+    return travel_parked(slow, 0, ON_CARD, &released) == OK
+
+
 cdef void end_parking(SlowPath* slow) noexcept nogil:
-    """Pages that are still on the host are mapped first, by a journey that moves none. That works on a full card."""
+    """A sleep that had begun before may have made some of the unmapped pages its own."""
     cdef PoolState* pool = slow.pool
     cdef const Gate* gate = pool.away.parked_behind
-    cdef size_t released = 0
     pool.away.parked_behind = NULL
+    if gate == NULL:
+        return
+    if pool.host.used_bytes > 0 and slow.can_call and not (maps_host_pages(slow) or maps_host_pages(slow)):
+        fprintf(stderr, "gpualloc: the driver refuses to map this job's parked memory, so work on that will fault\n")
     if pool.away.parked_bytes > 0:
-        if slow.can_call and travel_parked(slow, 0, ON_CARD, &released) != OK:
-            travel_parked(slow, 0, ON_CARD, &released)
         homecoming_expect(pool)
-    if gate != NULL:
-        gate.open()
+    gate.open()
 
 
 cdef int pool_park(PoolState* pool, double patience, size_t* released) noexcept nogil:

@@ -1,6 +1,7 @@
-"""A page that moves is at several addresses for a while, and any thread may be the one to unmap the old ones."""
+"""Pages are mapped and unmapped without the pool's lock, while other threads go on."""
 
 import random
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -33,3 +34,20 @@ def test_no_page_is_unmapped_between_another_mapping_of_it_and_its_access(device
         list(threads.map(serve, range(THREADS)))
     assert kernels.mismatches() == 0 and pool.stats().pages_moved > 50
     pool.check()
+
+
+def test_a_request_waits_for_the_pages_that_another_thread_is_giving_back(make_sim):
+    sim, is_unmapping = make_sim("256MiB"), threading.Event()
+    idle, needy = Pool(sim), Pool(sim)
+    idle.allocate(224 * MIB).free()
+
+    def pause_once():
+        if not is_unmapping.is_set():
+            is_unmapping.set()
+            time.sleep(0.2)
+
+    sim._call_before_mapping(pause_once)
+    with ThreadPoolExecutor(1) as thread:
+        trim = thread.submit(idle.trim)
+        assert is_unmapping.wait(5) and needy.allocate(100 * MIB)
+    assert trim.result() == 224 * MIB
