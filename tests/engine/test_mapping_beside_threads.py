@@ -23,7 +23,8 @@ def test_no_page_is_unmapped_between_another_mapping_of_it_and_its_access(device
     def serve(seed):
         sizes, stream, blocks = random.Random(seed), device.stream(), []
         for _ in range(200):
-            blocks = [*blocks[-sizes.randint(1, KEPT - 1) :], pool.allocate(2 * MIB * sizes.randint(1, MOST_PAGES), stream)]
+            del blocks[: -sizes.randint(1, KEPT - 1)]
+            blocks.append(pool.allocate(2 * MIB * sizes.randint(1, MOST_PAGES), stream))
             kernels.delay(stream, 0.2)
             kernels.fill(stream, Span(blocks[-1].ptr, 8), seed)
             kernels.verify(stream, Span(blocks[0].ptr, 8), seed)
