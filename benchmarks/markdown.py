@@ -10,7 +10,7 @@ from benchmarks import report
 from benchmarks.report import Json
 from benchmarks.results import Table, Target
 
-PAGE = ["workloads", "long_workloads", "server", "batches", "loops", "bulk"]
+PAGE = ["workloads", "long_workloads", "server", "batches", "loops"]
 PAGE += ["trace_memory", "limits", "trace_time", "pairs", "arrays", "jax", "launch", "sharing"]
 PAGE += ["sleep", "trainer", "spill", "homecoming", "parking", "share", "explain"]
 ONLY_SUMMED_UP = ["trace_time"]  # on that page
