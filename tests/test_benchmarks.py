@@ -58,7 +58,7 @@ def test_a_later_run_adds_to_the_results_file(results_path, tmp_path):
     assert python("-m", "benchmarks", "bulk", *QUICK, "--json", path).returncode == 0
     tables = tables_in(path)
     assert (tables["pairs"].runs, tables["bulk"].runs) == ([0], [1])
-    page = python("-m", "benchmarks.markdown", path).stdout
+    page = python("-m", "benchmarks.markdown", path, "--tables", "pairs", "bulk").stdout
     assert "2. `python -m benchmarks bulk --simulate" in page and "From run 2." in page and str(path) not in page
 
 
