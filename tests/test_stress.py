@@ -30,8 +30,7 @@ def test_one_thread_reaches_every_slow_path(sim):
 
 
 def test_one_thread_sleeps_wakes_and_spills(sim):
-    runs = [stress_threads(sim, "elastic", 15_000, threads=1, seed=seed, shrinks_cutoffs=True) for seed in (0, 1)]
-    counts = runs[0] + runs[1]
+    counts = stress_threads(sim, "elastic", 45_000, threads=1, shrinks_cutoffs=True)
     for happening in ("sleeps", "wakes", "drops", "spikes on the host", "releases", "captures", "pages moved"):
         assert counts[happening] > 0, happening
     for happening in ("moves under work", "failed moves", "bytes dropped by name", "parkings"):
