@@ -85,7 +85,7 @@ cdef inline bint lies_just_over(Page page, Page other) noexcept nogil:
 
 cdef Block* claim_sources(Lane* lane, Plan* plan) noexcept nogil:
     """From the highest address down, since carving keeps only the ranges beneath it as they were. Pages that adjoin
-    become one range, which the driver unmaps in half the time."""
+    become one range, which the driver unmaps in one call."""
     cdef size_t position, size = 0
     cdef Source* source
     cdef Block* claimed = NULL
