@@ -1,6 +1,6 @@
 # How the paged backing serves a request that fits no free range: which pages it moves, makes and gives back.
 
-cdef size_t OUTGROWN_PAGES = 8      # so many small ones give way to one new page, rather than be moved again and again
+cdef size_t OUTGROWN_PAGES = 4      # so many small ones give way to one new page, rather than be moved again and again
 
 
 cdef inline size_t pages_in(size_t nbytes, size_t page_size) noexcept nogil:
@@ -10,15 +10,15 @@ cdef inline size_t pages_in(size_t nbytes, size_t page_size) noexcept nogil:
 cdef int carry_out(SlowPath* slow, Lane* lane, Plan* plan, size_t size, size_t most, Block** first) noexcept nogil:
     """With at most `most` bytes of new pages.
 
-    A short request gets up to half a page more, which is for the next. A long one gets equal pages that end where it
-    does, since a page that two blocks share is kept by whichever lives longer.
+    A request for less than half a page gets a whole one, which is for the next too. Any other gets equal pages that end
+    where it does, since a page that two blocks share is kept by whichever lives longer.
     """
     cdef PoolState* pool = slow.pool
     cdef size_t page_size = page_size_for(pool, plan.heap.number, size), least = plan_fresh_bytes(plan)
     cdef size_t pages = pages_in(least, page_size), fresh = least
-    if size < 2 * page_size:
-        fresh = min(pages * page_size, least + in_granules(pool, page_size // 2), plan.hole.size - plan.moved)
-        fresh = max(min(fresh, in_granules(pool, budget_short_of_end(pool))), least)
+    if 2 * size < page_size:
+        fresh = min(pages * page_size, plan.hole.size - plan.moved, in_granules(pool, budget_short_of_end(pool)))
+        fresh = max(fresh, least)
     elif pages > 0:
         page_size = round_up(pages_in(least, pages), pool.context.granularity)
     if fresh > most:
@@ -98,7 +98,7 @@ cdef int paging_assemble(SlowPath* slow, Heap* heap, Lane* lane, size_t size, Re
     cdef int status = plan_moves(slow, heap, size, requester, sizes, &plan)
     cdef size_t reserved = pool.counters.reserved_bytes, keep = surplus(reserved, excess_of(pool, &plan))
     # A request that fails anyway releases nothing: the pages would soon be missed.
-    if status == OK and keep < reserved and budget_allows(slow, size, surplus(reserved, live_on_card(pool))) == OK:
+    if status == OK and keep < reserved and live_on_card(pool) + size <= bound_of(pool):
         status = release_other_sizes(slow, sizes, keep)
         if pool.counters.reserved_bytes > keep:
             sizes.above = 0         # small pages that are still busy can at least be moved
