@@ -1,5 +1,6 @@
 """Large pages for speed and small ones for survivors, and the promise that holds whichever a block gets."""
 
+import contextlib
 import heapq
 import random
 
@@ -109,6 +110,40 @@ def test_a_request_takes_the_same_pages_whatever_the_pool_did_before(make_sim, h
         HISTORIES[history](pool)
         pool.trim()
         assert pages_made(sim, pool, nbytes) == at_first > 1
+
+
+def pages_of_a_step(sim, pool, blocks=100):
+    """It grows block by block, frees them all, and trims."""
+    before = calls(sim, "page_create")
+    [pool.allocate(200 * MIB) for _ in range(blocks)]
+    pool.trim()
+    return calls(sim, "page_create") - before
+
+
+def test_a_loop_that_trims_at_every_step_comes_to_regrow_on_fewer_pages(make_sim):
+    sim = make_sim("80GiB")
+    pool = Pool(sim)
+    with pool.allocate(GIB):
+        first, *_, last = [pages_of_a_step(sim, pool) for _ in range(4)]
+    assert last < first
+
+
+@pytest.mark.parametrize("end", ["a small step", "an empty pool"])
+def test_pages_are_small_again_after_such_a_loop(make_sim, end):
+    sim = make_sim("80GiB")
+    pool = Pool(sim)
+    with pool.allocate(GIB) if end == "a small step" else contextlib.nullcontext():
+        *_, at_first = [pages_of_a_step(sim, pool, blocks=2) for _ in range(3)]
+        for blocks in [100, 100, 100, 2] if end == "a small step" else [100] * 3:
+            pages_of_a_step(sim, pool, blocks)
+        assert pages_of_a_step(sim, pool, blocks=2) == at_first
+
+
+@pytest.mark.parametrize("nbytes", [2 * MIB, 6 * MIB, 20 * MIB, 202 * MIB])
+def test_a_first_block_reserves_no_more_than_itself(make_sim, nbytes):
+    pool = Pool(make_sim("80GiB"))
+    with pool.allocate(nbytes):
+        assert pool.stats().reserved_bytes == nbytes
 
 
 def test_pages_grow_with_the_request_and_the_live_bytes_and_shrink_under_a_limit(make_sim):
