@@ -73,7 +73,7 @@ cdef struct Driver:
     void (*retain)(const Context*) noexcept nogil
     void (*release)(const Context*) noexcept nogil
     bint (*is_alive)(const Context*) noexcept nogil             # False once destroyed or reset
-    int (*enter)(const Context*, Scope*) noexcept nogil         # makes it current, and relaxes the capture mode
+    int (*enter)(const Context*, Scope*) noexcept nogil         # makes it current if alive; relaxes the capture mode
     void (*leave)(const Context*, Scope*) noexcept nogil        # only after an `enter` that succeeded
 
     int (*synchronize)(const Context*) noexcept nogil           # blocks; breaks any capture

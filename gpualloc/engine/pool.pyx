@@ -121,8 +121,9 @@ cdef int pool_obtain(SlowPath* slow, Space* space, Lane* lane, size_t size, Bloc
 cdef void pool_leave(SlowPath* slow) noexcept nogil:
     """Ends a slow path that may have woken a lane or recorded a row."""
     lanes_tidy(slow)
-    if slow.pool.chores.due != NULL and slow.can_call:
-        chores_do_in_passing(slow)
+    # This caller may have needed no driver call of its own, and so must not queue behind another thread's.
+    if slow.pool.chores.due != NULL and slow.can_call and slow.pool.chores.flights == 0:
+        chores_do(slow)
     if supply_has_stale_spike(&slow.pool.host) and slow.can_call:
         supply_end_spike(slow)
     if has_flag(slow.pool, RECORDER_BEHIND):

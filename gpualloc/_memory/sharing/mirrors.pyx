@@ -66,12 +66,17 @@ cdef struct Sweep:                  # which pages to drop, besides those that th
 cdef pthread_mutex_t mirrors_mutex
 
 
-cdef inline Granule* granule_at(Mirror* mirror, uintptr_t lenders_address) noexcept nogil:
-    return &mirror.granules[(lenders_address - mirror.start) // mirror.unit]
-
-
 cdef inline uintptr_t mirrored(Mirror* mirror, uintptr_t lenders_address) noexcept nogil:
     return mirror.base + (lenders_address - mirror.start)
+
+
+cdef inline size_t position_in(Mirror* mirror, uintptr_t address) noexcept nogil:
+    """Of the granule with that address of ours."""
+    return (address - mirror.base) // mirror.unit
+
+
+cdef inline Granule* granule_at(Mirror* mirror, uintptr_t lenders_address) noexcept nogil:
+    return &mirror.granules[position_in(mirror, mirrored(mirror, lenders_address))]
 
 
 cdef Outcome mirror_make(Context* context, uintptr_t start, size_t size, Mirror** out) noexcept nogil:
@@ -158,11 +163,6 @@ cdef Outcome mirror_add(Lender* lender, Mirror* mirror, ExportedPage* wanted, in
     if outcome.refusal != ACCEPTED:
         page_drop(lender, mirror, page)
     return outcome
-
-
-cdef inline size_t position_in(Mirror* mirror, uintptr_t address) noexcept nogil:
-    """Of the granule with that address of ours."""
-    return (address - mirror.base) // mirror.unit
 
 
 cdef void count_opening(Opening* opening, int sign) noexcept nogil:

@@ -14,6 +14,7 @@ cdef struct DirectCalls:
     int (*exchange_capture_mode)(cu.CUstreamCaptureMode*) noexcept nogil
     int (*is_capturing)(cu.CUstream, CaptureStatus*) noexcept nogil     # CUstreamCaptureStatus has the same values
     int (*stream_id)(cu.CUstream, unsigned long long*) noexcept nogil
+    int (*stream_query)(cu.CUstream) noexcept nogil
     int (*event_record)(cu.CUevent, cu.CUstream) noexcept nogil
     int (*event_query)(cu.CUevent) noexcept nogil
     # These have other signatures in cuda-bindings 12.9 than in 13, so a module that cimports them loads with only one.
@@ -60,6 +61,7 @@ cdef int find_direct_calls() except -1:
     find("cuThreadExchangeStreamCaptureMode", &direct.exchange_capture_mode)
     find("cuStreamIsCapturing", &direct.is_capturing)
     find("cuStreamGetId", &direct.stream_id)
+    find("cuStreamQuery", &direct.stream_query)
     find("cuEventRecord", &direct.event_record)
     find("cuEventQuery", &direct.event_query)
     find("cuStreamGetCaptureInfo", &direct.capture_info)
@@ -324,7 +326,7 @@ cdef int stream_destroy(const Context* context, void* stream) noexcept nogil:
 
 
 cdef int stream_query(const Context* context, void* stream) noexcept nogil:
-    return cu.cuStreamQuery(native(stream))
+    return direct.stream_query(native(stream))
 
 
 cdef int stream_synchronize(const Context* context, void* stream) noexcept nogil:

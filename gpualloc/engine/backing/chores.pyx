@@ -157,12 +157,6 @@ cdef int chores_do(SlowPath* slow) noexcept nogil:
     return status
 
 
-cdef inline void chores_do_in_passing(SlowPath* slow) noexcept nogil:
-    """For a caller that may need no driver call of its own, and so must not queue behind another thread's."""
-    if slow.pool.chores.flights == 0:
-        chores_do(slow)
-
-
 cdef int chores_do_all(SlowPath* slow) noexcept nogil:
     """For a caller that needs the bytes: those in other threads' hands too, and on an idle device those that wait for a
     fence."""

@@ -9,8 +9,10 @@ cdef int slow_path_begin(SlowPath* slow, PoolState* pool) noexcept nogil:
     cdef Context* context = &pool.context
     cdef int status = CONTEXT_LOST
     memset(slow, 0, sizeof(SlowPath))
-    if not has_flag(pool, LOST_CONTEXT) and context.driver.is_alive(context):
+    if not has_flag(pool, LOST_CONTEXT):
         status = driver_status(context.driver.enter(context, &slow.scope), "cuCtxPushCurrent")
+    if status == DRIVER_ERROR and not context.driver.is_alive(context):
+        status = CONTEXT_LOST
     slow.pool, slow.can_call, slow.may_fence = pool, status == OK, True
     slow.gate = context.driver.gate(context)
     if slow.gate != NULL:           # or it could be held with the lock

@@ -95,8 +95,6 @@ cdef int find_behind_waits(SlowPath* slow, Heap* heap, Lane* lane, size_t size, 
 
 cdef int obtain(SlowPath* slow, Heap* heap, Lane* lane, size_t size, Block** found) noexcept nogil:
     demand_note(slow.pool, size)
-    order_poll(slow)
-    chores_do_in_passing(slow)
     cdef int status = find_with_room(slow, heap, lane, size, found)
     if status == OUT_OF_MEMORY and slow.can_wait and lane_reuses_in_order(lane):
         status = find_behind_waits(slow, heap, lane, size, found)
