@@ -122,7 +122,7 @@ cdef void pool_leave(SlowPath* slow) noexcept nogil:
     """Ends a slow path that may have woken a lane or recorded a row."""
     lanes_tidy(slow)
     # This caller may have needed no driver call of its own, and so must not queue behind another thread's.
-    if slow.pool.chores.due != NULL and slow.can_call and slow.pool.chores.flights == 0:
+    if slow.can_call and slow.pool.chores.flights == 0:
         chores_do(slow)
     if supply_has_stale_spike(&slow.pool.host) and slow.can_call:
         supply_end_spike(slow)

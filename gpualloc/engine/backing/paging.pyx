@@ -98,7 +98,7 @@ cdef int paging_assemble(SlowPath* slow, Heap* heap, Lane* lane, size_t size, Re
     cdef int status = plan_moves(slow, heap, size, requester, sizes, &plan)
     cdef size_t reserved = pool.counters.reserved_bytes, keep = surplus(reserved, excess_of(pool, &plan))
     # A request that fails anyway releases nothing: the pages would soon be missed.
-    if status == OK and keep < reserved and live_on_card(pool) + size <= bound_of(pool):
+    if status == OK and keep < reserved and budget_allows(slow, size, surplus(reserved, live_on_card(pool))) == OK:
         status = release_other_sizes(slow, sizes, keep)
         if pool.counters.reserved_bytes > keep:
             sizes.above = 0         # small pages that are still busy can at least be moved
