@@ -376,8 +376,8 @@ cdef struct Paging:                 # all that backing/costs.pyx remembers, for 
     size_t least_huge               # and of the huge one; SIZE_MAX while that is closed
     size_t demand                   # the most bytes wanted at once; unlike the peaks, only giving memory back resets it
     size_t moves                    # of pages, since then
-    size_t earlier_demand           # what that reset found
-    size_t recurring_demand         # the lesser of what the last two found
+    size_t given_up                 # by how much that reset lowered the demand
+    size_t regrowth                 # the lesser of that for the last two
     double slack                    # the user's, as a share of the demand; negative if moves are to earn it
 
 cdef struct Budget:                 # see backing/budget.pyx

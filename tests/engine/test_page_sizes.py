@@ -95,6 +95,7 @@ HISTORIES = {
     "many tiny blocks": lambda pool: [pool.allocate(KIB).free() for _ in range(20_000)],
     "a full card": lambda pool: pool.allocate(70 * GIB),
     "a trim at every step": lambda pool: [(pool.allocate(GIB).free(), pool.trim()) for _ in range(5)],
+    "a trim before a free": lambda pool: (pool.allocate(40 * GIB), pool.trim()),
     "a hopeless request": ask_for_too_much,
     "many moves": lambda pool: outlive(pool, 0, 2 * MIB, 256 * MIB, 1000),
 }
@@ -139,6 +140,16 @@ def test_pages_are_small_again_after_such_a_loop(make_sim, end):
         assert pages_of_a_step(sim, pool, blocks=2) == at_first
 
 
+def test_a_program_that_shrinks_for_good_after_such_a_loop_is_not_priced_by_its_old_peak(make_sim):
+    sim = make_sim("80GiB")
+    pool = Pool(sim)
+    with pool.allocate(KIB):
+        for _ in range(3):
+            pages_of_a_step(sim, pool)
+        blocks = [pool.allocate(nbytes) for nbytes in (2 * MIB, 20 * MIB, 70 * MIB)]
+        assert pool.stats().reserved_bytes < 1.1 * sum(block.nbytes for block in blocks)
+
+
 @pytest.mark.parametrize("nbytes", [2 * MIB, 6 * MIB, 20 * MIB, 202 * MIB])
 def test_a_first_block_reserves_no_more_than_itself(make_sim, nbytes):
     pool = Pool(make_sim("80GiB"))
@@ -174,6 +185,41 @@ def test_a_request_that_fails_releases_nothing(make_sim):
     with pytest.raises(OutOfMemoryError):
         pool.allocate(kept.nbytes + GIB)
     assert (pool.stats().reserved_bytes, calls(sim, "page_release")) == (reserved, 0)
+
+
+def test_a_request_that_fails_because_a_neighbour_has_come_releases_nothing(make_sim):
+    sim = make_sim("80GiB")
+    pool, neighbour = Pool(sim), Pool(sim._new_context())
+    [pool.allocate(8 * MIB) for _ in range(1500)]
+    with neighbour.allocate(60 * GIB), pytest.raises(OutOfMemoryError):
+        pool.allocate(40 * GIB)
+    assert calls(sim, "page_release") == 0
+
+
+def test_idle_pages_are_exchanged_for_a_request_that_fits_because_a_neighbour_has_left(make_sim):
+    sim = make_sim("80GiB")
+    pool, neighbour = Pool(sim), Pool(sim._new_context())
+    with neighbour.allocate(70 * GIB):
+        [pool.allocate(8 * MIB) for _ in range(1100)]
+    neighbour.trim()
+    with pool.allocate(12 * GIB):
+        assert pool.stats().reserved_bytes < 13 * GIB
+
+
+def test_old_addresses_are_unmapped_by_a_miss_that_needs_no_page(make_sim):
+    sim = make_sim("80GiB")
+    pool, busy, other, signal = Pool(sim), sim.stream(), sim.stream(), sim.signal()
+    blocks = [pool.allocate(64 * MIB, busy) for _ in range(16)]
+    busy.wait_signal(signal)
+    del blocks[::2]
+    pool.allocate(512 * MIB, busy).free()
+    other.set_signal(signal)
+    sim.synchronize()
+    before = sim._counts()
+    assert before["mappings"] > before["pages"]
+    with pool.allocate(512 * MIB, other):
+        after = sim._counts()
+    assert (after["mappings"], after["page_map"]) == (after["pages"], before["page_map"])
 
 
 def outlive(pool, seed, survivor, temporary, steps):

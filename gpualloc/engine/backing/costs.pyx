@@ -8,9 +8,11 @@ cdef double PAGE_PRICES_IN_BOUND = 2048
 # The pages of a program's first long blocks are moved for as long as it runs, so on the card they are priced as if it
 # had grown already. New pages end where such a block does, so this leaves nothing idle at first.
 cdef double LEAST_PRICE = 2 * MIB
-# Short blocks, and a large model's activations, come in crowds that fill a page together. The large heap's blocks do
-# not: they are about a page long and die one by one, as conversations' caches do.
+# Short blocks, and a large model's activations, come in crowds that fill a page together. Blocks of the large heap that
+# are longer than such a page do not: they die one by one, as conversations' caches do.
 cdef double CROWDS_PAGE_IN_PRICES = 8
+# A pool that regrows is priced at most so many times ahead of its live bytes, in case the program has shrunk for good.
+cdef size_t FORESIGHT = 4
 
 # The largest pages, and the fewest that the limit or the card is divided into. docs/guarantees.md promises these.
 cdef size_t LARGE_PAGE = 64 * MIB
@@ -45,12 +47,13 @@ cdef size_t largest_page_of(PoolState* pool, int heap_number) noexcept nogil:
 cdef size_t page_size_for(PoolState* pool, int heap_number, size_t size) noexcept nogil:
     """A block on pages of p bytes costs `size / p` pages' price, and leaves about p bytes idle at its ends. The sum is
     least where p is the square root of `price * size`."""
-    cdef size_t live = max(live_on_card(pool) + size, pool.paging.recurring_demand)
+    cdef size_t live = live_on_card(pool) + size
+    live = max(live, min(pool.paging.regrowth, FORESIGHT * live))
     cdef double most = bound_of(pool) / PAGE_PRICES_IN_BOUND, price = min(live / PAGE_PRICES_IN_LIVE, most)
     cdef double least = min(LEAST_PRICE, most) if pool.kind == DEVICE_MEMORY else 0
-    cdef double page = sqrt(max(price, least) * size)
-    if heap_number != LARGE_HEAP:
-        page = max(page, CROWDS_PAGE_IN_PRICES * price)
+    cdef double page = sqrt(max(price, least) * size), crowds_page = CROWDS_PAGE_IN_PRICES * price
+    if heap_number != LARGE_HEAP or size < crowds_page:
+        page = max(page, crowds_page)
     return min(in_granules(pool, <size_t>page + pool.context.granularity // 2), largest_page_of(pool, heap_number))
 
 
@@ -101,11 +104,12 @@ cdef void demand_refuse(PoolState* pool, size_t size, int status) noexcept nogil
 
 
 cdef void demand_reset(PoolState* pool, size_t demand) noexcept nogil:
-    """After memory has been given back. What was wanted twice running will be wanted again, as in a loop that trims at
-    every step, so pages are priced for that from the first. A pool that has nothing left starts afresh."""
+    """After memory has been given back. What was given up twice running will be wanted again, as in a loop that trims
+    at every step, so pages are priced for that early. A pool that has nothing left starts afresh."""
     cdef Paging* paging = &pool.paging
-    paging.recurring_demand, paging.earlier_demand = min(paging.demand, paging.earlier_demand), paging.demand
+    cdef size_t given_up = surplus(paging.demand, demand)
+    paging.regrowth, paging.given_up = min(given_up, paging.given_up), given_up
     paging.demand, paging.moves = demand, 0
     if pool.counters.reserved_bytes == 0:
-        paging.recurring_demand = paging.earlier_demand = 0
+        paging.regrowth = paging.given_up = 0
         heaps_divide(pool)
