@@ -168,6 +168,18 @@ def test_pages_grow_with_the_request_and_the_live_bytes_and_shrink_under_a_limit
     assert page_size(256 * MIB, GIB, limit=2 * GIB) < usual < min(page_size(GIB, GIB), page_size(256 * MIB, 16 * GIB))
 
 
+def test_blocks_that_pile_up_get_larger_pages_than_those_that_die_one_by_one(make_sim):
+    def pages_for_more(dead):
+        sim = make_sim("80GiB")
+        pool = Pool(sim)
+        with pool.allocate(4 * GIB):
+            blocks = [pool.allocate(KIB * 512) for _ in range(dead)]
+            del blocks[::2]  # no page comes free
+            return pages_made(sim, pool, 40 * MIB)
+
+    assert pages_for_more(dead=0) < pages_for_more(dead=1200)
+
+
 def test_long_blocks_share_no_page_with_their_neighbours(make_sim):
     pool = Pool(make_sim("80GiB"))
     buffers = [pool.allocate(402 * MIB) for _ in range(70)]

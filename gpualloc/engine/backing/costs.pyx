@@ -3,16 +3,18 @@
 
 # The driver takes about 60 us to make or move a page of any size. Sparing it one page is worth one part in so many of
 # the live bytes, and at most one part in so many of the limit or the card, where idle bytes may cost a failure.
-cdef double PAGE_PRICES_IN_LIVE = 500
+cdef double PAGE_PRICES_IN_LIVE = 700
 cdef double PAGE_PRICES_IN_BOUND = 2048
 # The pages of a program's first long blocks are moved for as long as it runs, so on the card they are priced as if it
 # had grown already. New pages end where such a block does, so this leaves nothing idle at first.
 cdef double LEAST_PRICE = 2 * MIB
-# Short blocks, and a large model's activations, come in crowds that fill a page together. Blocks of the large heap that
-# are longer than such a page do not: they die one by one, as conversations' caches do.
+# Short blocks, and a large model's activations, come in crowds that fill a page together. The large heap's blocks do so
+# only while they pile up, which leaves at most this share of the live bytes idle. More shows that they die one by one,
+# as conversations' caches do.
 cdef double CROWDS_PAGE_IN_PRICES = 8
+cdef double IDLE_IN_A_PILE = 0.03
 # A pool that regrows is priced at most so many times ahead of its live bytes, in case the program has shrunk for good.
-cdef size_t FORESIGHT = 4
+cdef size_t FORESIGHT = 6
 
 # The largest pages, and the fewest that the limit or the card is divided into. docs/guarantees.md promises these.
 cdef size_t LARGE_PAGE = 64 * MIB
@@ -47,13 +49,12 @@ cdef size_t largest_page_of(PoolState* pool, int heap_number) noexcept nogil:
 cdef size_t page_size_for(PoolState* pool, int heap_number, size_t size) noexcept nogil:
     """A block on pages of p bytes costs `size / p` pages' price, and leaves about p bytes idle at its ends. The sum is
     least where p is the square root of `price * size`."""
-    cdef size_t live = live_on_card(pool) + size
+    cdef size_t live = live_on_card(pool) + size, idle = surplus(pool.counters.reserved_bytes, live_on_card(pool))
+    cdef bint is_in_crowd = heap_number != LARGE_HEAP or idle < IDLE_IN_A_PILE * live
     live = max(live, min(pool.paging.regrowth, FORESIGHT * live))
     cdef double most = bound_of(pool) / PAGE_PRICES_IN_BOUND, price = min(live / PAGE_PRICES_IN_LIVE, most)
     cdef double least = min(LEAST_PRICE, most) if pool.kind == DEVICE_MEMORY else 0
-    cdef double page = sqrt(max(price, least) * size), crowds_page = CROWDS_PAGE_IN_PRICES * price
-    if heap_number != LARGE_HEAP or size < crowds_page:
-        page = max(page, crowds_page)
+    cdef double page = max(sqrt(max(price, least) * size), CROWDS_PAGE_IN_PRICES * price if is_in_crowd else 0)
     return min(in_granules(pool, <size_t>page + pool.context.granularity // 2), largest_page_of(pool, heap_number))
 
 
