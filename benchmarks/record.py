@@ -11,7 +11,7 @@ import gpualloc
 from benchmarks import programs
 from benchmarks.steps import TRACES, Steps, load
 
-SEED = 13  # the pool is tuned on recordings with seeds 7 and 11, and never on these
+SEED = 17  # the pool is tuned on recordings with seeds 7, 11 and 13, and never on these
 
 
 def write_compactly(steps: Steps, path: Path) -> None:
